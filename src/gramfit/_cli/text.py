@@ -1,0 +1,129 @@
+"""CSV, TSV and whitespace tables, in chunks whose columns keep one type throughout."""
+
+import itertools
+import re
+import shlex
+from collections.abc import Collection, Generator, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gramfit._cli import cells, layout, rows
+from gramfit._cli.options import ReadOptions
+from gramfit._cli.rows import Rows, TextFile
+from gramfit._cli.source import FileError, Progress, Request, positions, respell
+from gramfit._cli.survey import Survey
+from gramfit._cli.totals import Totals
+
+
+class TextSource:
+    def __init__(
+        self, path: Path, label: str, words: Collection[str], options: ReadOptions
+    ) -> None:
+        self.label = label
+        self._path = path
+        self._options = options
+        with self._blamed(), TextFile(path, options.encoding) as file:
+            self._layout = layout.find(layout.first_lines(file.text), words, options)
+        self._names = respell(self._layout.names, words)
+        self.names = [name for name in self._names if name]
+        self._marks: dict[tuple[str, ...], list[str | None]] = {}
+
+    def chunks(self, request: Request, progress: Progress) -> Iterator[pa.Table]:
+        with self._blamed():
+            places = positions(self._names, request.columns)
+            key = tuple(request.columns)
+            if key not in self._marks:
+                self._marks[key] = self._survey(request, places, progress)
+            totals = Totals()
+            for block in self._blocks(progress):
+                columns = map(self._column, itertools.repeat(block), places, self._marks[key])
+                table = pa.table(list(columns), names=list(request.columns))
+                totals.add(block, table)
+                yield table
+            if not self._options.keep_last and (suspect := totals.suspect()):
+                line, clue = suspect
+                raise ValueError(
+                    f"line {line} {clue}, like a row of totals; pass {self._skip(line)} to leave "
+                    "it out, or --keep-last if it is data"
+                )
+
+    def _survey(self, request: Request, places: list[int], progress: Progress) -> list[str | None]:
+        """Each column's decimal mark, or None for text. Reads no further than it must."""
+        survey = Survey(request, places, self._layout.separator, self._options)
+        with closing(self._blocks(progress)) as blocks:
+            for block in blocks:
+                if survey.add(block):
+                    break
+        return survey.marks()
+
+    def _blocks(self, progress: Progress) -> Generator[Rows, None, None]:
+        size = max(1, self._path.stat().st_size)
+        first_line = self._layout.first_line
+        with TextFile(self._path, self._options.encoding) as file:
+            for _ in range(first_line - 1):
+                file.text.readline()
+            for block in rows.blocks(file.text, self._layout.separator, first_line):
+                progress(file.position / size)
+                block = self._data_rows(block)
+                if len(block):
+                    yield block
+
+    def _data_rows(self, block: Rows) -> Rows:
+        """The block less skipped lines and comments. Every row left has a cell for each column."""
+        if self._options.skip:
+            block = block.where(~np.isin(block.lines, list(self._options.skip)))
+        width = len(self._names)
+        marked = pc.match_substring_regex(block.column(0), "^(#|```)").to_numpy(False)
+        block = block.where(~(marked & (block.widths != width)))
+        for index in np.flatnonzero(block.widths != width):
+            row = block.cells[index].as_py()
+            # Empty cells past the header's end hold nothing, nor do absent unnamed ones.
+            if any(row[width:]) or any(self._names[len(row) :]):
+                line = block.lines[index]
+                raise ValueError(
+                    f"line {line} has {len(row)} cells where {width} are expected (header on line "
+                    f"{self._layout.header_line}, separator {self._layout.separator!r}); mend it, "
+                    f"pass {self._skip(line)} to leave it out, or name the separator with --sep"
+                )
+        return block
+
+    def _column(self, block: Rows, place: int, mark: str | None) -> pa.Array:
+        column = block.column(place)
+        if mark is None:
+            return cells.labels(column, self._options.missing)
+        try:
+            return cells.numbers(column, mark, self._options.missing)
+        except cells.BadCell as bad:
+            name, line, cell = self._names[place], block.lines[bad.index], column[bad.index].as_py()
+            if re.fullmatch(r"[-+]?[\d.,]*[.,]\d+", cell):
+                cure = "its marks differ from those of the cells above; mend it, or set --decimal"
+            else:
+                cure = (
+                    f"mend it, pass --na={shlex.quote(cell[:40])} if it means missing or "
+                    f"{self._skip(line)} to leave the line out, or use factor() for labels"
+                )
+            raise ValueError(
+                f"line {line}, column {name!r}: {cell[:40]!r} is not a finite number; {cure}"
+            ) from None
+
+    def _skip(self, line: int) -> str:
+        more = "...," if self._options.skip else ""
+        return f"{self._options.skip_option} {more}{line}"
+
+    @contextmanager
+    def _blamed(self) -> Iterator[None]:
+        """Put the file's name before any message about its content."""
+        try:
+            yield
+        except UnicodeError:
+            encoding = self._options.encoding.removesuffix("-sig")
+            raise FileError(
+                f"{self.label} is not {encoding} text; name its encoding, as in --encoding cp1252 "
+                "or --encoding utf-16"
+            ) from None
+        except (ValueError, OSError) as error:
+            raise FileError(f"{self.label}: {error}") from None
