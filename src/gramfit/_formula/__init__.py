@@ -1,0 +1,13 @@
+"""`lm`: formulas and tables in, a fitted model out."""
+
+try:
+    import formulaic  # noqa: F401
+    import narwhals  # noqa: F401
+except ImportError as error:
+    raise ImportError(
+        f'formulas need {error.name}; install it with: pip install "gramfit[stats]"'
+    ) from error
+
+from gramfit._formula.design import Design, Rows, columns_used
+
+__all__ = ["Design", "Rows", "columns_used"]

@@ -1,0 +1,228 @@
+"""A formula's design: learned from all the chunks of a table, then applied to any one of them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from gramfit._formula import cells
+from gramfit._formula.coding import Coding, Layout, Levels, column_names, fill, lay_out, widths
+from gramfit._formula.evaluate import Scope
+from gramfit._formula.frame import Frame, Tables, columns_of, resolve
+from gramfit._formula.survey import Survey, too_wide
+from gramfit._formula.table import Table
+from gramfit._formula.terms import Terms, parse
+from gramfit._formula.values import (
+    Floats,
+    Mask,
+    Matrix,
+    NotNumericError,
+    Value,
+    as_factor,
+    label,
+    numbers,
+)
+
+MAX_COLUMNS = 5000  # the sums then take 400 MB
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The complete rows of one table, ready for the kernel."""
+
+    X: Floats  # (m, p), without the column of ones
+    y: Floats  # (m,) or (m, k), less the offset; empty when only predicting
+    weights: Floats | None
+    offset: Floats | None
+    kept: Mask  # (n,): which of the table's rows these are
+
+    @property
+    def dropped(self) -> int:
+        return len(self.kept) - len(self.X)
+
+    @property
+    def log_weights(self) -> float:
+        """The weights' share of the likelihood."""
+        return 0.0 if self.weights is None else float(np.log(self.weights[self.weights > 0]).sum())
+
+
+@dataclass(frozen=True)
+class Design:
+    """Everything needed to turn rows into numbers, the same way every time."""
+
+    terms: Terms
+    scope: Scope
+    codings: tuple[Coding, ...]
+    layout: Layout
+    names: tuple[str, ...]
+    responses: tuple[str, ...]
+    weights: str | None
+
+    @property
+    def intercept(self) -> bool:
+        return self.terms.intercept
+
+    @property
+    def response(self) -> str:
+        return self.terms.response.label
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        """The columns that a prediction needs."""
+        return columns_of((*self.terms.variables, *self.terms.offsets), self.scope.columns)
+
+    @classmethod
+    def learn(
+        cls,
+        formula: str,
+        chunks: Iterable[Any],
+        *,
+        weights: Any = None,
+        env: Mapping[str, Any] | None = None,
+        max_columns: int = MAX_COLUMNS,
+        first_row: int = 0,
+    ) -> Design:
+        """Read `chunks`, several times if need be. `first_row` numbers the rows in messages."""
+        if isinstance(chunks, Iterator):
+            raise TypeError("chunks are read more than once; pass a list, not an iterator")
+        first = next(iter(chunks), None)
+        if first is None:
+            raise ValueError("the data has no rows")
+        names = Table.of(first).names
+        terms = parse(_checked(formula), names, max_columns)
+        scope = Scope(resolve(terms, names, env or {}), dict(env or {}))
+        tables, survey = Tables(chunks, scope.columns), Survey(terms, max_columns)
+        try:
+            scope.learn(terms.computed, tables)
+            for table in tables:
+                frame = _frame(terms, scope, table, weights)
+                survey.add(frame)
+                if survey.settled:
+                    break
+            codings = survey.codings()
+        except NotNumericError as error:
+            raise cells.blame(error, tables, first_row) from None
+        y = frame.response
+        responses = y.suffixes if isinstance(y, Matrix) and len(y.suffixes) > 1 else ()
+        layout, names = _arrange(terms, codings, max_columns)
+        column = weights if isinstance(weights, str) else None
+        return cls(terms, scope, codings, layout, names, responses, column)
+
+    def rows(self, chunk: Any, start: int = 0, *, weights: Any = None) -> Rows:
+        """The rows to fit. `start` is the number of the chunk's first row, for messages."""
+        table = Table.of(chunk, self.scope.columns)
+        weights = self.weights if weights is None else weights
+        try:
+            return self._build(_frame(self.terms, self.scope, table, weights), start)
+        except NotNumericError as error:
+            raise cells.blame(error, [table], start) from None
+
+    def new_rows(self, chunk: Any, start: int = 0, *, response: bool = False) -> Rows:
+        """Rows to predict or to score: these need no weights, and no column that was removed."""
+        needed = columns_of([self.terms.response] if response else [], self.scope.columns)
+        table = Table.of(chunk, self.inputs + needed)
+        try:
+            return self._build(Frame.of(self.terms, self.scope, table, response=response), start)
+        except NotNumericError as error:
+            raise cells.blame(error, [table], start) from None
+
+    def _build(self, frame: Frame, start: int) -> Rows:
+        kept = ~frame.missing
+        count = int(np.count_nonzero(kept))
+
+        def keep(values: Any) -> Any:
+            return values if values is None or count == len(kept) else values[kept]
+
+        values = [keep(self._encode(i, v, kept, start)) for i, v in enumerate(frame.regressors)]
+        X = self._allocate(count)
+        fill(X, self.layout, self.codings, values)
+        offset, weights = keep(frame.offset), keep(frame.weights)
+        y = np.empty(0) if frame.response is None else np.array(keep(numbers(frame.response)))
+        _require_finite(X.T, self.names[self.intercept :], kept, start)
+        _require_finite(y, self.responses or (self.response,), kept, start)
+        if offset is not None:
+            _require_finite(offset, ("the offset",), kept, start)
+            y = (y.T - offset).T if y.size else y
+        if weights is not None:
+            weights = weights.copy()
+            _require_finite(weights, ("the weight",), kept, start, least=0)
+        return Rows(X.T, y, weights, offset, kept)
+
+    def _encode(self, i: int, value: Value, kept: Mask, start: int) -> Any:
+        coding = self.codings[i]
+        if not isinstance(coding, Levels):
+            return numbers(value)
+        factor = as_factor(value)
+        codes = coding.codes(factor)
+        if (unseen := (codes == -2) & kept).any():
+            row = int(np.argmax(unseen))
+            known = ", ".join(map(repr, coding.labels[:8])) + ", ..." * (len(coding.labels) > 8)
+            raise ValueError(
+                f"{self.terms.variables[i].label} has the new level "
+                f"{label(factor.levels[factor.codes[row]])!r} at row {start + row}; "
+                f"the model was fitted on {known}"
+            )
+        return codes
+
+    def _allocate(self, count: int) -> Floats:
+        width = len(self.names) - self.intercept
+        size = 8 * width * count
+        if size > 2**30 and size > _memory():
+            limit = f"with {count:,} rows that takes {size / 2**30:,.0f} GiB, which is too much"
+            raise too_wide(self.terms, self.codings, limit)
+        return np.empty((width, count))
+
+
+def columns_used(formula: str, names: Sequence[str]) -> list[str]:
+    """Which of a table's columns a formula reads, those that it removes included."""
+    terms = parse(_checked(formula), tuple(names), MAX_COLUMNS)
+    used = set(resolve(terms, tuple(names), {}))
+    return [name for name in names if name in used]
+
+
+def _checked(formula: Any) -> str:
+    if not isinstance(formula, str):
+        raise TypeError(f"the formula must be text such as 'y ~ x', not {type(formula).__name__}")
+    return formula
+
+
+def _frame(terms: Terms, scope: Scope, table: Table, weights: Any) -> Frame:
+    """A whole table is surveyed and then built, and is evaluated only once for both."""
+    if table.frame is None:
+        frame = Frame.of(terms, scope, table, response=True, weights=weights)
+        frame.exclude_removed(terms, scope, table)
+        table.frame = frame
+    return table.frame  # type: ignore[no-any-return]
+
+
+@lru_cache(maxsize=64)
+def _arrange(
+    terms: Terms, codings: tuple[Coding, ...], max_columns: int
+) -> tuple[Layout, tuple[str, ...]]:
+    layout = lay_out(terms, codings)
+    if sum(widths(layout, codings)) > max_columns:
+        raise too_wide(terms, codings, f"the limit is {max_columns:,}")
+    return layout, (*["(Intercept)"] * terms.intercept, *column_names(terms, layout, codings))
+
+
+def _require_finite(
+    values: Floats, names: Sequence[str], kept: Mask, start: int, least: float | None = None
+) -> None:
+    good = np.isfinite(values) if least is None else np.isfinite(values) & (values >= least)
+    if np.count_nonzero(good) < good.size:
+        at = np.argwhere(~good)[0]
+        raise ValueError(
+            f"{names[at[-1] if values.ndim > 1 else 0]} is {values[tuple(at)]} at row "
+            f"{start + np.flatnonzero(kept)[at[0]]}; correct it, or make it missing to drop the row"
+        )
+
+
+def _memory() -> float:
+    if not hasattr(os, "sysconf"):
+        return np.inf  # Windows refuses an allocation that it cannot back
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

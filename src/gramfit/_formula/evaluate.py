@@ -1,0 +1,174 @@
+"""Evaluate variables on a table, and learn the state of those that depend on all the rows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from gramfit._formula import learned, splines
+from gramfit._formula.expression import Call, Constant, Name, Node, Variable, walk
+from gramfit._formula.functions import CATEGORICAL, CONSTANTS, FUNCTIONS, cbind
+from gramfit._formula.table import Table
+from gramfit._formula.values import (
+    Factor,
+    Floats,
+    Matrix,
+    NotNumericError,
+    Value,
+    as_value,
+    length,
+    numbers,
+)
+
+LEARNERS = learned.LEARNERS | {"bs": splines.bs, "ns": splines.ns}
+
+# NumPy's ufuncs work row by row, and so do these. Others would see one chunk at a time.
+_ROW_WISE = {"where", "clip", "round", "sinc", "nan_to_num"}
+
+
+@dataclass
+class Scope:
+    """What the names in a formula mean."""
+
+    columns: tuple[str, ...]
+    env: Mapping[str, Any]
+    learned: dict[Call, Callable[[Floats], Any]] = field(default_factory=dict)
+
+    def value(self, variable: Variable, table: Table) -> Value:
+        if isinstance(variable.node, Name) and variable.node.name not in self.env:
+            return table.read(variable.node.name)
+        with _naming(variable):
+            value = self.evaluate(variable.node, table)
+            if length(value) != table.size:
+                raise ValueError(f"it must give one value for each of the {table.size} rows")
+        return value  # type: ignore[no-any-return]
+
+    def evaluate(self, node: Node, table: Table) -> Any:
+        if isinstance(node, Constant):
+            return node.value
+        if isinstance(node, Name):
+            if node.name in self.columns:
+                return table.read(node.name)
+            return as_value(self.env[node.name]) if node.name in self.env else CONSTANTS[node.name]
+        if node in self.learned:
+            return self.learned[node](numbers(self.evaluate(node.args[0], table)))
+        args, options = self.arguments(node, table)
+        if node.function == "cbind":
+            names = [arg.name if isinstance(arg, Name) else "" for arg in node.args]
+            return cbind([*zip(names, args, strict=True), *options.items()])
+        return as_value(self._function(node.function)(*args, **options))
+
+    def arguments(self, call: Call, table: Table) -> tuple[list[Any], dict[str, Any]]:
+        args = [self.evaluate(arg, table) for arg in call.args]
+        first = call.args[0] if call.args else None
+        if call.function in CATEGORICAL and isinstance(first, Name) and first.name in self.columns:
+            args[0] = table.factor(first.name)
+        # Missing values are always skipped, so na.rm has nothing to add.
+        options = {k.replace(".", "_"): v for k, v in call.options if k != "na.rm"}
+        return args, {key: self.evaluate(node, table) for key, node in options.items()}
+
+    def _function(self, name: str) -> Callable[..., Any]:
+        if name in self.env:
+            return _on_arrays(self.env[name])
+        if name in FUNCTIONS:
+            return FUNCTIONS[name]
+        module, _, member = name.partition(".")
+        function = getattr(np, member, None) if module in ("np", "numpy") else None
+        if function is not None and (isinstance(function, np.ufunc) or member in _ROW_WISE):
+            return _on_arrays(function)
+        raise ValueError(
+            f"there is no function {name}; compute the column beforehand, or pass the function "
+            f"in env={{{name!r}: ...}}. A column's name with brackets goes in backticks"
+        )
+
+    def learn(self, variables: Iterable[Variable], tables: Iterable[Table]) -> None:
+        """Run every learner to its end. Those that do not wait on another share their passes."""
+        waiting = {n: v for v in variables for n in walk(v.node) if self._unlearned(n)}
+        while waiting:
+            ready = [
+                _Student(self, call, variable)
+                for call, variable in waiting.items()
+                if isinstance(call, Call) and sum(map(self._unlearned, walk(call))) == 1
+            ]
+            while ready := [student for student in ready if student.call not in self.learned]:
+                for table in tables:
+                    for student in ready:
+                        student.see(table)
+                for student in ready:
+                    student.end_pass()
+            waiting = {call: v for call, v in waiting.items() if self._unlearned(call)}
+
+    def _unlearned(self, node: Node) -> bool:
+        if not isinstance(node, Call) or node.function in self.env:
+            return False
+        return node.function in LEARNERS and node not in self.learned
+
+
+class _Student:
+    """One learner, part of the way through its passes."""
+
+    def __init__(self, scope: Scope, call: Call, variable: Variable) -> None:
+        self.call, self._scope, self._variable = call, scope, variable
+        self._learner: Any = None
+        self._summaries: list[Any] = []
+
+    def see(self, table: Table) -> None:
+        if self.call in self._scope.learned:
+            return
+        with _naming(self._variable):
+            args, options = self._scope.arguments(self.call, table)
+            if not args or (x := numbers(args[0])).ndim != 1:
+                raise ValueError(f"{self.call.function} takes one column first")
+            if self._learner is None:
+                self._learner = LEARNERS[self.call.function](*args[1:], **options)
+                self._advance(None)
+            # An infinite value is left for the design to report, with its row.
+            if self.call not in self._scope.learned and (x := x[np.isfinite(x)]).size:
+                self._summaries.append(self._summarise(x))
+
+    def end_pass(self) -> None:
+        if self.call not in self._scope.learned:
+            with _naming(self._variable):
+                if not self._summaries:
+                    raise ValueError("it has no values that are not missing")
+                self._advance(self._summaries)
+            self._summaries = []
+
+    def _advance(self, summaries: list[Any] | None) -> None:
+        try:
+            self._summarise = self._learner.send(summaries)
+        except StopIteration as finished:
+            self._scope.learned[self.call] = finished.value
+
+
+def _on_arrays(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Hand a Python function plain arrays."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, Factor) and value.kind != "logical":
+            if function.__class__ is np.ufunc:
+                return numbers(value)
+            return value.spread(value.levels, None)
+        if isinstance(value, float) and value.is_integer() and function.__class__ is not np.ufunc:
+            return int(value)
+        return numbers(value) if isinstance(value, Factor | Matrix) else value
+
+    return lambda *args, **options: function(
+        *map(plain, args), **{key: plain(value) for key, value in options.items()}
+    )
+
+
+@contextmanager
+def _naming(variable: Variable) -> Iterator[None]:
+    """Say which variable failed. Infinities are left to be reported with their rows."""
+    try:
+        with np.errstate(divide="ignore", over="ignore", under="ignore"):
+            yield
+    except (ValueError, TypeError) as error:
+        if isinstance(error, NotNumericError) and error.column is not None:
+            raise
+        raise ValueError(f"cannot compute {variable.label}: {error}") from error

@@ -1,0 +1,192 @@
+"""The R functions and operators that a formula may use, where each row stands alone."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from gramfit._formula.values import (
+    TRUTH,
+    Factor,
+    Floats,
+    Matrix,
+    as_factor,
+    factorize,
+    is_missing,
+    label,
+    logical,
+    numbers,
+)
+
+CONTRASTS = ("treatment", "sum", "helmert", "poly", "SAS")
+CONSTANTS: dict[str, Any] = {
+    **{name: TRUTH[name] for name in ("T", "F", "TRUE", "FALSE", "True", "False")},
+    **{"pi": np.pi, "np.pi": np.pi, "np.e": np.e, "Inf": np.inf, "NA": np.nan, "NULL": None},
+    **{f"contr.{name}": name for name in CONTRASTS},
+}
+
+
+def on_numbers(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args: function(*map(numbers, args))
+
+
+def _is_text(value: Any) -> bool:
+    return isinstance(value, str) or (isinstance(value, Factor) and value.kind != "logical")
+
+
+def _labels(value: Any) -> Any:
+    """Each row's label, and None where it is missing."""
+    if np.isscalar(value):
+        return None if pd.isna(value) else label(value)
+    factor = as_factor(value)
+    return factor.spread(factor.labels, None)
+
+
+def _compare(test: Callable[[Any, Any], Any], a: Any, b: Any) -> Factor:
+    by_label = test in (operator.eq, operator.ne) and (_is_text(a) or _is_text(b))
+    # Text is compared with a number only after `numbers` has vouched for it.
+    if by_label and all(_is_text(v) or _is_category(other) for v, other in ((a, b), (b, a))):
+        a, b = _labels(a), _labels(b)
+        return logical(test(a, b), pd.isna(a) | pd.isna(b))
+    a, b = numbers(a), numbers(b)
+    return logical(test(a, b), np.isnan(a) | np.isnan(b))
+
+
+def _is_category(value: Any) -> bool:
+    return isinstance(value, Factor) and value.kind == "factor"
+
+
+def _connect(decisive: bool, *args: Any) -> Factor:
+    """R's `|` (one TRUE decides) or `&` (one FALSE decides, even beside a missing value)."""
+    values = [numbers(arg) for arg in args]
+    decided = reduce(operator.or_, (~np.isnan(v) & ((v != 0) == decisive) for v in values))
+    return logical(decided == decisive, ~decided & reduce(operator.or_, map(np.isnan, values)))
+
+
+def _member(x: Any, candidates: Any) -> Factor:
+    factor, wanted = as_factor(x), {label(item) for item in _items(candidates)}
+    return logical(factor.spread([name in wanted for name in factor.labels], False))
+
+
+def _items(vector: Any) -> list[Any]:
+    return [vector] if np.isscalar(vector) else list(vector)
+
+
+def _combine(*args: Any) -> list[Any]:
+    return [
+        item for arg in args for item in _items(arg if np.ndim(arg) else np.asarray(arg).item())
+    ]
+
+
+def _ifelse(test: Any, yes: Any, no: Any) -> Any:
+    truth = numbers(test)
+    if _is_text(yes) or _is_text(no):
+        chosen = np.where(truth != 0, _labels(yes), _labels(no))
+        return factorize(np.where(np.isnan(truth), None, chosen), "factor")
+    return np.where(np.isnan(truth), np.nan, np.where(truth != 0, numbers(yes), numbers(no)))
+
+
+def _log(x: Any, base: Any = None) -> Any:
+    return np.log(numbers(x)) if base is None else np.log(numbers(x)) / np.log(numbers(base))
+
+
+def _as_numeric(x: Any) -> Floats:
+    if _is_category(x):
+        raise ValueError("a factor's codes depend on the table at hand; make a numeric column")
+    if not _is_text(x) or TRUTH.keys() >= set(x.labels):
+        return numbers(x)
+    return x.spread(pd.to_numeric([name.strip() for name in x.labels], errors="coerce"), np.nan)  # type: ignore[no-any-return]
+
+
+def _factor(x: Any, levels: Any = None, labels: Any = None, ordered: Any = None) -> Factor:
+    factor = replace(as_factor(x), kind="factor")
+    if ordered is not None:
+        factor = replace(factor, contrasts="poly" if ordered else "treatment")
+    if levels is None:
+        if labels is not None:
+            raise ValueError("labels need levels too, to say which label is whose")
+        return factor
+    position = {label(level): i for i, level in enumerate(_items(levels))}
+    names = tuple(_items(levels if labels is None else labels))
+    if len(names) != len(position):
+        raise ValueError("levels must be distinct, with one label each")
+    codes = factor.spread([position.get(name, -1) for name in factor.labels], -1)
+    return replace(factor, codes=codes, levels=names, declared=True)
+
+
+def _with_contrasts(x: Any, contr: str | None = None) -> Factor:
+    if contr not in (None, *CONTRASTS):
+        raise ValueError(f"the contrasts must be one of contr.{', contr.'.join(CONTRASTS)}")
+    factor = _factor(x)
+    return replace(factor, contrasts=contr or factor.contrasts)
+
+
+def _cut(x: Any, breaks: Any, labels: Any = None, right: Any = True, **options: Any) -> Factor:
+    lowest = options.pop("include_lowest", False)
+    if options or np.ndim(breaks) == 0:
+        raise ValueError("cut takes breaks = c(...), labels, right and include.lowest")
+    x, edges = numbers(x), np.sort(numbers(breaks))
+    codes = np.searchsorted(edges, x, side="left" if right else "right") - 1
+    ends = [[*("(]" if right else "[)")] for _ in edges[1:]]
+    if lowest:
+        codes[x == edges[0 if right else -1]] = 0 if right else len(ends) - 1
+        ends[0 if right else -1] = ["[", "]"]
+    codes[codes >= len(ends)] = -1
+    for digits in range(3, 18):  # R lengthens the labels until they differ
+        shown = [f"{edge:.{digits}g}".replace("inf", "Inf") for edge in edges]
+        if len(set(shown)) == len(shown):
+            break
+    names = [f"{a}{shown[i]},{shown[i + 1]}{b}" for i, (a, b) in enumerate(ends)]
+    if labels is not None and len(_items(labels)) != len(names):
+        raise ValueError(f"these breaks need {len(names)} labels")
+    return Factor(codes, tuple(names if labels is None else labels), "factor", declared=True)
+
+
+def cbind(columns: list[tuple[str, Any]]) -> Matrix:
+    """Columns side by side, each with its name, or else its position."""
+    blocks = [np.column_stack([numbers(value)]) for _, value in columns]
+    names = [name for (name, _), b in zip(columns, blocks, strict=True) for _ in range(b.shape[1])]
+    return Matrix(np.hstack(blocks), tuple(name or str(j + 1) for j, name in enumerate(names)))
+
+
+_ELEMENTWISE: dict[str, Callable[..., Any]] = {
+    **{name: getattr(np, name) for name in ("abs", "sqrt", "exp", "expm1", "sign", "floor")},
+    **{name: getattr(np, name) for name in ("log2", "log10", "log1p", "trunc")},
+    **{name: getattr(np, name) for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
+    **{name: getattr(np, name) for name in ("asin", "acos", "atan", "atan2", "asinh", "atanh")},
+    **{"ceiling": np.ceil, "as.integer": np.trunc, "lgamma": special.gammaln},
+    **{"qlogis": special.logit, "plogis": special.expit, "qnorm": special.ndtri},
+    **{"*": np.multiply, "/": np.divide, "^": np.power, "%%": np.mod, "%/%": np.floor_divide},
+    "+": lambda a, b=0.0: a + b,
+    "-": lambda a, b=None: -a if b is None else a - b,
+    "pmin": lambda *args: reduce(np.minimum, args),
+    "pmax": lambda *args: reduce(np.maximum, args),
+    "offset": lambda x: x,
+    "!": lambda x: logical(x == 0, np.isnan(x)),
+    "as.logical": lambda x: logical(x != 0, np.isnan(x)),
+}
+_COMPARISONS = {
+    **{"==": operator.eq, "!=": operator.ne, "<": operator.lt},
+    **{"<=": operator.le, ">": operator.gt, ">=": operator.ge},
+}
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **{name: on_numbers(function) for name, function in _ELEMENTWISE.items()},
+    **{name: partial(_compare, test) for name, test in _COMPARISONS.items()},
+    **{"&": partial(_connect, False), "|": partial(_connect, True), "%in%": _member},
+    **{"I": lambda x: x, "(": lambda x: x, "c": _combine, "ifelse": _ifelse, "log": _log},
+    **{"factor": _factor, "as.factor": _factor, "as.character": _factor, "C": _with_contrasts},
+    **{"ordered": partial(_factor, ordered=True), "as.numeric": _as_numeric, "cut": _cut},
+    "relevel": lambda x, ref: replace(_factor(x), reference=label(ref)),
+    "round": lambda x, digits=0: np.round(numbers(x), int(digits)),
+    "is.na": lambda x: logical(is_missing(x)),
+    ":": lambda a, b: range(int(a), int(b) + 1) if a <= b else range(int(a), int(b) - 1, -1),
+}
+# Their first argument is read as categories, not as float64.
+CATEGORICAL = {"factor", "as.factor", "as.character", "ordered", "C"}

@@ -1,0 +1,133 @@
+"""The pass over a table that settles each variable's type and levels, and the design's width."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from gramfit._formula import cells
+from gramfit._formula.coding import Coding, Levels, Numeric, lay_out, widths
+from gramfit._formula.frame import Frame
+from gramfit._formula.terms import Terms
+from gramfit._formula.values import (
+    Factor,
+    Mask,
+    Matrix,
+    NotNumericError,
+    Value,
+    as_factor,
+    is_missing,
+)
+
+_PLAIN = Numeric()
+
+
+class _Tally:
+    """The levels of one factor that occur in complete rows."""
+
+    def __init__(self, first: Factor) -> None:
+        self.like = replace(first, codes=first.codes[:0], levels=())
+        self.order: dict[str, Any] = {}
+        self.used: set[str] = set()
+
+    def add(self, factor: Factor, kept: Mask) -> None:
+        labels = factor.labels
+        self.order.update(zip(labels, factor.levels, strict=True))
+        self.used.update(labels[i] for i in np.flatnonzero(np.bincount(factor.codes[kept])))
+
+    def levels(self, name: str) -> Levels:
+        seen = {label: level for label, level in self.order.items() if label in self.used}
+        return Levels.of(seen, self.like, name)
+
+
+class Survey:
+    def __init__(self, terms: Terms, max_columns: int) -> None:
+        self._terms, self._max_columns = terms, max_columns
+        self._kinds: list[Numeric | _Tally] = []
+        self._tallies: dict[int, _Tally] = {}
+        self._rows = self._complete = 0
+        self._missing: Counter[str] = Counter()
+
+    @property
+    def settled(self) -> bool:
+        """Whether further chunks have nothing to add."""
+        return self._complete > 0 and not self._tallies
+
+    def add(self, frame: Frame) -> None:
+        complete = frame.missing.size - int(np.count_nonzero(frame.missing))
+        self._rows += frame.missing.size
+        if complete == 0:  # a column of nothing but nulls says nothing of its type
+            self._count_missing(frame)
+            return
+        if self._complete == 0:
+            self._kinds = [_kind(value) for value in frame.regressors]
+            self._tallies = {i: k for i, k in enumerate(self._kinds) if isinstance(k, _Tally)}
+        self._complete += complete
+        for i, tally in self._tallies.items():
+            tally.add(as_factor(frame.regressors[i]), ~frame.missing)
+        if self._tallies:
+            self._refuse_early()
+
+    def codings(self) -> tuple[Coding, ...]:
+        if self._complete == 0:
+            raise ValueError(self._why_empty())
+        self._check_text()
+        return tuple(
+            kind.levels(variable.label) if isinstance(kind, _Tally) else kind
+            for kind, variable in zip(self._kinds, self._terms.variables, strict=True)
+        )
+
+    def _refuse_early(self) -> None:
+        """Levels only grow, so a design that is too wide now will stay so."""
+        so_far = tuple(
+            Levels(tuple(kind.used)) if isinstance(kind, _Tally) else kind for kind in self._kinds
+        )
+        if sum(widths(lay_out(self._terms, so_far), so_far)) > self._max_columns:
+            self._check_text()
+            raise too_wide(self._terms, so_far, f"the limit is {self._max_columns:,}")
+
+    def _check_text(self) -> None:
+        for tally in self._tallies.values():
+            is_text = tally.like.kind == "text" and tally.like.column is not None
+            if is_text and cells.looks_numeric(tally.used, self._complete):
+                raise NotNumericError(tally.like.column)
+
+    def _count_missing(self, frame: Frame) -> None:
+        labels = [v.label for v in (*self._terms.variables, self._terms.response)]
+        for label, value in zip(labels, (*frame.regressors, frame.response), strict=True):
+            if value is not None:
+                self._missing[label] += int(is_missing(value).sum())
+
+    def _why_empty(self) -> str:
+        if self._rows == 0:
+            return "the data has no rows"
+        label, count = self._missing.most_common(1)[0]
+        if count == 0:
+            others = [v.label for v in (*self._terms.offsets, *self._terms.removed)]
+            return (
+                f"no row is complete; look for missing values in {', '.join(others) or 'weights'}"
+            )
+        return (
+            f"no row is complete: {label} is missing in {count:,} of {self._rows:,} rows; "
+            "fill it in or drop it from the data"
+        )
+
+
+def _kind(value: Value) -> Numeric | _Tally:
+    if isinstance(value, Factor):
+        return _Tally(value)
+    return Numeric(value.suffixes) if isinstance(value, Matrix) else _PLAIN
+
+
+def too_wide(terms: Terms, codings: tuple[Coding, ...], limit: str) -> ValueError:
+    counts = widths(lay_out(terms, codings), codings)
+    most = max(counts)
+    widest = terms.label(terms.terms[counts.index(most)])
+    share = f"{widest} alone makes {most:,}" if most > 1 else f"there are {len(counts):,} terms"
+    return ValueError(
+        f"the design is too wide: it has {sum(counts):,} columns or more, {share}, and {limit}; "
+        "leave terms out or merge levels"
+    )
