@@ -1,7 +1,44 @@
 import os
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+
+from tests.libraries import VARIANTS, opened
+
+BACKENDS = sorted({backend for backend, _ in VARIANTS.values()})
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--backend",
+        action="append",
+        choices=BACKENDS,
+        help="run the contract tests on this backend only (repeatable); it must be installed",
+    )
+
+
+def pytest_generate_tests(metafunc):
+    """`lib` is every library variant; `lib64` is those that have float64."""
+    asked = metafunc.config.getoption("backend", None) or [b for b in BACKENDS if b != "cupy"]
+    variants = [name for name, (backend, _) in VARIANTS.items() if backend in asked]
+    for fixture in {"lib", "lib64"}.intersection(metafunc.fixturenames):
+        chosen = [v for v in variants if fixture == "lib" or "no-float64" not in v]
+        marks = {v: [pytest.mark.timeout(300)] if "jax" in v else [] for v in chosen}
+        params = [pytest.param(v, marks=marks[v]) for v in chosen]
+        metafunc.parametrize(fixture, params, indirect=True)
+
+
+def _library(request):
+    module = VARIANTS[request.param][1]
+    if not request.config.getoption("backend", None) and find_spec(module) is None:
+        pytest.skip(f"{module} is not installed")
+    with opened(request.param) as library:
+        yield library
+
+
+lib = pytest.fixture(_library, name="lib")
+lib64 = pytest.fixture(_library, name="lib64")
 
 
 @pytest.fixture(scope="session")
@@ -11,3 +48,7 @@ def data_dir():
     if not folder:
         pytest.skip("GRAMFIT_TEST_DATA is unset")
     return Path(folder)
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: used by NumPy's own tests, which run here too")

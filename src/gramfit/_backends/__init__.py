@@ -1,0 +1,51 @@
+"""The one place that asks which library an array belongs to."""
+
+from __future__ import annotations
+
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+from gramfit._backends.numpy import BACKEND as NUMPY
+from gramfit._backends.seam import Backend
+
+TUNED = ("numpy", "cupy", "jax", "torch")
+_by_type: dict[type, Backend] = {}
+
+
+def backend_of(*arrays: Any) -> Backend:
+    """The backend for these arguments. Whatever is not another library's array counts as NumPy."""
+    found = NUMPY
+    for array in arrays:
+        backend = _by_type.get(type(array)) or _by_type.setdefault(type(array), _identify(array))
+        if backend is not NUMPY and backend is not found:
+            if found is not NUMPY:
+                raise TypeError(
+                    f"got both {found.name} and {backend.name} arrays; move them to one library"
+                )
+            found = backend
+    return found
+
+
+def backend_named(name: str) -> Backend:
+    """The backend called `name`, importing its library."""
+    if name not in TUNED:
+        raise ValueError(f"backend must be one of {', '.join(TUNED)}, not {name!r}")
+    backend: Backend = import_module(f"gramfit._backends.{name}").BACKEND
+    return backend
+
+
+def _identify(array: Any) -> Backend:
+    libraries = {kind.__module__.partition(".")[0] for kind in type(array).__mro__}
+    if libraries & {"jax", "jaxlib"}:
+        return backend_named("jax")
+    for name in libraries.intersection(TUNED):
+        return backend_named(name)
+    if hasattr(type(array), "__array_namespace__"):
+        return _generic(array.__array_namespace__())
+    return NUMPY
+
+
+@cache
+def _generic(xp: Any) -> Backend:
+    return Backend(xp.__name__, xp)

@@ -1,0 +1,129 @@
+"""The seam: all that the core may ask of an array library beyond the Array API.
+
+Every field has a default that runs eagerly on any conforming library, so a backend lists only
+what it does differently.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+
+from gramfit._backends.records import Array, Options, Problem, Solution, Sums
+
+T = TypeVar("T")
+
+
+def each(function: Callable[..., Array], first: T, *others: T) -> T:
+    """Apply `function` to the matching arrays of nested tuples, passing over None."""
+    if first is None:
+        return first
+    if not isinstance(first, tuple):
+        return function(first, *others)  # type: ignore[no-any-return]
+    items = [each(function, *group) for group in zip(first, *others, strict=True)]  # type: ignore[call-overload]
+    return first._make(items) if hasattr(first, "_make") else tuple(items)  # type: ignore[no-any-return,return-value]
+
+
+def reduce_rows(
+    part: Callable[..., T], combine: Callable[[T, T], T], arrays: Sequence[Array | None], rows: int
+) -> T:
+    """Combine `part` of successive chunks of at most `rows` rows. Rows are axis 1."""
+    n = arrays[0].shape[1]  # type: ignore[union-attr]
+
+    def chunk(start: int) -> T:
+        span = slice(start, min(start + rows, n))
+        return part(*(None if a is None else a[:, span, ...] for a in arrays))
+
+    result = chunk(0)
+    for start in range(rows, n, rows):
+        result = combine(result, chunk(start))
+    return result
+
+
+def loop(count: int, step: Callable[[Any, T], T], state: T) -> T:
+    """Run `state = step(i, state)` for `i` in `range(count)`. Under jit, `i` is an array."""
+    for i in range(count):
+        state = step(i, state)
+    return state
+
+
+def redo(xp: Any, needed: Array, function: Callable[..., T], inputs: Any, kept: T) -> T:
+    """`function(*inputs)` for the fits where `needed` is true, and `kept` for the others.
+
+    All arrays have the fits along axis 0. `function` must take what varies by fit from `inputs`.
+    """
+    chosen = xp.nonzero(needed)[0]
+    if chosen.shape[0] == 0:
+        return kept
+    if chosen.shape[0] == needed.shape[0]:
+        return function(*inputs)
+    fresh = function(*each(lambda a: xp.take(a, chosen, axis=0), inputs))
+    place = xp.cumulative_sum(xp.astype(needed, chosen.dtype)) - 1
+    place = xp.where(needed, place, xp.zeros_like(place))
+
+    def merge(new: Array, old: Array) -> Array:
+        mask = xp.reshape(needed, (-1,) + (1,) * (old.ndim - 1))
+        return xp.where(mask, xp.take(new, place, axis=0), old)
+
+    return each(merge, fresh, kept)
+
+
+def _run(
+    function: Callable[[Backend, Problem, Options], Solution],
+    backend: Backend,
+    problem: Problem,
+    options: Options,
+) -> Solution:
+    return function(backend, problem, options)
+
+
+def _to_host(array: Array) -> Any:
+    return np.from_dlpack(array, device="cpu")
+
+
+@dataclass(frozen=True, eq=False)
+class Backend:
+    """One array library."""
+
+    name: str
+    xp: Any
+    # Where to create arrays that will meet this one.
+    device: Callable[[Array], Any] = lambda array: array.device
+    # False for a traced array, whose values cannot be read.
+    concrete: Callable[[Array], bool] = lambda array: True
+    to_host: Callable[[Array], Any] = _to_host
+    # Entered around all arithmetic: full-precision products, and silence about NaN.
+    scope: Callable[[], AbstractContextManager[Any]] = lambda: np.errstate(all="ignore")
+    # How many numbers of [1, X, Y] the generic passes handle at a time.
+    chunk: int = 2**18
+
+    reduce_rows: Callable[..., Any] = reduce_rows
+    loop: Callable[..., Any] = loop
+    redo: Callable[..., Any] = redo
+    # Runs a whole fit: the place for jit and the derivative.
+    stage: Callable[..., Solution] = _run
+
+    # Tuned kernels. The core's own version runs where one answers None.
+    fit: Callable[[Problem, Options], Solution | None] = lambda problem, options: None
+    exact_sums: Callable[[Problem, Options], Sums | None] = lambda problem, options: None
+    solve_sums: Callable[[Sums, Array | None, Options], Solution | None] = (
+        lambda sums, ridge, options: None
+    )
+    # One small fit straight from the caller's arguments (X, y, weights, ridge, intercept, detail,
+    # limits). None unless they are plain float64 arrays and the status is OK. Detail.COEF gives
+    # the coefficients alone, and Detail.STATISTICS a Solution.
+    shortcut: Callable[..., Any] = lambda *arguments: None
+
+    @cached_property
+    def _info(self) -> Any:
+        return self.xp.__array_namespace_info__()
+
+    def widest_float(self, array: Array) -> Any:
+        """float64 if the array's device has it, else float32."""
+        dtypes = self._info.dtypes(device=self.device(array), kind="real floating")
+        return dtypes.get("float64", self.xp.float32)

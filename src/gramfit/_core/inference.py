@@ -1,0 +1,130 @@
+"""Statistics of a `Solution`, in the working dtype. Responses are the last axis."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from gramfit._backends.records import Array, Solution, Status
+from gramfit._backends.seam import Backend
+
+
+def blank(xp: Any, undefined: Array, values: Array) -> Array:
+    """`values`, with NaN where `undefined`."""
+    return xp.where(undefined, xp.full_like(values, xp.nan), values)
+
+
+def row_norms(xp: Any, A: Array) -> Array:
+    """Norms along the last axis, free of overflow, with a finite gradient on a zero row."""
+    if A.shape[-1] == 0:
+        return xp.sum(A, axis=-1)
+    top = xp.max(xp.abs(A), axis=-1, keepdims=True)
+    ones = xp.ones_like(top)
+    unit = xp.where(top == 0, ones, A / xp.where(top == 0, ones, top))
+    return top[..., 0] * xp.sqrt(xp.sum(unit * unit, axis=-1))
+
+
+def has_intercept(solution: Solution) -> bool:
+    return bool(solution.coef.shape[-2] > solution.origin.shape[-1])
+
+
+def rank(xp: Any, solution: Solution) -> Array:
+    """`(..., k)`: the number of kept columns, and 0 for a failed fit."""
+    kept = xp.astype(xp.count_nonzero(~solution.aliased, axis=-1), solution.nobs.dtype)
+    return kept[..., None] * xp.astype(solution.status < int(Status.NONFINITE), kept.dtype)
+
+
+def df_resid(xp: Any, solution: Solution) -> Array:
+    df = solution.nobs[..., None] - rank(xp, solution)
+    return xp.maximum(df, xp.zeros_like(df))
+
+
+def sigma(xp: Any, solution: Solution) -> Array:
+    df = xp.astype(df_resid(xp, solution), solution.coef.dtype)
+    return blank(xp, df == 0, solution.residual / xp.sqrt(xp.maximum(df, xp.ones_like(df))))
+
+
+def r2(xp: Any, solution: Solution) -> Array:
+    """Undefined for a constant response; uncentred without an intercept, as in R."""
+    return blank(xp, solution.total == 0, 1 - xp.square(solution.residual / solution.total))
+
+
+def adj_r2(xp: Any, solution: Solution) -> Array:
+    df_total = xp.astype(solution.nobs, solution.coef.dtype)[..., None]
+    df_total = df_total - int(has_intercept(solution))
+    unexplained = xp.square(sigma(xp, solution) / solution.total) * df_total
+    return blank(xp, solution.total == 0, 1 - unexplained)
+
+
+def coef_root(solution: Solution, xp: Any) -> Array:
+    """A root of the coefficients' covariance over σ²: `root`, with the intercept moved to 0."""
+    root: Array = solution.root
+    if not has_intercept(solution):
+        return root
+    slopes = root[..., 1:, :]
+    return xp.concat([root[..., :1, :] - solution.origin[..., None, :] @ slopes, slopes], axis=-2)
+
+
+def stderr(xp: Any, solution: Solution) -> Array:
+    errors = row_norms(xp, coef_root(solution, xp))[..., None] * sigma(xp, solution)[..., None, :]
+    return blank(xp, solution.aliased[..., None], errors)
+
+
+def covariance(xp: Any, solution: Solution) -> Array:
+    """`(..., q, q, k)`."""
+    root = coef_root(solution, xp)
+    norms = row_norms(xp, root)[..., None]
+    unit = root / xp.where(norms == 0, xp.ones_like(norms), norms)
+    errors = stderr(xp, solution)
+    return (unit @ unit.mT)[..., None] * errors[..., :, None, :] * errors[..., None, :, :]
+
+
+def condition(backend: Backend, solution: Solution) -> Array:
+    """`(...)`: the condition number of the kept columns, centred and scaled to unit length."""
+    xp = backend.xp
+    first = int(has_intercept(solution))
+    root: Array = solution.root
+    root = root[..., first:, :]
+    if root.shape[-2] == 0:
+        return xp.ones_like(solution.nobs, dtype=root.dtype)
+    failed = ~xp.all(xp.isfinite(root), axis=(-2, -1))
+
+    def unit_rows(A: Array) -> Array:
+        norms = row_norms(xp, A)[..., None]
+        return xp.where(norms > 0, A / norms, xp.zeros_like(A))
+
+    # With R Rᵀ = (XᵀX)⁻¹, the pseudo-inverse of R has the columns' lengths and angles.
+    kept = xp.count_nonzero(~solution.aliased[..., first:], axis=-1)[..., None]
+    U, s, _ = xp.linalg.svd(unit_rows(root), full_matrices=False)
+    inside = xp.arange(s.shape[-1], device=backend.device(s)) < kept
+    columns = U * xp.where(inside, 1 / s, xp.zeros_like(s))[..., None, :]
+    columns = xp.where(solution.aliased[..., first:, None], xp.zeros_like(columns), columns)
+    s = xp.linalg.svdvals(unit_rows(columns))
+    smallest = xp.min(xp.where(inside, s, xp.full_like(s, xp.inf)), axis=-1)
+    ratio = xp.max(s, axis=-1) / smallest
+    return blank(xp, failed, xp.maximum(ratio, xp.ones_like(ratio)))
+
+
+def predict(xp: Any, solution: Solution, X: Array) -> Array:
+    """`(..., n, k)` fitted values, measured from `origin` so that an offset does not cancel."""
+    slopes = solution.coef[..., int(has_intercept(solution)) :, :]
+    return (X - solution.origin[..., None, :]) @ slopes + solution.level[..., None, :]
+
+
+def two_sided_p(backend: Backend, t: Array, df: Array) -> Array:
+    """P(|T| > |t|) under Student's distribution."""
+    from scipy.special import stdtr
+
+    return _on_host(backend, lambda t, df: 2 * stdtr(df, -abs(t)), t, df)
+
+
+def t_quantile(backend: Backend, df: Array, tail: float, like: Array) -> Array:
+    """The value that T exceeds with probability `tail`."""
+    from scipy.special import stdtrit
+
+    return _on_host(backend, lambda df: -stdtrit(df, tail), backend.xp.astype(df, like.dtype))
+
+
+def _on_host(backend: Backend, function: Callable[..., Any], like: Array, *others: Array) -> Array:
+    values = function(*(backend.to_host(a) for a in (like, *others)))
+    return backend.xp.asarray(values, dtype=like.dtype, device=backend.device(like))

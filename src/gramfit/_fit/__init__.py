@@ -1,0 +1,1 @@
+"""The entry points: they check and convert arguments, call the core, and say what happened."""

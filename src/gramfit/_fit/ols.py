@@ -1,0 +1,51 @@
+"""`ols`: a fit with its statistics."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from gramfit import _core
+from gramfit._backends import backend_of
+from gramfit._backends.records import Detail
+from gramfit._core import trust
+from gramfit._fit.inputs import check_missing, prepare
+from gramfit._fit.missing import drop_missing
+from gramfit._fit.result import Fit, Layout
+from gramfit._fit.verdict import announce
+
+_FLOAT64 = trust.limits(64, 64, 64)
+
+
+def ols(
+    X: Any,
+    y: Any,
+    *,
+    intercept: bool = True,
+    weights: Any = None,
+    ridge: Any = 0.0,
+    missing: str = "raise",
+) -> Fit:
+    """Fit `y = β₀ + Xβ` by least squares.
+
+    X is `(..., n, p)`, or `(n,)` for one column; y is `(..., n)` or `(..., n, k)`; `weights` is
+    `(..., n)`. Leading axes are independent fits. `ridge` adds `ridge·‖β‖²`, never for the
+    intercept. `missing="drop"` skips rows with NaN. An aliased column's coefficient is NaN.
+
+    >>> fit = ols([0, 1, 2, 3], [1.1, 2.9, 4.9, 7.1])
+    >>> fit.coef.round(3).tolist(), int(fit.df_resid)
+    ([1.0, 2.0], 2)
+    """
+    check_missing(missing)
+    solution = backend_of(X).shortcut(X, y, weights, ridge, intercept, 1, _FLOAT64)
+    if solution is not None:
+        return Fit(solution, Layout.ONE, 64)
+    backend, problem, options, dtype, one_response = prepare(
+        X, y, weights, ridge, intercept=intercept, detail=Detail.STATISTICS
+    )
+    layout = Layout.ONE if one_response else Layout.SHARED
+    if missing == "drop":
+        problem, separate = drop_missing(backend, problem)
+        layout = Layout.SEPARATE if separate else layout
+    solution = _core.fit(backend, problem, options)
+    announce(backend, solution, problem, advice='; pass missing="drop" to skip such rows')
+    return Fit(solution, layout, backend.xp.finfo(dtype).bits)

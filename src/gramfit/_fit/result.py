@@ -1,0 +1,203 @@
+"""`Fit`: a solution, and its statistics on demand."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from enum import Enum
+from typing import Any
+
+from gramfit._backends import backend_of
+from gramfit._backends.records import Array, Solution
+from gramfit._backends.seam import Backend
+from gramfit._core import inference
+from gramfit._fit.arrays import as_floats
+
+
+class Layout(Enum):
+    """How a solution's axes map to the caller's."""
+
+    ONE = 0  # y had no responses axis
+    SHARED = 1  # the responses share one design
+    SEPARATE = 2  # each response is its own fit, along the last batch axis
+
+
+class Fit:
+    """The result of one fit or of many. It is immutable and holds no rows.
+
+    With leading axes `...`, `q` coefficients (intercept first) and `k` responses, per-coefficient
+    values are `(..., q)` or `(..., q, k)`, and the others `(...)` or `(..., k)`.
+
+    >>> from gramfit import ols
+    >>> fit = ols([0, 1, 2, 3], [1.1, 2.9, 4.9, 7.1])
+    >>> fit.stderr.round(3).tolist(), fit.predict([10]).round(3).tolist()
+    ([0.118, 0.063], [21.0])
+    """
+
+    __slots__ = ("_state",)
+    _state: tuple[Solution, Layout, int, Any]
+
+    def __init__(self, solution: Solution, layout: Layout, bits: int, groups: Any = None) -> None:
+        object.__setattr__(self, "_state", (solution, layout, bits, groups))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise AttributeError(f"a {type(self).__name__} is immutable")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Fit, self._state
+
+    def __repr__(self) -> str:
+        return f"Fit(coef={self.coef}, status={self.status})"
+
+    @property
+    def _solution(self) -> Solution:
+        return self._state[0]
+
+    @property
+    def _backend(self) -> Backend:
+        return backend_of(self._state[0].coef)
+
+    def _shown(self, values: Array, axes: int = 0) -> Array:
+        """`(..., *axes, k)` values in the caller's layout and dtype."""
+        xp, (_, layout, bits, _) = self._backend.xp, self._state
+        if bits == 32 and values.dtype == xp.float64:
+            values = xp.astype(values, xp.float32)
+        if layout is not Layout.SHARED:
+            values = values[..., 0]
+        if layout is Layout.SEPARATE:
+            values = xp.moveaxis(values, -1 - axes, -1)
+        return values[()] if values.ndim == 0 else values
+
+    def _statistic(self, function: Callable[[Any, Solution], Array], axes: int = 0) -> Array:
+        backend = self._backend
+        with backend.scope():
+            return self._shown(function(backend.xp, self._solution), axes)
+
+    def _each_response(self, values: Array) -> Array:
+        xp = self._backend.xp
+        return self._shown(
+            values[..., None] + xp.zeros_like(self._solution.status, dtype=values.dtype)
+        )
+
+    @property
+    def coef(self) -> Array:
+        """The coefficients, intercept first; NaN for an aliased column."""
+        solution = self._state[0]
+        xp = backend_of(solution.coef).xp
+        return self._shown(xp.where(solution.aliased[..., None], xp.nan, solution.coef), 1)
+
+    @property
+    def groups(self) -> Any:
+        """The sorted distinct keys of a grouped fit, else None."""
+        return self._state[3]
+
+    @property
+    def status(self) -> Array:
+        """Integers to compare with `Status`."""
+        return self._shown(self._solution.status + 0)
+
+    @property
+    def stderr(self) -> Array:
+        """The coefficients' standard errors."""
+        return self._statistic(inference.stderr, 1)
+
+    @property
+    def tvalues(self) -> Array:
+        """Each coefficient over its standard error."""
+        return self._statistic(_tvalues, 1)
+
+    @property
+    def pvalues(self) -> Array:
+        """Two-sided p-values of `tvalues`."""
+
+        def pvalues(xp: Any, solution: Solution) -> Array:
+            df = inference.df_resid(xp, solution)[..., None, :]
+            return inference.two_sided_p(self._backend, _tvalues(xp, solution), df)
+
+        return self._statistic(pvalues, 1)
+
+    @property
+    def rss(self) -> Array:
+        """The weighted residual sum of squares, without the ridge penalty."""
+        return self._statistic(lambda xp, solution: xp.square(solution.residual))
+
+    @property
+    def sigma(self) -> Array:
+        """The residual standard deviation; NaN with no degrees of freedom."""
+        return self._statistic(inference.sigma)
+
+    @property
+    def r2(self) -> Array:
+        """R²: uncentred without an intercept, and NaN for a constant response."""
+        return self._statistic(inference.r2)
+
+    @property
+    def adj_r2(self) -> Array:
+        """R² adjusted for the degrees of freedom."""
+        return self._statistic(inference.adj_r2)
+
+    @property
+    def nobs(self) -> Array:
+        """The number of rows of positive weight."""
+        return self._each_response(self._solution.nobs)
+
+    @property
+    def rank(self) -> Array:
+        """The number of coefficients that are not aliased."""
+        return self._statistic(inference.rank)
+
+    @property
+    def df_resid(self) -> Array:
+        """`nobs - rank`."""
+        return self._statistic(inference.df_resid)
+
+    @property
+    def cond(self) -> Array:
+        """The condition number of the kept columns: scaled, and centred if there is an intercept."""
+        with self._backend.scope():
+            return self._each_response(inference.condition(self._backend, self._solution))
+
+    def cov(self) -> Array:
+        """σ²(XᵀWX + ridge)⁻¹: `(..., q, q)` or `(..., q, q, k)`."""
+        return self._statistic(inference.covariance, 2)
+
+    def conf_int(self, level: float = 0.95) -> Array:
+        """Confidence intervals: `coef`'s shape with a last axis of (lower, upper)."""
+        if not 0 < level < 1:
+            raise ValueError(f"level must lie between 0 and 1, not {level}")
+        backend, solution = self._backend, self._solution
+        xp = backend.xp
+        with backend.scope():
+            df = inference.df_resid(xp, solution)
+            t = inference.t_quantile(backend, df, (1 - level) / 2, solution.coef)
+            half = t[..., None, :] * inference.stderr(xp, solution)
+            ends = [self._shown(solution.coef + sign * half, 1) for sign in (-1, 1)]
+            return xp.stack(ends, axis=-1)
+
+    def predict(self, X: Any) -> Array:
+        """Fitted values for the rows of X, `(..., n, p)`. Aliased columns count for nothing."""
+        backend, solution = self._backend, self._solution
+        X = self._rows(X)
+        with backend.scope():
+            return self._shown(inference.predict(backend.xp, solution, X), 1)
+
+    def _rows(self, X: Any) -> Array:
+        """New rows as `(..., n, p)` in the working dtype, aligned with the solution's axes."""
+        solution = self._solution
+        backend, p = backend_of(solution.coef, X), solution.origin.shape[-1]
+        X = as_floats(backend, solution.coef, X, "X")
+        shape = tuple(X.shape)
+        if X.ndim == 1:
+            X = X[:, None]
+        if X.ndim == 0 or X.shape[-1] != p:
+            raise ValueError(
+                f"X has shape {shape}, but the fit has {p} columns; pass (..., n, {p})"
+            )
+        X = backend.xp.astype(X, solution.coef.dtype, copy=False)
+        return X[..., None, :, :] if self._state[1] is Layout.SEPARATE else X
+
+
+def _tvalues(xp: Any, solution: Solution) -> Array:
+    # A constant response has no variation to test against.
+    t = solution.coef / inference.stderr(xp, solution)
+    total: Array = solution.total
+    return inference.blank(xp, total[..., None, :] == 0, t)

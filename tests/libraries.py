@@ -1,0 +1,66 @@
+"""The array libraries that the contract tests run on."""
+
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+# Variant -> (the name that --backend takes, the module it needs).
+VARIANTS = {
+    "numpy": ("numpy", "numpy"),
+    "strict": ("strict", "array_api_strict"),
+    "strict-no-float64": ("strict", "array_api_strict"),
+    "jax": ("jax", "jax"),
+    "jax-no-float64": ("jax", "jax"),
+    "torch": ("torch", "torch"),
+    "cupy": ("cupy", "cupy"),
+}
+
+
+@dataclass(frozen=True)
+class Library:
+    name: str
+    xp: Any
+    device: Any = None
+
+    @property
+    def has_float64(self):
+        return "no-float64" not in self.name
+
+    def array(self, value):
+        """A NumPy array, or None, moved to this library."""
+        if value is None:
+            return None
+        where = {} if self.device is None else {"device": self.device}
+        return self.xp.asarray(np.array(value), **where)
+
+
+def host(array):
+    """Any library's array as NumPy's."""
+    if isinstance(array, np.ndarray | np.generic):
+        return np.asarray(array)
+    if hasattr(array, "get"):
+        return array.get()
+    if hasattr(array, "detach"):
+        return array.detach().cpu().numpy()
+    if type(array).__module__.startswith("array_api_strict"):
+        return np.from_dlpack(array)
+    return np.asarray(array)
+
+
+@contextmanager
+def opened(variant):
+    module = import_module(VARIANTS[variant][1])
+    if variant.startswith("jax"):
+        with module.enable_x64(variant == "jax"):
+            yield Library(variant, module.numpy)
+    elif variant.startswith("strict"):
+        # Off the default device, so that an array created in the wrong place is an error.
+        device = module.Device("device1" if variant == "strict" else "no_float64")
+        yield Library(variant, module, device)
+    elif variant == "torch":
+        yield Library(variant, module, "cuda" if module.cuda.is_available() else "cpu")
+    else:
+        yield Library(variant, module)
