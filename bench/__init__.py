@@ -1,0 +1,1 @@
+"""gramfit's benchmark: `python -m bench --help`. The method is in docs/benchmarks.md."""

@@ -1,0 +1,117 @@
+"""How each array library moves data, compiles a function and waits for its device."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from bench.problems import Array, Unavailable
+
+Call = Callable[[], Any]
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str
+    xp: Any
+    device: str = "cpu"
+    put: Callable[[Array], Any] = lambda a: a  # returns once the data has arrived
+    get: Callable[[Any], Array] = np.asarray
+    stage: Callable[..., Call] = partial  # (f, *arrays) -> a call that returns once f has finished
+    float32: bool = False  # has no float64, so workloads are rounded first
+    extra_bytes: Callable[[Call], int] | None = None  # device memory that one call takes
+
+
+def _waiting(synchronize: Call) -> Callable[..., Call]:
+    def stage(function: Callable[..., Any], *arrays: Any) -> Call:
+        def call() -> Any:
+            result = function(*arrays)
+            synchronize()
+            return result
+
+        return call
+
+    return stage
+
+
+def _cupy() -> Backend:
+    import cupy
+
+    try:
+        card = cupy.cuda.runtime.getDeviceProperties(cupy.cuda.runtime.getDevice())["name"]
+    except cupy.cuda.runtime.CUDARuntimeError as error:
+        raise Unavailable(f"no usable GPU: {error}") from error
+    stage = _waiting(cupy.cuda.Device().synchronize)
+
+    def extra_bytes(call: Call) -> int:
+        # A pool keeps what it was asked for, so a new one ends at the call's high-water mark.
+        pool = cupy.cuda.MemoryPool()
+        with cupy.cuda.using_allocator(pool.malloc):
+            call()
+        return int(pool.total_bytes())
+
+    return Backend(
+        "cupy",
+        cupy,
+        card.decode(),
+        put=lambda a: stage(cupy.asarray, a)(),
+        get=cupy.asnumpy,
+        stage=stage,
+        extra_bytes=extra_bytes,
+    )
+
+
+def _jax(x64: bool) -> Backend:
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # leave room for CuPy
+    import jax
+
+    jax.config.update("jax_enable_x64", x64)
+
+    def stage(function: Callable[..., Any], *arrays: Any) -> Call:
+        compiled = jax.jit(function).lower(*arrays).compile()
+        return lambda: jax.block_until_ready(compiled(*arrays))
+
+    return Backend(
+        "jax" if x64 else "jax32",
+        jax.numpy,
+        jax.devices()[0].device_kind,
+        put=lambda a: jax.device_put(a).block_until_ready(),
+        stage=stage,
+        float32=not x64,
+    )
+
+
+def _torch() -> Backend:
+    import torch
+
+    if not torch.cuda.is_available():
+        return Backend("torch", torch, put=torch.as_tensor)
+    stage = _waiting(torch.cuda.synchronize)
+    return Backend(
+        "torch",
+        torch,
+        torch.cuda.get_device_name(),
+        put=lambda a: stage(torch.as_tensor(a).cuda)(),
+        get=lambda a: np.asarray(a.cpu()),
+        stage=stage,
+    )
+
+
+BACKENDS: dict[str, Callable[[], Backend]] = {
+    "numpy": lambda: Backend("numpy", np),
+    "cupy": _cupy,
+    "jax": partial(_jax, x64=True),
+    "jax32": partial(_jax, x64=False),
+    "torch": _torch,
+}
+
+
+def activate(name: str) -> Backend:
+    """Load a backend and apply its process-wide settings, or raise `Unavailable`."""
+    try:
+        return BACKENDS[name]()
+    except ImportError as error:
+        raise Unavailable(str(error)) from error

@@ -1,0 +1,101 @@
+"""The two pictures: time against size by backend, and time against correct digits by solver."""
+
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, NullFormatter
+
+from bench.report import seconds
+from bench.results import Results, Row, is_gramfit
+
+COLOURS = {
+    "numpy": "#0072b2",
+    "jax": "#d55e00",
+    "jax32": "#e69f00",
+    "torch": "#cc79a7",
+    "cupy": "#009e73",
+}
+MARKERS = "osD^vP<>Xph"
+
+
+def draw(results: Results, folder: Path) -> list[Path]:
+    """Write each picture for which the results hold data."""
+    timed = [row for row in results.rows if "median" in row]
+    sweep = [row for row in timed if row["workload"].startswith(("sweep-", "tall-", "gpu-"))]
+    accuracy = [row for row in timed if row["workload"].startswith("cond-")]
+    paths = []
+    for name, picture, rows in (("size", _by_size, sweep), ("digits", _by_digits, accuracy)):
+        if rows:
+            figure = picture(rows)
+            figure.supxlabel(f"{results.machine['cpu']}, {results.machine['cores']} cores", size=8)
+            folder.mkdir(parents=True, exist_ok=True)
+            paths.append(folder / f"time-by-{name}.png")
+            figure.savefig(paths[-1], dpi=110)
+    if not paths:
+        raise ValueError("nothing to draw; run the suites `sweep` and `accuracy` first")
+    return paths
+
+
+def _panels(titles: list[str], across: str) -> tuple[Figure, Any]:
+    figure = Figure(figsize=(2 + 2.8 * len(titles), 3.8), layout="constrained")
+    panels = figure.subplots(1, len(titles), sharex=True, sharey=True, squeeze=False)[0]
+    for panel, title in zip(panels, titles, strict=True):
+        panel.set(title=title, xlabel=across, yscale="log")
+        panel.yaxis.set_major_formatter(FuncFormatter(lambda value, _: seconds(value)))
+        panel.yaxis.set_minor_formatter(NullFormatter())
+        panel.grid(alpha=0.25)
+        panel.spines[["top", "right"]].set_visible(False)
+    panels[0].set_ylabel("median time of a fit")
+    return figure, panels
+
+
+def _legend(figure: Figure) -> None:
+    lines = {line.get_label(): line for panel in figure.axes for line in panel.lines}
+    figure.legend(lines.values(), map(str, lines), loc="outside right center", frameon=False)
+
+
+def _by_size(rows: list[Row]) -> Figure:
+    curves = defaultdict(list)
+    for row in rows:
+        if row["case"] in ("gf.ols", "one-liner") and row["backend"] != "jax32":
+            n, p = row["shape"]
+            curves[p, row["backend"], row["case"]].append((n, row["median"]))
+    widths = sorted({p for p, _, _ in curves})
+    widths = [p for p in widths if p in (4, 16, 64, 256)] or widths
+    figure, panels = _panels([f"{p} columns" for p in widths], "rows")
+    for (p, backend, case), points in curves.items():
+        if p in widths:
+            style = {} if case == "gf.ols" else {"ls": "--", "mfc": "white", "lw": 1}
+            panels[widths.index(p)].plot(
+                *zip(*sorted(points), strict=True),
+                marker="o",
+                ms=4,
+                color=COLOURS[backend],
+                label=f"{backend}: {case}",
+                **style,
+            )
+    panels[0].set_xscale("log")
+    _legend(figure)
+    return figure
+
+
+def _label(row: Row) -> str:
+    return str(row["case"] if row["backend"] == "numpy" else f"{row['backend']} {row['case']}")
+
+
+def _by_digits(rows: list[Row]) -> Figure:
+    workloads = sorted({row["workload"] for row in rows})
+    labels = list(dict.fromkeys(map(_label, rows)))
+    n, p = rows[0]["shape"]
+    titles = [f"{n:,} × {p}, condition {name.removeprefix('cond-')}" for name in workloads]
+    figure, panels = _panels(titles, "correct digits")
+    for row in rows:
+        index = labels.index(_label(row))
+        marker, size = ("*", 16) if is_gramfit(row) else (MARKERS[index % len(MARKERS)], 7)
+        panel = panels[workloads.index(row["workload"])]
+        panel.plot(row["digits"], row["median"], marker, ms=size, c=f"C{index}", label=_label(row))
+        panel.set(xlim=(-0.8, 16), xticks=range(0, 16, 3))
+    _legend(figure)
+    return figure

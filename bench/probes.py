@@ -1,0 +1,122 @@
+"""Figures that need a fresh process: import time, extra memory, and the long stream."""
+
+import json
+import os
+import re
+import statistics
+import subprocess
+import sys
+import time
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bench import problems
+from bench.problems import Problem, Unavailable
+from bench.remote import ROOT, ProcessFailed
+from bench.solvers import SOLVERS
+from bench.timing import clock
+
+Facts = dict[str, Any]
+
+STREAM_CHUNK = 250_000
+IMPORT_TIMER = (
+    "import numpy, time; start = time.perf_counter(); import gramfit;"
+    "print(time.perf_counter() - start)"
+)
+MEMORY_PROBLEMS: dict[str, Callable[[int, int], Problem]] = {
+    "strided": problems.strided,
+    "aliased": lambda n, p: problems.aliased(problems.tall(n, p)),
+    "wide": problems.wide,
+}
+
+
+def import_time(repeats: int) -> Facts:
+    """What `import gramfit` adds to NumPy's import. The first run may write bytecode."""
+    times = [_python("-c", IMPORT_TIMER) for _ in range(repeats + 1)]
+    return {"seconds": statistics.median(times[1:])}
+
+
+def extra_memory(solver: str, kind: str, n: int, p: int) -> Facts:
+    """The rise of peak resident memory during one fit."""
+    # glibc would otherwise keep freed blocks resident, and the fit could reuse them unseen.
+    return _in_child("memory", solver, kind, n, p, MALLOC_MMAP_THRESHOLD_="65536")
+
+
+def stream(n: int, p: int) -> Facts:
+    """Feed `Gram` n generated rows; the peak is that of the whole process."""
+    return _in_child("stream", n, p)
+
+
+def _in_child(*arguments: str | int, **env: str) -> Facts:
+    if sys.platform != "linux":
+        raise Unavailable("peak memory is read from Linux's /proc")
+    facts: Facts = _python("-m", "bench.probes", json.dumps(arguments), **env)
+    return facts
+
+
+def _python(*arguments: str, **env: str) -> Any:
+    command = [sys.executable, *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, env=os.environ | env)
+    if done.returncode:
+        raise ProcessFailed(done.stderr.strip().rpartition("\n")[2] or f"exit {done.returncode}")
+    return json.loads(done.stdout)
+
+
+def _status(field: str) -> int:
+    match = re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())
+    assert match
+    return 1024 * int(match[1])
+
+
+def peak_rise(call: Callable[[], object]) -> int:
+    """The most resident bytes that `call` held beyond those held before it."""
+    Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+    before = _status("VmRSS")
+    call()
+    return max(0, _status("VmHWM") - before)
+
+
+def _memory(solver: str, kind: str, n: int, p: int) -> Facts:
+    make, adapter = MEMORY_PROBLEMS[kind], SOLVERS[solver].adapter
+    tiny = adapter(make(8, 4), np)
+    tiny.function(*tiny.arrays)  # loads the code, which is not the fit's memory
+    problem = make(n, p)
+    job = adapter(problem, np)
+    rise = peak_rise(lambda: job.function(*job.arrays))
+    return {"shape": [n, p], "x_bytes": problem.X.nbytes, "extra_bytes": rise}
+
+
+def _stream(n: int, p: int) -> Facts:
+    """Each chunk is a new array: one normal sample times a power of two.
+
+    That is far quicker to make than new normals, and leaves the exact solution that of the sample.
+    """
+    import gramfit as gf
+
+    sample = problems.tall(min(STREAM_CHUNK, max(n // 10, 2 * p)), p)
+    sample = Problem(sample.X, sample.y, ones=None)
+    rows, started = len(sample.y), time.perf_counter()
+    total, times = gf.Gram.of(sample.X, sample.y), []
+    for scale in np.random.default_rng(0).choice([-2, -1, -0.5, 0.5, 1, 2], max(1, n // rows - 1)):
+        X, y = scale * sample.X, scale * sample.y
+        seconds, total = clock(lambda: total + gf.Gram.of(X, y))  # noqa: B023
+        times.append(seconds)
+    coef, tenth = total.solve(), max(1, len(times) // 10)
+    return {
+        "shape": [int(total.nobs), p],
+        "seconds": time.perf_counter() - started,
+        "gram_seconds": sum(times),
+        "growth": statistics.median(times[-tenth:]) / statistics.median(times[:tenth]),
+        "peak_bytes": _status("VmHWM"),
+        "digits": sample.digits(coef),
+    }
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    name, *rest = json.loads(sys.argv[1])
+    print(json.dumps(_memory(*rest) if name == "memory" else _stream(*rest)))

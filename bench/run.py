@@ -1,0 +1,114 @@
+"""Measure one entry of the catalogue on one backend."""
+
+import re
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cache
+
+from bench import machine, problems, remote, timing
+from bench.backends import Backend
+from bench.problems import Problem, Unavailable
+from bench.results import Row
+from bench.solvers import SOLVERS
+from bench.workloads import Probe, Workload
+
+MOST_COEFFICIENTS = 12  # kept in a row, to be printed
+
+
+def parse(case: str) -> tuple[str, str, str]:
+    """The solver, the variant and the instruction set; the last two may be empty."""
+    match = re.fullmatch(r"([^/@]+)(?:/(\w+))?(?:@(\w+))?", case)
+    assert match
+    return match[1], match[2] or "", match[3] or ""
+
+
+def runs_on(case: str, backend: str) -> bool:
+    solver, _, isa = parse(case)
+    if isa or solver in remote.R_SOLVERS:
+        return backend == "numpy"
+    return backend in SOLVERS[solver].backends
+
+
+@contextmanager
+def _recording(row: Row) -> Iterator[None]:
+    """A solver that is absent or raises is a result too, and must not end the run."""
+    try:
+        yield
+    except Exception as error:
+        no_library = isinstance(error, ImportError) and not str(error.name).startswith("gramfit")
+        if no_library or isinstance(error, Unavailable):
+            row["skipped"] = str(error)
+        else:
+            row["failed"] = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+
+
+def run_probe(probe: Probe) -> list[Row]:
+    rows: list[Row] = []
+    for case, measure in probe.cases.items():
+        rows.append({"workload": probe.name, "backend": "numpy", "case": case})
+        with _recording(rows[-1]):
+            rows[-1].update(measure())
+    return rows
+
+
+def run_workload(
+    workload: Workload,
+    cases: Sequence[str],
+    backend: Backend,
+    rates: dict[str, float],
+    budget: float,
+) -> list[Row]:
+    data = _variants(workload, backend)
+    rows: dict[str, Row] = {
+        case: {"workload": workload.name, "backend": backend.name, "case": case} for case in cases
+    }
+    runners = {}
+    with ExitStack() as stack, warnings.catch_warnings(action="ignore"):
+        for case, row in rows.items():
+            with _recording(row):
+                problem = data(parse(case)[1])
+                runner = _start(case, problem, backend, stack)
+                row.update(_facts(problem, runner), device=backend.device)
+                row["limit"] = machine.least_seconds(problem, rates)
+                runners[case] = runner
+        samples = timing.interleave(runners, budget * workload.effort, workload.repeats)
+    return [
+        row | timing.summarise(samples[case]) if case in samples else row
+        for case, row in rows.items()
+    ]
+
+
+def _variants(workload: Workload, backend: Backend) -> Callable[[str], Problem]:
+    """Each variant of the data is built once, and shared by the cases that name it."""
+    plain = cache(workload.make)
+
+    @cache
+    def data(variant: str) -> Problem:
+        problem = problems.VARIANTS[variant](plain()) if variant else plain()
+        return problems.single(problem) if backend.float32 else problem
+
+    return data
+
+
+def _start(case: str, problem: Problem, backend: Backend, stack: ExitStack) -> timing.Runner:
+    solver, _, isa = parse(case)
+    if solver in remote.R_SOLVERS:
+        return stack.enter_context(remote.r_runner(solver, problem))
+    if isa:
+        return stack.enter_context(remote.forced_runner(solver, isa, problem))
+    return timing.warm_up(SOLVERS[solver].adapter(problem, backend.xp), backend)
+
+
+def _facts(problem: Problem, runner: timing.Runner) -> Row:
+    return {
+        "shape": list(problem.X.shape),
+        "x_bytes": problem.X.nbytes,
+        "note": problem.note,
+        "digits": problem.digits(runner.coef),
+        "coef": [f"{c:.6g}" for c in runner.coef.flat]
+        if runner.coef.size <= MOST_COEFFICIENTS
+        else [],
+        "first": runner.first,
+        **runner.facts,
+    }

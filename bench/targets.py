@@ -1,0 +1,199 @@
+"""Every speed and memory target, as a figure computed from the results and a bound on it."""
+
+import operator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from bench.results import Results, Row, excuse
+from bench.workloads import SWEEP, TALL
+
+Figure = Callable[[Results], float]
+
+RELATIONS = {"≥": operator.ge, "≤": operator.le, "<": operator.lt}
+
+# Three targets are stated in words; these are the numbers that they are held to.
+STEADY = 1.25  # "linear in n": the stream's late chunks over its early ones
+FLAT = 1.5  # "does not grow": compile time over that of the plane workload
+PROPORTIONATE = (
+    16  # "in proportion to X": extra memory over X's; a p × p float64 is 25 at 200 × 5,000
+)
+
+
+class NotMeasured(Exception):
+    """The message says which row is lacking, and why."""
+
+
+@dataclass(frozen=True)
+class Target:
+    work: str
+    meaning: str
+    figure: Figure
+    relation: str
+    bound: float
+    unit: str = "×"
+
+    def met(self, value: float) -> bool:
+        return bool(RELATIONS[self.relation](value, self.bound))
+
+
+def _row(results: Results, workload: str, backend: str, case: str) -> Row:
+    row = results.find(workload, backend, case)
+    if row is None:
+        raise NotMeasured(f"no {backend} here" if backend in results.absent else "not run")
+    if excuse(row):
+        raise NotMeasured(f"{case} {excuse(row)}")
+    return row
+
+
+def _field(workload: str, case: str, name: str, on: str = "numpy", unit: float = 1) -> Figure:
+    return lambda results: _row(results, workload, on, case)[name] / unit
+
+
+def _over(top: Figure, bottom: Figure) -> Figure:
+    return lambda results: top(results) / bottom(results)
+
+
+def _times(workload: str, top: str, bottom: str, on: str) -> Figure:
+    return _over(_field(workload, top, "median", on), _field(workload, bottom, "median", on))
+
+
+def _faster(workload: str, case: str, peer: str, bound: float, on: str = "numpy") -> Target:
+    meaning = f"speed of `{case}` over `{peer}`"
+    return Target(workload, meaning, _times(workload, peer, case, on), "≥", bound)
+
+
+def _within(workload: str, case: str, base: str, bound: float, on: str = "numpy") -> Target:
+    meaning = f"time of `{case}` over `{base}`"
+    return Target(workload, meaning, _times(workload, case, base, on), "≤", bound)
+
+
+def _share_of_x(workload: str, case: str, on: str = "numpy", unit: float = 1) -> Figure:
+    return _over(
+        _field(workload, case, "extra_bytes", on, unit), _field(workload, case, "x_bytes", on)
+    )
+
+
+def _one_fit() -> Iterator[Target]:
+    for workload in ("line", "plane"):
+        yield _faster(workload, "gf.solve", "one-liner", 4)
+        yield _faster(workload, "gf.ols", "one-liner", 2)
+    for p, bound in zip(TALL, (8, 6, 4, 1.7), strict=True):
+        yield _faster(f"tall-{p}", "gf.ols", "one-liner", bound)
+    for p in TALL:
+        distance = _over(*(_field(f"tall-{p}", "gf.ols", name) for name in ("median", "limit")))
+        yield Target(f"tall-{p}", "time of `gf.ols` over the machine's limit", distance, "≤", 1.5)
+    for p in TALL:
+        yield _within(f"isa-{p}", "gf.ols@avx2", "gf.ols@avx512", 2)
+
+
+def _variants() -> Iterator[Target]:
+    bounds = {
+        "gf.ols/fortran": 1.5,
+        "gf.ols/weights": 1.5,
+        "gf.solve/uncentred": 1.5,
+        "gf.ols-own-ones/uncentred": 1.5,
+        "gf.ols/float32": 1,
+        "gf.ols/cond1e3": 3,
+        "gf.ols/noiseless": 3,
+    }
+    for case, bound in bounds.items():
+        for p in TALL:
+            yield _within(f"variants-{p}", case, "gf.ols", bound)
+
+
+def _hard() -> Iterator[Target]:
+    for solver in ("gf.ols", "gf.solve"):
+        for data in ("cond1e8", "aliased"):
+            for p in TALL:
+                yield _faster(f"hard-{p}", f"{solver}/{data}", f"lstsq/{data}", 1)
+        for workload in ("aliased-1000", "wide"):
+            yield _within(workload, solver, "lstsq", 3)
+
+
+def _sweep() -> Iterator[Target]:
+    for p, n in SWEEP:
+        for solver in ("gf.ols", "gf.solve"):
+            yield _faster(f"sweep-{n}x{p}", solver, "one-liner", 1)
+
+
+def _many() -> Iterator[Target]:
+    for workload in ("batch-1000x3", "batch-32x4"):
+        for solver in ("gf.solve", "gf.ols"):
+            yield _faster(workload, solver, "one-liner", 3)
+    yield _faster("responses", "gf.ols-t", "lstsq", 6)
+    yield _faster("groups", "gf.grouped", "polars-ds-grouped", 4)
+    yield _faster("rolling", "gf.rolling", "polars-ds-rolling", 4)
+    yield _faster("dask", "gf.solve-dask", "dask-lstsq", 4)
+    peak, growth = (
+        _field("stream", "gf.Gram", "peak_bytes", unit=1e6),
+        _field("stream", "gf.Gram", "growth"),
+    )
+    yield Target("stream", "peak memory of the process", peak, "<", 500, " MB")
+    yield Target("stream", "time of a chunk, last tenth over first", growth, "≤", STEADY)
+
+
+def _fronts() -> Iterator[Target]:
+    yield _faster("formula", "gf.lm", "statsmodels-formula", 15)
+    yield _faster("formula", "gf.lm", "r-lm", 1)
+    for p in TALL:
+        yield _faster(f"tall-{p}", "gf.sklearn", "sklearn", 10)
+
+
+def _resources() -> Iterator[Target]:
+    added = _field("import", "gf", "seconds", unit=1e-3)
+    yield Target("import", "time added to NumPy's import", added, "<", 50, " ms")
+    extra = _field("memory-strided", "gf.ols", "extra_bytes", unit=1e6)
+    yield Target("memory-strided", "extra memory of `gf.ols`", extra, "<", 32, " MB")
+    for workload in ("memory-aliased-1000", "memory-wide"):
+        for solver in ("gf.ols", "gf.solve"):
+            meaning = f"extra memory of `{solver}` over X's"
+            yield Target(workload, meaning, _share_of_x(workload, solver), "≤", PROPORTIONATE)
+
+
+def _jax(on: str) -> Iterator[Target]:
+    for workload in (f"tall-{p}" for p in TALL):
+        compiling = _field(workload, "gf.ols", "compile", on)
+        growth = _over(compiling, _field("plane", "gf.ols", "compile", on))
+        yield _within(workload, "gf.ols", "one-liner", 1.5, on)
+        yield _faster(workload, "gf.ols", "lstsq", 2, on)
+        yield Target(workload, "compile time", compiling, "<", 3, " s")
+        yield Target(workload, "compile time over that of plane", growth, "≤", FLAT)
+
+
+def _bandwidth_used(workload: str) -> Figure:
+    def percent(results: Results) -> float:
+        row = _row(results, workload, "cupy", "gf.ols")
+        return float(
+            100 * row["x_bytes"] / row["median"] / results.limits[row["device"]]["bandwidth"]
+        )
+
+    return percent
+
+
+def _cupy() -> Iterator[Target]:
+    for solver in ("gf.solve", "gf.ols"):
+        yield _faster("line", solver, "one-liner", 1, "cupy")
+    for p, bound in zip(TALL, (3, 2, 1, 0.8), strict=True):
+        workload = f"gpu-{p}"
+        yield _faster(workload, "gf.ols", "one-liner", bound, "cupy")
+        yield _faster(workload, "gf.ols", "lstsq", 5, "cupy")
+        if p <= 16:
+            yield Target(
+                workload, "share of copy bandwidth", _bandwidth_used(workload), "≥", 75, "%"
+            )
+        extra = _share_of_x(workload, "gf.ols", "cupy", unit=0.01)
+        yield Target(workload, "extra device memory over X's", extra, "<", 5, "%")
+
+
+TARGETS = {
+    "One fit": list(_one_fit()),
+    "Layouts and everyday data": list(_variants()),
+    "Hard data": list(_hard()),
+    "Many fits": list(_many()),
+    "Formulas and the estimator": list(_fronts()),
+    "Import and memory": list(_resources()),
+    "JAX under jit, x64 on": list(_jax("jax")),
+    "JAX under jit, x64 off": list(_jax("jax32")),
+    "CuPy": list(_cupy()),
+    "Sweep": list(_sweep()),
+}

@@ -1,0 +1,89 @@
+import pytest
+
+from bench import cli, report
+from bench.results import Results
+from bench.targets import TARGETS
+from bench.workloads import Probe, Sizes, catalogue
+
+MACHINE = {
+    "cpu": "a processor",
+    "cores": 2,
+    "system": "Linux",
+    "date": "2026-01-01",
+    "python": "3",
+    "blas": "a BLAS",
+    "versions": {},
+    "settings": {},
+    "kernel_sources": "0",
+}
+
+
+def row(case="gf.solve", workload="line", backend="numpy", **figures):
+    usual = {"median": 1.0, "spread": 0.01, "digits": 15.0, "shape": [1000, 4]}
+    return {"workload": workload, "backend": backend, "case": case} | usual | figures
+
+
+def whole_catalogue():
+    names = ("limit", "compile", "extra_bytes", "x_bytes", "peak_bytes", "growth", "seconds")
+    rows = [
+        row(case, entry.name, backend, device="card", **dict.fromkeys(names, 1.0))
+        for entry in catalogue(Sizes())
+        for backend, cases in (
+            {"numpy": entry.cases} if isinstance(entry, Probe) else entry.cases
+        ).items()
+        for case in cases
+    ]
+    return Results(MACHINE, limits={"card": {"bandwidth": 1.0, "flops": 1.0}}, rows=rows)
+
+
+def test_the_catalogue_measures_every_target():
+    assert report.targets(whole_catalogue()).endswith(" 0 not measured.")
+
+
+@pytest.mark.parametrize(
+    ("rows", "expected"),
+    [
+        ([row(), row("one-liner", median=4.5)], ("4.5×", "met")),
+        ([row(), row("one-liner", median=3.9)], ("3.9×", "missed")),
+        ([row()], ("", "not run")),
+        ([row(), row("one-liner", skipped="why")], ("", "one-liner skipped: why")),
+    ],
+)
+def test_verdicts(rows, expected):
+    assert report.verdict(TARGETS["One fit"][0], Results(MACHINE, rows=rows)) == expected
+
+
+@pytest.mark.parametrize(
+    ("change", "figure"),
+    [
+        ({"median": 1.05}, None),
+        ({"median": 0.5}, None),
+        ({"median": 1.3, "spread": 0.4}, None),
+        ({"median": 1.3}, "median"),
+        ({"digits": 12.0}, "digits"),
+        ({"extra_bytes": 9e6}, "extra_bytes"),
+        ({"failed": "ValueError"}, "outcome"),
+    ],
+)
+def test_compare(change, figure, tmp_path, capsys):
+    before = row(extra_bytes=1e6)
+    Results(MACHINE, rows=[before, row("lstsq")]).save(tmp_path / "a")
+    Results(MACHINE, rows=[before | change, row("lstsq", median=9)]).save(tmp_path / "b")
+    status = cli.main(["compare", str(tmp_path / "a"), str(tmp_path / "b")])
+    assert status == (1 if figure else 0)
+    assert (f"| {figure} " if figure else "Regressions: 0") in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("text", ["", "[1]", '{"format": 1}', '{"a": 1}', '{"format": 1, "mach'])
+def test_a_foreign_file_is_refused(text, tmp_path, capsys):
+    (tmp_path / "a").write_text(text)
+    assert cli.main(["report", str(tmp_path / "a")]) == 2
+    assert "is not a result file" in capsys.readouterr().err
+
+
+def test_both_pictures_are_drawn(tmp_path):
+    image = pytest.importorskip("matplotlib.image")
+    whole_catalogue().save(tmp_path / "a.json")
+    assert cli.main(["plot", str(tmp_path / "a.json")]) == 0
+    for name in ("time-by-size.png", "time-by-digits.png"):
+        assert image.imread(tmp_path / name).std() > 0
