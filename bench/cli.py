@@ -49,6 +49,7 @@ def _parser() -> argparse.ArgumentParser:
     run.set_defaults(command=_run)
     option = run.add_argument
     option("names", nargs="*", default=["demo", "tall"], help="workloads, suites, patterns or all")
+    option("--skip", action="append", default=[], metavar="NAME", help="leave these workloads out")
     option("--backend", action="append", choices=BACKENDS, help="only this; fail if it is absent")
     solvers = [*SOLVERS, *R_SOLVERS]
     option("--solver", action="append", choices=solvers, help="time this, not the usual solvers")
@@ -84,7 +85,9 @@ def _parser() -> argparse.ArgumentParser:
 def _run(args: argparse.Namespace) -> int:
     if args.data and not (args.data / "prostate.data").is_file():
         raise ValueError(f"{args.data} holds no prostate.data; correct --data or GRAMFIT_TEST_DATA")
-    entries = select(catalogue(Sizes(args.scale, int(args.stream_rows), args.data)), args.names)
+    known = catalogue(Sizes(args.scale, int(args.stream_rows), args.data))
+    skipped = select(known, args.skip)
+    entries = [entry for entry in select(known, args.names) if entry not in skipped]
     results = _open(args.out, args.merge, args.scale)
     plan = _plan(entries, args.backend, results)
     results.save(args.out)

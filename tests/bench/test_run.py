@@ -62,7 +62,7 @@ def test_r_fits_the_same_data_and_times_each_call(name):
 
 def test_a_rerun_merges_into_the_file(bench, capsys):
     solvers = ["--backend", "numpy", "--solver", "gf.ols"]
-    _, first = bench("line", "small", *solvers)
+    _, first = bench("demo", "--skip", "p*", *solvers)
     assert "Coefficients by gf.ols" in capsys.readouterr().out
     status, second = bench("line", *solvers, "--merge")
     assert status == 0

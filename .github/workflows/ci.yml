@@ -1,0 +1,62 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+concurrency:
+  group: ${{ github.workflow }}-${{ github.ref }}
+  cancel-in-progress: true
+
+jobs:
+  everything:
+    name: Lint, types, NEON, CUDA compilation, torch, both JAX versions and the wheel
+    runs-on: ubuntu-24.04
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0 # pip clones this checkout
+      - uses: actions/setup-python@v5
+        with:
+          python-version: | # the last is the default
+            3.12
+            3.11
+      - run: .ci/run
+
+  platforms:
+    name: Lint, types and tests on ${{ matrix.os }}
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [ubuntu-24.04, ubuntu-24.04-arm, macos-15, windows-2022]
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 45
+    env:
+      CMAKE_GENERATOR_TOOLSET: ${{ startsWith(matrix.os, 'windows') && 'ClangCL' || '' }}
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: python -m pip install ".[test,lint]"
+      - run: python -m ruff check .
+      - run: python -m mypy --platform linux
+      - run: python -m pytest -n auto --dist loadfile
+
+  images:
+    name: Build the ${{ matrix.image }} image
+    strategy:
+      fail-fast: false
+      matrix:
+        image: [cpu, cuda]
+    runs-on: ubuntu-24.04
+    timeout-minutes: 45
+    steps:
+      - uses: actions/checkout@v4
+      - run: docker build --file docker/${{ matrix.image }}.Dockerfile --tag gramfit .
+      - run: docker run --rm gramfit python -m bench line --backend numpy
