@@ -1,0 +1,82 @@
+"""Sums that outlive their rows: what a `Gram` holds.
+
+A third word takes the rounding of every merge, so the result does not depend on how many merges
+there were, or on their order.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from gramfit._backends.records import Array, Sums
+from gramfit._backends.seam import Backend, each
+from gramfit._core import sums as algebra
+from gramfit._core.frame import Frame
+from gramfit._core.triples import Triple
+
+
+class Tally(NamedTuple):
+    """`Sums` with a third word, and an account of how far that word can be believed."""
+
+    sums: Sums
+    guard: Array  # (..., p + 2, m)
+    # The part of each sum of squares that came from passes in only twice the precision.
+    doubt: Array  # (..., m)
+
+    @classmethod
+    def of(cls, xp: Any, sums: Sums) -> Tally:
+        return cls(sums, xp.zeros_like(sums.lo), sums.hi[..., -1, :])
+
+    @property
+    def matrix(self) -> Triple:
+        return Triple(self.sums.hi, self.sums.lo, self.guard)
+
+
+def merge(backend: Backend, a: Tally, b: Tally) -> Tally:
+    """The tally of the rows of both."""
+    frame = algebra.common_frame(backend.xp, a.sums, b.sums)
+    a, b = reframed(backend, a, frame), reframed(backend, b, frame)
+    hi, lo, guard = a.matrix.plus(b.matrix)
+    return Tally(Sums(hi, lo, *frame, a.sums.nobs + b.sums.nobs), guard, a.doubt + b.doubt)
+
+
+def reframed(backend: Backend, tally: Tally, frame: Frame) -> Tally:
+    """The same tally in other units and about another origin."""
+    xp = backend.xp
+    by = algebra.change(xp, tally.sums, frame)
+    shifts = not backend.concrete(by.gap.hi) or bool(xp.any(by.gap.hi != 0))
+    hi, lo, guard = algebra.moved(xp, tally.matrix, by, shifts=shifts)
+    return Tally(Sums(hi, lo, *frame, tally.sums.nobs), guard, tally.doubt * by.factor * by.factor)
+
+
+def select(xp: Any, tally: Tally, kept: Array) -> Tally:
+    """The tally of some columns, as in `sums.select`."""
+    return Tally(
+        algebra.select(xp, tally.sums, kept),
+        algebra.submatrix(xp, tally.guard, kept),
+        xp.take(tally.doubt, kept, axis=-1),
+    )
+
+
+def broadcast(xp: Any, tally: Tally, batch: tuple[int, ...]) -> Tally:
+    """The tally repeated over more leading axes."""
+    axes = tally.sums.nobs.ndim
+    return each(lambda a: xp.broadcast_to(a, (*batch, *a.shape[axes:])), tally)
+
+
+def separate(xp: Any, tally: Tally) -> Tally:
+    """One tally for each response, along a new last leading axis."""
+    batch = tally.sums.nobs.shape
+    q, m = tally.guard.shape[-2] - 1, tally.guard.shape[-1]
+
+    def spread(array: Array) -> Array:
+        array = xp.expand_dims(array, axis=len(batch))
+        if array.ndim == len(batch) + 1:
+            return xp.broadcast_to(array, (*batch, m - q))
+        design = xp.broadcast_to(
+            array[..., :q], (*batch, m - q, *array.shape[len(batch) + 1 : -1], q)
+        )
+        responses = xp.moveaxis(array[..., q:], (len(batch), -1), (-1, len(batch)))
+        return xp.concat([design, responses], axis=-1)
+
+    return each(spread, tally)
