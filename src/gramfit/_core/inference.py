@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -56,6 +57,45 @@ def adj_r2(xp: Any, solution: Solution) -> Array:
     return blank(xp, solution.total == 0, 1 - unexplained)
 
 
+def _df_model(xp: Any, solution: Solution) -> Array:
+    return xp.astype(rank(xp, solution), solution.coef.dtype) - has_intercept(solution)
+
+
+def fvalue(xp: Any, solution: Solution) -> Array:
+    total: Array = solution.total
+    df, s = _df_model(xp, solution), sigma(xp, solution)
+    # (total² - residual²) / σ², in factors that cannot overflow.
+    gain = xp.maximum(total - solution.residual, xp.zeros_like(total))
+    return blank(xp, (df <= 0) | (total == 0), gain / s * ((total + solution.residual) / s) / df)
+
+
+def f_pvalue(backend: Backend, solution: Solution) -> Array:
+    from scipy.special import fdtrc
+
+    xp = backend.xp
+    f = fvalue(xp, solution)
+    parts = _df_model(xp, solution), df_resid(xp, solution), f
+    p = fdtrc(*(backend.to_host(part).astype(float) for part in parts))
+    return xp.asarray(p, dtype=f.dtype, device=backend.device(f))
+
+
+def _count(xp: Any, solution: Solution) -> Array:
+    return xp.astype(solution.nobs, solution.coef.dtype)[..., None]
+
+
+def loglik(xp: Any, solution: Solution) -> Array:
+    n = _count(xp, solution)
+    return -n * (xp.log(solution.residual / xp.sqrt(n)) + (math.log(2 * math.pi) + 1) / 2)
+
+
+def aic_penalty(xp: Any, solution: Solution) -> Array:
+    return 2 * (xp.astype(rank(xp, solution), solution.coef.dtype) + 1)
+
+
+def bic_penalty(xp: Any, solution: Solution) -> Array:
+    return aic_penalty(xp, solution) / 2 * xp.log(_count(xp, solution))
+
+
 def coef_root(solution: Solution, xp: Any) -> Array:
     """A root of the coefficients' covariance over σ²: `root`, with the intercept moved to 0."""
     root: Array = solution.root
@@ -68,6 +108,13 @@ def coef_root(solution: Solution, xp: Any) -> Array:
 def stderr(xp: Any, solution: Solution) -> Array:
     errors = row_norms(xp, coef_root(solution, xp))[..., None] * sigma(xp, solution)[..., None, :]
     return blank(xp, solution.aliased[..., None], errors)
+
+
+def tvalues(xp: Any, solution: Solution, errors: Array | None = None) -> Array:
+    # A constant response has no variation to test against.
+    total: Array = solution.total
+    errors = stderr(xp, solution) if errors is None else errors
+    return blank(xp, total[..., None, :] == 0, solution.coef / errors)
 
 
 def covariance(xp: Any, solution: Solution) -> Array:

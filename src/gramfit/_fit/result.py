@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import Enum
 from typing import Any
 
 from gramfit._backends import backend_of
-from gramfit._backends.records import Array, Solution
+from gramfit._backends.records import Array, Limits, Solution, Status
 from gramfit._backends.seam import Backend
-from gramfit._core import inference
+from gramfit._core import inference, rowwise, trust
 from gramfit._fit.arrays import as_floats
+from gramfit._fit.diagnostics import Diagnostics
+from gramfit._fit.display import Summary
+from gramfit._fit.summary import describe, frame
 
 
 class Layout(Enum):
@@ -103,7 +106,7 @@ class Fit:
     @property
     def tvalues(self) -> Array:
         """Each coefficient over its standard error."""
-        return self._statistic(_tvalues, 1)
+        return self._statistic(inference.tvalues, 1)
 
     @property
     def pvalues(self) -> Array:
@@ -111,7 +114,7 @@ class Fit:
 
         def pvalues(xp: Any, solution: Solution) -> Array:
             df = inference.df_resid(xp, solution)[..., None, :]
-            return inference.two_sided_p(self._backend, _tvalues(xp, solution), df)
+            return inference.two_sided_p(self._backend, inference.tvalues(xp, solution), df)
 
         return self._statistic(pvalues, 1)
 
@@ -134,6 +137,31 @@ class Fit:
     def adj_r2(self) -> Array:
         """R² adjusted for the degrees of freedom."""
         return self._statistic(inference.adj_r2)
+
+    @property
+    def fvalue(self) -> Array:
+        """F for the hypothesis that all coefficients but the intercept are zero."""
+        return self._statistic(inference.fvalue)
+
+    @property
+    def f_pvalue(self) -> Array:
+        """The p-value of `fvalue`. It is computed on the host, so not under jit."""
+        return self._statistic(lambda _, solution: inference.f_pvalue(self._backend, solution))
+
+    @property
+    def loglik(self) -> Array:
+        """The Gaussian log-likelihood. Having no rows, it omits the weights' constant ½Σ log w."""
+        return self._statistic(inference.loglik)
+
+    @property
+    def aic(self) -> Array:
+        """Akaike's criterion, counting σ as a parameter as R does."""
+        return self._statistic(inference.aic_penalty) - 2 * self.loglik
+
+    @property
+    def bic(self) -> Array:
+        """Schwarz's criterion, counting σ as a parameter as R does."""
+        return self._statistic(inference.bic_penalty) - 2 * self.loglik
 
     @property
     def nobs(self) -> Array:
@@ -162,23 +190,73 @@ class Fit:
 
     def conf_int(self, level: float = 0.95) -> Array:
         """Confidence intervals: `coef`'s shape with a last axis of (lower, upper)."""
+        backend, solution = self._backend, self._solution
+        with backend.scope():
+            errors = inference.stderr(backend.xp, solution)
+            return self._around(solution.coef, errors, None, level)
+
+    def predict(
+        self, X: Any, *, interval: str | None = None, level: float = 0.95, weights: Any = None
+    ) -> Array:
+        """Fitted values for the rows of X, `(..., n, p)`. Aliased columns count for nothing.
+
+        `interval="confidence"` (for the mean) or `"prediction"` (for a new observation, of weight
+        1 unless `weights` says otherwise) adds a last axis of (fitted, lower, upper).
+        """
+        if interval not in (None, "confidence", "prediction"):
+            raise ValueError(f'interval must be "confidence" or "prediction", not {interval!r}')
+        backend, solution = self._backend, self._solution
+        xp, X = backend.xp, self._rows(X)
+        with backend.scope():
+            fitted = inference.predict(xp, solution, X)
+            if interval is None:
+                return self._shown(fitted, 1)
+            noise = 1 / xp.sqrt(self._row_weights(weights, X)) if interval == "prediction" else None
+            ends = self._around(
+                fitted, rowwise.prediction_error(xp, solution, X, noise), None, level
+            )
+            return xp.concat([self._shown(fitted, 1)[..., None], ends], axis=-1)
+
+    def estimable(self, X: Any) -> Array:
+        """For each of `predict`'s values: False if it depends on which columns were aliased."""
+        backend, solution = self._backend, self._solution
+        xp, given = backend.xp, as_floats(backend, solution.coef, X, "X")
+        limits = self._limits(xp.finfo(given.dtype).bits)
+        with backend.scope():
+            sound = rowwise.estimable(xp, solution, self._rows(given), limits)[..., None]
+            return self._shown(sound & (solution.status[..., None, :] < int(Status.NONFINITE)), 1)
+
+    def diagnose(self, X: Any, y: Any, *, weights: Any = None) -> Diagnostics:
+        """Residuals, leverage, leave-one-out error and robust errors, from the rows of the fit."""
+        diagnostics = Diagnostics(self, X, y, weights)
+        diagnostics.require_own_rows()
+        return diagnostics
+
+    def summary(self, names: Sequence[str] | None = None) -> Summary:
+        """A report to print, which a notebook shows as HTML. `names` are those of X's columns."""
+        return Summary.of(describe(self, names))
+
+    def table(self, names: Sequence[str] | None = None) -> Any:
+        """Estimates, standard errors, t and p, as a pandas data frame."""
+        return frame(self, self, names)
+
+    @property
+    def _has_responses(self) -> bool:
+        return self._state[1] is not Layout.ONE
+
+    def _limits(self, design_bits: int = 64) -> Limits:
+        bits, work = self._state[2], self._backend.xp.finfo(self._solution.coef.dtype).bits
+        return trust.limits(min(design_bits, bits), bits, work)
+
+    def _around(self, centre: Array, errors: Array, df: Array | None, level: float) -> Array:
+        """Student's intervals for `(..., m, k)` values, with a last axis of (lower, upper)."""
         if not 0 < level < 1:
             raise ValueError(f"level must lie between 0 and 1, not {level}")
         backend, solution = self._backend, self._solution
-        xp = backend.xp
-        with backend.scope():
-            df = inference.df_resid(xp, solution)
-            t = inference.t_quantile(backend, df, (1 - level) / 2, solution.coef)
-            half = t[..., None, :] * inference.stderr(xp, solution)
-            ends = [self._shown(solution.coef + sign * half, 1) for sign in (-1, 1)]
-            return xp.stack(ends, axis=-1)
-
-    def predict(self, X: Any) -> Array:
-        """Fitted values for the rows of X, `(..., n, p)`. Aliased columns count for nothing."""
-        backend, solution = self._backend, self._solution
-        X = self._rows(X)
-        with backend.scope():
-            return self._shown(inference.predict(backend.xp, solution, X), 1)
+        df = inference.df_resid(backend.xp, solution) if df is None else df
+        t = inference.t_quantile(backend, df, (1 - level) / 2, solution.coef)
+        ends = [self._shown(centre + sign * t[..., None, :] * errors, 1) for sign in (-1, 1)]
+        return backend.xp.stack(ends, axis=-1)
 
     def _rows(self, X: Any) -> Array:
         """New rows as `(..., n, p)` in the working dtype, aligned with the solution's axes."""
@@ -195,9 +273,29 @@ class Fit:
         X = backend.xp.astype(X, solution.coef.dtype, copy=False)
         return X[..., None, :, :] if self._state[1] is Layout.SEPARATE else X
 
+    def _floats(self, value: Any, name: str) -> Array:
+        like = self._solution.coef
+        backend = backend_of(like, value)
+        return backend.xp.astype(as_floats(backend, like, value, name), like.dtype, copy=False)
 
-def _tvalues(xp: Any, solution: Solution) -> Array:
-    # A constant response has no variation to test against.
-    t = solution.coef / inference.stderr(xp, solution)
-    total: Array = solution.total
-    return inference.blank(xp, total[..., None, :] == 0, t)
+    def _responses(self, y: Any, X: Array) -> Array:
+        """y as `(..., n, k)`, to go with `_rows`."""
+        y, n = self._floats(y, "y"), X.shape[-2]
+        tail = (n, self.status.shape[-1]) if self._has_responses else (n,)
+        if tuple(y.shape[-len(tail) :]) != tail:
+            raise ValueError(f"y has shape {tuple(y.shape)}, but it must end in {tail}")
+        if self._state[1] is Layout.SHARED:
+            return y
+        return (y.mT if self._has_responses else y)[..., None]
+
+    def _row_weights(self, weights: Any, X: Array) -> Array:
+        """Weights as `(..., n, 1)`, to go with `_rows`."""
+        backend, n = self._backend, X.shape[-2]
+        if weights is None:
+            return backend.xp.ones((n, 1), dtype=X.dtype, device=backend.device(X))
+        w = self._floats(weights, "weights")
+        if w.ndim == 0 or w.shape[-1] != n:
+            raise ValueError(f"weights has shape {tuple(w.shape)}, but X has {n} rows")
+        if backend.concrete(w) and bool(backend.xp.any(w < 0)):
+            raise ValueError("weights has a negative value; pass numbers that are zero or more")
+        return w[..., None, :, None] if self._state[1] is Layout.SEPARATE else w[..., None]

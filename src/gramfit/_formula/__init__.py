@@ -8,6 +8,9 @@ except ImportError as error:
         f'formulas need {error.name}; install it with: pip install "gramfit[stats]"'
     ) from error
 
+from gramfit._formula.anova import anova
 from gramfit._formula.design import Design, Rows, columns_used
+from gramfit._formula.lm import lm
+from gramfit._formula.model import Model
 
-__all__ = ["Design", "Rows", "columns_used"]
+__all__ = ["Design", "Model", "Rows", "anova", "columns_used", "lm"]

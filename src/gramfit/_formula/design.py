@@ -45,6 +45,18 @@ class Rows:
     def dropped(self) -> int:
         return len(self.kept) - len(self.X)
 
+    def with_offset(self, values: Floats) -> Floats:
+        """Values of `y`, with any further axes, on the response's own scale."""
+        return values if self.offset is None else (values.T + self.offset).T
+
+    def spread(self, values: Any, missing: Any) -> Any:
+        """One entry for each of the table's rows, from one for each of these."""
+        if not self.dropped:
+            return values
+        full = np.full((len(self.kept), *values.shape[1:]), missing)
+        full[self.kept] = values
+        return full
+
     @property
     def log_weights(self) -> float:
         """The weights' share of the likelihood."""
@@ -74,7 +86,7 @@ class Design:
     @property
     def inputs(self) -> tuple[str, ...]:
         """The columns that a prediction needs."""
-        return columns_of((*self.terms.variables, *self.terms.offsets), self.scope.columns)
+        return _inputs(self.terms, self.scope.columns)
 
     @classmethod
     def learn(
@@ -122,12 +134,15 @@ class Design:
         except NotNumericError as error:
             raise cells.blame(error, [table], start) from None
 
-    def new_rows(self, chunk: Any, start: int = 0, *, response: bool = False) -> Rows:
-        """Rows to predict or to score: these need no weights, and no column that was removed."""
+    def new_rows(
+        self, chunk: Any, start: int = 0, *, response: bool = False, weights: Any = None
+    ) -> Rows:
+        """Rows to predict or to score, which need no column that the formula removed."""
         needed = columns_of([self.terms.response] if response else [], self.scope.columns)
         table = Table.of(chunk, self.inputs + needed)
         try:
-            return self._build(Frame.of(self.terms, self.scope, table, response=response), start)
+            frame = Frame.of(self.terms, self.scope, table, response=response, weights=weights)
+            return self._build(frame, start)
         except NotNumericError as error:
             raise cells.blame(error, [table], start) from None
 
@@ -198,6 +213,11 @@ def _frame(terms: Terms, scope: Scope, table: Table, weights: Any) -> Frame:
         frame.exclude_removed(terms, scope, table)
         table.frame = frame
     return table.frame  # type: ignore[no-any-return]
+
+
+@lru_cache(maxsize=64)
+def _inputs(terms: Terms, columns: tuple[str, ...]) -> tuple[str, ...]:
+    return columns_of((*terms.variables, *terms.offsets), columns)
 
 
 @lru_cache(maxsize=64)

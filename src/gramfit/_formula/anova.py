@@ -1,0 +1,119 @@
+"""Analysis of variance, with the tables that R prints."""
+
+from __future__ import annotations
+
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.special import fdtrc
+
+from gramfit._core.rowwise import effects
+from gramfit._fit.quiet import quiet_ols
+from gramfit._fit.result import Fit
+from gramfit._fit.verdict import warn
+from gramfit._formula.coding import widths
+from gramfit._formula.design import Rows
+from gramfit._formula.model import Model, on_host
+
+
+def anova(*models: Fit) -> pd.DataFrame:
+    """F tests between nested models of the same rows, or of one model's terms in their order.
+
+    The data frame has R's columns, and a row for each model or term. Fits from `ols` can be
+    compared too.
+
+    >>> from gramfit import lm
+    >>> data = {"x": [0, 1, 2, 3], "y": [1.1, 2.9, 4.9, 7.1]}
+    >>> round(float(anova(lm("y ~ 1", data), lm("y ~ x", data))["F"].iloc[1]))
+    1000
+    """
+    if not models or not all(isinstance(m, Fit) and m.status.ndim == 0 for m in models):
+        raise TypeError("anova takes models from lm, or single fits of one response from ols")
+    if len(models) > 1:
+        return _compare(models)
+    if not isinstance(models[0], Model):
+        raise TypeError("a fit from ols has no terms; pass a reduced fit and the full one")
+    return _sequential(models[0])
+
+
+def _tests(squares: Any, df: Any, largest: Fit) -> tuple[Any, Any]:
+    with np.errstate(all="ignore"):
+        f = np.where(df != 0, squares / df / float(largest.sigma) ** 2, np.nan)
+        f[(f < 0) | (largest._solution.total == 0)] = np.nan
+        return f, fdtrc(np.abs(df), float(largest.df_resid), f)
+
+
+def _sequential(model: Model) -> pd.DataFrame:
+    design, solution = model.design, model._solution
+    counts = widths(design.layout, design.codings)
+    owners = np.repeat(np.arange(len(counts) + 1), [int(design.intercept), *counts])
+    owners = owners[~solution.aliased]
+    df = np.bincount(owners, minlength=len(counts) + 1)[1:]
+    squares = np.bincount(owners, np.square(effects(np, solution)[:, 0]), len(counts) + 1)[1:]
+    labels = [design.terms.label(term) for term in design.terms.terms]
+    f, p = _tests(squares, df, model)
+    table = pd.DataFrame({"Df": df, "Sum Sq": squares, "F value": f, "Pr(>F)": p}, labels)[df > 0]
+    residuals = pd.DataFrame({"Df": model.df_resid, "Sum Sq": model.rss}, ["Residuals"])
+    table = pd.concat([table, residuals])
+    table.insert(2, "Mean Sq", table["Sum Sq"] / table["Df"])
+    return table
+
+
+def _compare(models: tuple[Fit, ...]) -> pd.DataFrame:
+    for pair in pairwise(models):
+        _check(*sorted(pair, key=lambda model: int(model.rank)))
+    fits = [on_host(model) for model in models]
+    df, rss = (np.array([getattr(fit, name) for fit in fits]) for name in ("df_resid", "rss"))
+    change, squares = (-np.diff(a.astype(float), prepend=np.nan) for a in (df, rss))
+    f, p = _tests(squares, change, fits[int(np.argmin(df))])
+    columns = {"Res.Df": df, "RSS": rss, "Df": change, "Sum of Sq": squares, "F": f, "Pr(>F)": p}
+    labels = [m.formula if isinstance(m, Model) else i + 1 for i, m in enumerate(models)]
+    return pd.DataFrame(columns, labels)
+
+
+def _check(small: Fit, large: Fit) -> None:
+    if int(small.nobs) != int(large.nobs):
+        raise ValueError(
+            f"the models were fitted to {int(small.nobs):,} and {int(large.nobs):,} rows; "
+            "drop the rows with missing values first, so that both have the same"
+        )
+    if not isinstance(small, Model) or not isinstance(large, Model):
+        return
+    if small.design.response != large.design.response:
+        responses = f"{small.design.response} and {large.design.response}"
+        raise ValueError(f"the models must have one response, not {responses}")
+    a, b = small._context.rows, large._context.rows
+    if a is None or b is None:
+        return
+    if not _same_rows(a, b):
+        raise ValueError("the models were fitted to different rows or weights; use the same")
+    if not _nested(small, large):
+        warn(f"{small.formula!r} is not nested in {large.formula!r}, so F is no test of them")
+
+
+def _same_rows(a: Rows, b: Rows) -> bool:
+    if len(a.y) != len(b.y):
+        return False
+    weights = [np.ones(len(rows.y)) if rows.weights is None else rows.weights for rows in (a, b)]
+    offsets = a.offset is not None or b.offset is not None  # which round the response
+    return np.array_equal(*weights) and (offsets or np.array_equal(a.y, b.y))
+
+
+def _nested(small: Model, large: Model) -> bool:
+    """Whether the small model's columns, and its offset, add nothing to the large one's rank."""
+    a, b = small._training, large._training
+    extra = [a.X, np.ones((len(a.y), int(small.design.intercept)))]
+    extra.append(a.with_offset(np.zeros(len(a.y))) - b.with_offset(np.zeros(len(a.y))))
+    known = dict(zip(large.names[large.design.intercept :], b.X.T, strict=True))
+    own = zip(small.names[small.design.intercept :], a.X.T, strict=True)
+    extra[0] = a.X[:, [not np.array_equal(known.get(name, ()), column) for name, column in own]]
+    if (
+        not extra[0].size
+        and not extra[2].any()
+        and small.design.intercept <= large.design.intercept
+    ):
+        return True
+    both = quiet_ols(np.column_stack([b.X, *extra]), b.y, large.design.intercept, b.weights)
+    return bool(both.rank <= large.rank)

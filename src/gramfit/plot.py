@@ -1,0 +1,281 @@
+"""Pictures of a fit and of its residuals.
+
+Each function takes a `Model`, with a table as `data` to draw in place of the model's own rows, or
+a `Fit` with `data=(X, y)` or `(X, y, weights)`. It draws on `ax`, or on a new figure, and returns
+the axes.
+
+>>> import gramfit as gf
+>>> model = gf.lm("y ~ x", {"x": [0, 1, 2, 3], "y": [1.1, 2.9, 4.9, 7.1]})
+>>> fit(model, ax=Figure().add_subplot()).get_xlabel()
+'x'
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from scipy.ndimage import gaussian_filter1d
+from scipy.special import ndtri
+
+try:
+    from matplotlib import pyplot
+    from matplotlib.figure import Figure
+except ImportError as error:
+    raise ImportError(
+        'plots need matplotlib; install it with: pip install "gramfit[plot]"'
+    ) from error
+
+from gramfit._fit.display import printable
+from gramfit._fit.result import Fit
+from gramfit._fit.sample import Sample, sample_of
+
+__all__ = ["diagnostics", "fit", "line", "overview", "plane", "residuals"]
+
+_MOST_POINTS = 4000  # drawn at random, besides one for each occupied cell of a grid
+_CELLS = 4096
+_MOST_CURVES, _MOST_TICKS = 10, 30
+_GUIDE: dict[str, Any] = {"color": "0.45", "linestyle": "--", "linewidth": 1}
+
+
+def fit(model: Fit, data: Any = None, *, ax: Any = None) -> Any:
+    """The `line` or the `plane`; with more regressors, observed against fitted values."""
+    sample = _sample(model, data)
+    draw = _picture(sample)
+    return draw(sample, _axes(ax, draw is _plane))
+
+
+def line(
+    model: Fit,
+    data: Any = None,
+    *,
+    ax: Any = None,
+    interval: str = "confidence",
+    level: float = 0.95,
+) -> Any:
+    """The points, the fitted curve and its "confidence" or "prediction" band.
+
+    The model has one input column, such as `y ~ poly(x, 3)`, or one and a factor: a curve a level.
+    """
+    sample = _sample(model, data)
+    if _picture(sample) is not _line:
+        raise ValueError("line needs one regressor, or one and a factor of few levels; use fit")
+    return _line(sample, _axes(ax), interval, level)
+
+
+def plane(model: Fit, data: Any = None, *, ax: Any = None) -> Any:
+    """The points and the fitted surface over two numeric regressors, on 3-D axes."""
+    sample = _sample(model, data)
+    if _picture(sample) is not _plane:
+        raise ValueError("plane needs two numeric regressors; use fit")
+    return _plane(sample, _axes(ax, True))
+
+
+def residuals(model: Fit, data: Any = None, *, ax: Any = None) -> Any:
+    """Residuals against fitted values, with their local mean."""
+    return _residuals(_sample(model, data), _axes(ax))
+
+
+def diagnostics(model: Fit, data: Any = None, *, ax: Any = None) -> Any:
+    """R's four plots, on four axes: residuals, normal Q-Q, scale-location and leverage."""
+    sample = _sample(model, data)
+    if ax is None:
+        ax = pyplot.subplots(2, 2, figsize=(9, 7), layout="constrained")[1]
+    if np.size(ax) != 4:
+        raise ValueError("diagnostics needs four axes, such as those of pyplot.subplots(2, 2)")
+    _diagnostics(sample, np.ravel(ax))
+    return ax
+
+
+def overview(model: Fit, data: Any = None) -> Figure:
+    """A new figure with `fit` beside `diagnostics`."""
+    sample = _sample(model, data)
+    figure = pyplot.figure(figsize=(14, 6.5), layout="constrained")
+    left, right = figure.subfigures(1, 2, width_ratios=(4, 5))
+    draw = _picture(sample)
+    draw(sample, left.add_subplot(projection="3d" if draw is _plane else None))
+    _diagnostics(sample, right.subplots(2, 2).ravel())
+    return figure
+
+
+def _sample(model: Fit, data: Any) -> Sample:
+    if not isinstance(model, Fit) or model.status.ndim:
+        raise TypeError("plots take a model from lm, or a single fit of one response from ols")
+    if type(model) is not Fit:
+        from gramfit._formula import sample as formula_sample  # arrays need no formula library
+
+        sample = formula_sample.sample_of(model, data)  # type: ignore[arg-type]
+    elif isinstance(data, tuple) and len(data) in (2, 3):
+        sample = sample_of(model, *data)
+    else:
+        raise TypeError("a Fit holds no rows; pass data=(X, y) or (X, y, weights)")
+    if not len(sample.observed):
+        raise ValueError("the data has no complete row to draw")
+    return sample
+
+
+def _axes(ax: Any, solid: bool = False) -> Any:
+    if ax is None:
+        return pyplot.figure(layout="constrained").add_subplot(projection="3d" if solid else None)
+    return ax
+
+
+def _picture(sample: Sample) -> Any:
+    counts = [len(labels) for labels in sample.levels.values()]
+    if len(sample.inputs) == 2 and not counts:
+        return _plane
+    if len(sample.inputs) == 1 and max(counts, default=0) <= _MOST_TICKS:
+        return _line
+    if len(sample.inputs) == 2 and min(counts) <= _MOST_CURVES and max(counts) <= _MOST_TICKS:
+        return _line
+    return _observed
+
+
+def _line(sample: Sample, ax: Any, interval: str = "confidence", level: float = 0.95) -> Any:
+    # The numeric input, or the factor with more levels, lies along the axis.
+    across, *rest = sorted(sample.inputs, key=lambda n: -len(sample.levels.get(n, range(2**30))))
+    x, ticks = sample.inputs[across], sample.levels.get(across)
+    groups = sample.levels[rest[0]] if rest else [""]
+    handles = []
+    for i in range(len(groups)):
+        rows = sample.inputs[rest[0]] == i if rest else np.ones(len(x), dtype=bool)
+        rows &= np.isfinite(x) if ticks is None else x >= 0
+        if not rows.any():
+            continue
+        grid = np.unique(x[rows]) if ticks else np.linspace(x[rows].min(), x[rows].max(), 200)
+        inputs = {across: grid} | {name: np.full(len(grid), i) for name in rest}
+        middle, low, high = sample.interval(inputs, interval, level).T
+        dodge, color = 0.6 * ((i + 0.5) / len(groups) - 0.5), f"C{i}"
+        if ticks:
+            jitter = np.random.default_rng(0).uniform(-0.15, 0.15, rows.sum()) / len(groups)
+            _points(
+                ax, x[rows] + dodge + jitter, sample.observed[rows], color=color, of=len(groups)
+            )
+            ax.errorbar(grid + dodge, middle, (middle - low, high - middle), fmt="_k", capsize=5)
+        else:
+            _points(ax, x[rows], sample.observed[rows], color=color, of=len(groups))
+            color = color if rest else "C3"
+            ax.fill_between(grid, low, high, color=color, alpha=0.2, linewidth=0)
+            ax.plot(grid, middle, color=color, linewidth=2, zorder=3)
+        handles.append(
+            pyplot.Line2D([], [], color=color, marker="o", label=" " + _plain(groups[i]))
+        )
+    if ticks:
+        ax.set_xticks(range(len(ticks)), map(_plain, ticks), rotation=90 if len(ticks) > 8 else 0)
+    if rest:
+        ax.legend(handles=handles, title=_plain(rest[0]))
+    return _titled(ax, f"Fit with {100 * level:g}% {interval} interval", across, sample.response)
+
+
+def _plane(sample: Sample, ax: Any) -> Any:
+    if ax.name != "3d":
+        raise ValueError('a plane needs 3-D axes, such as figure.add_subplot(projection="3d")')
+    names, values = list(sample.inputs), list(sample.inputs.values())
+    grids = np.meshgrid(*(np.linspace(np.nanmin(v), np.nanmax(v), 25) for v in values))
+    inputs = {name: grid.ravel() for name, grid in zip(names, grids, strict=True)}
+    heights = sample.interval(inputs, "confidence", 0.95)[:, 0].reshape(grids[0].shape)
+    ax.plot_surface(*grids, heights, color="C3", alpha=0.25, shade=False, edgecolor="w", lw=0.3)
+    _points(ax, *values, sample.observed)
+    if len(sample.observed) <= 200:  # stems to the surface show which side each point is on
+        gap = np.full(len(sample.observed), np.nan)
+        ends = [(v, v) for v in values] + [(sample.observed, sample.fitted)]
+        ax.plot(*(np.column_stack([*pair, gap]).ravel() for pair in ends), color="0.4", lw=0.5)
+    ax.set_zlabel(_plain(sample.response))
+    ax.set_box_aspect(None, zoom=0.88)
+    return _titled(ax, "Fitted surface", *names)
+
+
+def _observed(sample: Sample, ax: Any) -> Any:
+    _points(ax, sample.fitted, sample.observed)
+    span = [sample.fitted.min(), sample.fitted.max()]
+    ax.plot(span, span, color="C3", linewidth=2)
+    return _titled(ax, "Observed against fitted", "Fitted values", sample.response)
+
+
+def _residuals(sample: Sample, ax: Any) -> Any:
+    ax.axhline(0, **_GUIDE)
+    _with_trend(ax, sample.fitted, sample.statistic("residuals"))
+    return _titled(ax, "Residuals against fitted", "Fitted values", "Residuals")
+
+
+def _diagnostics(sample: Sample, axes: Any) -> None:
+    standard, leverage = sample.statistic("std_residuals"), sample.statistic("leverage")
+    _residuals(sample, axes[0])
+    _normal_quantiles(axes[1], np.sort(standard[np.isfinite(standard)]))
+    _with_trend(axes[2], sample.fitted, np.sqrt(np.abs(standard)))
+    _titled(axes[2], "Scale and location", "Fitted values", "√|Standardised residuals|")
+    axes[3].axhline(0, **_GUIDE)
+    _points(axes[3], leverage, standard)
+    _cook_contours(axes[3], int(sample.diagnostics._fit.rank))
+    _titled(axes[3], "Residuals against leverage", "Leverage", "Standardised residuals")
+
+
+def _normal_quantiles(ax: Any, ordered: Any) -> None:
+    n = len(ordered)
+    a = 3 / 8 if n <= 10 else 1 / 2  # R's ppoints
+    _points(ax, ndtri((np.arange(1, n + 1) - a) / (n + 1 - 2 * a)), ordered)
+    if n > 1:
+        ax.axline(
+            *zip(ndtri([0.25, 0.75]), np.quantile(ordered, [0.25, 0.75]), strict=True), **_GUIDE
+        )
+    _titled(ax, "Normal Q-Q", "Normal quantiles", "Standardised residuals")
+
+
+def _cook_contours(ax: Any, rank: int) -> None:
+    """Where Cook's distance is 0.5 and 1, if any of that is within view."""
+    right, limits = ax.get_xlim()[1], ax.get_ylim()
+    ax.set(xlim=(0, right), ylim=limits)
+    h = np.linspace(0, min(right, 1), 200)[1:]
+    for distance, style in ((0.5, ":"), (1, "--")):
+        edge = np.sqrt(distance * rank * (1 - h) / h)
+        if edge[-1] < np.abs(limits).max():
+            ax.plot(h, edge, style, color="C3", linewidth=1, label=f"Cook's distance {distance}")
+            ax.plot(h, -edge, style, color="C3", linewidth=1)
+    if ax.get_legend_handles_labels()[0]:
+        ax.legend(fontsize="small", loc="lower left")
+
+
+def _with_trend(ax: Any, x: Any, y: Any) -> None:
+    """Points, and a kernel-weighted local mean of all of them."""
+    _points(ax, x, y)
+    x, y = x[np.isfinite(y)], y[np.isfinite(y)]
+    if len(x) > 5 and np.ptp(x) > 0:
+        bins = _bins(x, 100)
+        counts, sums, places = (
+            np.bincount(bins, values, 100) for values in (np.ones(len(x)), y, x)
+        )
+        width = 25 * len(x) ** -0.2  # the usual rate for a kernel's bandwidth
+        weight, total = (gaussian_filter1d(a, width, mode="constant") for a in (counts, sums))
+        some = counts > 0
+        ax.plot(places[some] / counts[some], total[some] / weight[some], color="C3")
+
+
+def _bins(values: Any, count: int) -> Any:
+    scaled = (values - values.min()) / (np.ptp(values) or 1.0)
+    return np.minimum(scaled * count, count - 1).astype(np.intp)
+
+
+def _points(ax: Any, *coordinates: Any, color: str = "C0", of: int = 1) -> None:
+    """A scatter plot. Of many points it draws a sample, and one in every region that has any."""
+    known = np.logical_and.reduce([np.isfinite(c) for c in coordinates])
+    columns = [c[known] for c in coordinates]
+    n, most = len(columns[0]), _MOST_POINTS // of
+    if n > most:
+        side = round(_CELLS ** (1 / len(columns)))
+        cells = np.ravel_multi_index([_bins(c, side) for c in columns], [side] * len(columns))
+        chosen = np.full(_CELLS, -1)
+        chosen[cells] = np.arange(n)
+        rows = np.union1d(chosen[chosen >= 0], np.random.default_rng(0).choice(n, most, False))
+        columns = [c[rows] for c in columns]
+    few = n * of <= 500
+    ax.scatter(*columns, s=18 if few else 7, color=color, alpha=0.7 if few else 0.4, linewidths=0)
+
+
+def _plain(text: str) -> str:
+    """Users' text, which matplotlib must not read as mathematics."""
+    return printable(text).replace("$", r"\$")
+
+
+def _titled(ax: Any, title: str, x: str, y: str) -> Any:
+    ax.set(title=title, xlabel=_plain(x), ylabel=_plain(y))
+    return ax
