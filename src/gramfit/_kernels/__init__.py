@@ -1,0 +1,1 @@
+"""The compiled kernels: their sources, and the settings that govern them."""
