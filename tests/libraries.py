@@ -6,10 +6,16 @@ from importlib import import_module
 from typing import Any
 
 import numpy as np
+import pytest
+
+from gramfit._backends import numpy as numpy_backend
+from gramfit._kernels import loader
+
+KERNELS = loader.available() if numpy_backend.KERNEL else {}
 
 # Variant -> (the name that --backend takes, the module it needs).
 VARIANTS = {
-    "numpy": ("numpy", "numpy"),
+    **{f"numpy-{name}": ("numpy", "numpy") for name in KERNELS or ["generic"]},
     "strict": ("strict", "array_api_strict"),
     "strict-no-float64": ("strict", "array_api_strict"),
     "jax": ("jax", "jax"),
@@ -51,9 +57,21 @@ def host(array):
 
 
 @contextmanager
+def using(backend):
+    """Send NumPy arrays through another backend's kernels."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in list(vars(backend).items()):
+            patch.setitem(vars(numpy_backend.BACKEND), name, value)
+        yield
+
+
+@contextmanager
 def opened(variant):
     module = import_module(VARIANTS[variant][1])
-    if variant.startswith("jax"):
+    if (kernel := KERNELS.get(variant.removeprefix("numpy-"))) is not None:
+        with using(numpy_backend.tuned(kernel)):
+            yield Library(variant, module)
+    elif variant.startswith("jax"):
         with module.enable_x64(variant == "jax"):
             yield Library(variant, module.numpy)
     elif variant.startswith("strict"):

@@ -1,9 +1,38 @@
-"""NumPy."""
+"""NumPy, on the compiled CPU kernel."""
 
 from __future__ import annotations
 
+from dataclasses import replace
+from typing import Any
+
 import numpy as np
 
+from gramfit._backends.records import Array, Options, Problem, Solution, Sums
 from gramfit._backends.seam import Backend
+from gramfit._kernels import loader, threads
 
-BACKEND = Backend("numpy", np, to_host=np.asarray)
+GENERIC = Backend("numpy", np, to_host=np.asarray)
+
+
+def tuned(kernel: Any) -> Backend:
+    """The NumPy backend on the kernel of one instruction set."""
+
+    def fit(problem: Problem, options: Options) -> Solution:
+        fields, _passes = kernel.fit(problem, options, threads.count())
+        return Solution._make(fields)
+
+    def exact_sums(problem: Problem, options: Options) -> Sums:
+        return Sums._make(kernel.sums(problem, options, True, threads.count()))
+
+    def solve_sums(sums: Sums, ridge: Array | None, options: Options) -> Solution:
+        floats = [np.require(field, np.float64, "CA") for field in sums[:-1]]
+        plain = (*floats, np.require(sums.nobs, np.int64, "CA"))
+        return Solution._make(kernel.solve_sums(plain, ridge, options, threads.count()))
+
+    return replace(
+        GENERIC, fit=fit, exact_sums=exact_sums, solve_sums=solve_sums, shortcut=kernel.shortcut
+    )
+
+
+KERNEL = loader.chosen()
+BACKEND = GENERIC if KERNEL is None else tuned(KERNEL)

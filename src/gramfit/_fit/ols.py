@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from gramfit import _core
-from gramfit._backends import backend_of
-from gramfit._backends.records import Detail
+from gramfit._backends import backend_of, is_dask
+from gramfit._backends.records import Detail, Solution
 from gramfit._core import trust
 from gramfit._fit.inputs import check_missing, prepare
 from gramfit._fit.missing import drop_missing
@@ -36,9 +36,13 @@ def ols(
     ([1.0, 2.0], 2)
     """
     check_missing(missing)
-    solution = backend_of(X).shortcut(X, y, weights, ridge, intercept, 1, _FLOAT64)
-    if solution is not None:
-        return Fit(solution, Layout.ONE, 64)
+    fields = backend_of(X).shortcut(X, y, weights, ridge, intercept, 1, _FLOAT64)
+    if fields is not None:
+        return Fit(Solution._make(fields), Layout.ONE, 64)
+    if is_dask(X, y, weights):
+        from gramfit._fit.gram import ols_blocks
+
+        return ols_blocks(X, y, weights, ridge, intercept, missing)
     backend, problem, options, dtype, one_response = prepare(
         X, y, weights, ridge, intercept=intercept, detail=Detail.STATISTICS
     )

@@ -1,0 +1,52 @@
+// What the Python module sees of the CPU kernel: plain data, and one table per instruction set.
+#pragma once
+
+#include "../solve/records.hpp"
+
+namespace gramfit {
+
+// A batch of float32 or float64 matrices, with strides in bytes. It need not be aligned.
+struct View {
+    const char* data;
+    Index fit_stride, row_stride, column_stride;
+    bool single;
+};
+
+struct Problem {
+    View X, Y, weights, ridge;  // the last two may have no data
+    Index fits, n;
+};
+
+// A batch of Sums in C order.
+struct SumsBatch {
+    double *hi, *lo, *shift, *scale, *row_scale;
+    Index* nobs;
+};
+
+// How many passes of each kind a call made, over all its fits.
+struct Passes {
+    Index fast, refine, exact;
+};
+
+struct Kernel {
+    const char* name;
+    Passes (*fit)(const Problem&, const Model&, const Solutions&, int threads);
+    void (*sums)(const Problem&, const Model&, bool exact, const SumsBatch&, int threads);
+    void (*solve_sums)(const SumsBatch&, Index fits, const View& ridge, const Model&,
+                       const Solutions&, int threads);
+};
+
+// The kernels that this CPU can run, best first, ending in null.
+const Kernel* const* kernels();
+
+// These live in runtime.cpp, so that no standard library code is compiled for a wide instruction
+// set and then shared with a narrow one.
+
+// Aligned to 64 bytes; throws std::bad_alloc.
+void* allocate(Index bytes);
+void release(void* memory);
+
+// Run task(context, 0 .. count - 1) on up to `threads` threads, which start and join here.
+void run_tasks(Index count, int threads, void (*task)(const void*, Index), const void* context);
+
+}  // namespace gramfit

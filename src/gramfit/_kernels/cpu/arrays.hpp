@@ -1,0 +1,147 @@
+// Between NumPy's arrays and the kernel's plain data.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
+#include <numpy/arrayobject.h>
+
+#include <initializer_list>
+
+#include "api.hpp"
+
+namespace gramfit {
+
+namespace nb = nanobind;
+
+inline PyArrayObject* as_array(nb::handle object) {
+    return reinterpret_cast<PyArrayObject*>(object.ptr());
+}
+
+inline bool holds(nb::handle object, int type) {
+    return PyArray_Check(object.ptr()) && PyArray_TYPE(as_array(object)) == type &&
+           PyArray_ISNOTSWAPPED(as_array(object));
+}
+
+inline Index extent(nb::handle array, int axis) {
+    if (!PyArray_Check(array.ptr()) || axis >= PyArray_NDIM(as_array(array)))
+        throw nb::type_error("the kernel needs NumPy arrays with a batch axis");
+    return PyArray_DIM(as_array(array), axis);
+}
+
+inline void require_shape(nb::handle array, std::initializer_list<Index> shape) {
+    int axis = 0;
+    bool same = true;
+    for (const Index length : shape) same = extent(array, axis++) == length && same;
+    if (!same || axis != PyArray_NDIM(as_array(array)))
+        throw nb::value_error("the kernel was given arrays whose shapes do not match");
+}
+
+// A float array of this shape, taken as (fits, rows, columns) as far as it goes; or None.
+inline View view_of(nb::handle array, std::initializer_list<Index> shape) {
+    if (array.is_none()) return {};
+    require_shape(array, shape);
+    if (!holds(array, NPY_DOUBLE) && !holds(array, NPY_FLOAT))
+        throw nb::type_error("the kernel needs float32 or float64 arrays");
+    const npy_intp* strides = PyArray_STRIDES(as_array(array));
+    const auto stride = [&](size_t axis) { return axis < shape.size() ? Index(strides[axis]) : 0; };
+    return {PyArray_BYTES(as_array(array)), stride(0), stride(1), stride(2), holds(array, NPY_FLOAT)};
+}
+
+template <class T>
+inline constexpr int TYPE = NPY_DOUBLE;
+template <>
+inline constexpr int TYPE<int> = NPY_INT32;
+template <>
+inline constexpr int TYPE<bool> = NPY_BOOL;
+template <>
+inline constexpr int TYPE<Index> = NPY_INT64;
+
+// The data of an aligned, C-ordered array of this shape.
+template <class T>
+T* data_of(nb::handle array, std::initializer_list<Index> shape) {
+    require_shape(array, shape);
+    if (!PyArray_EquivTypenums(PyArray_TYPE(as_array(array)), TYPE<T>) || !PyArray_ISCARRAY_RO(as_array(array)))
+        throw nb::type_error("the kernel needs contiguous arrays of its own dtypes");
+    return static_cast<T*>(PyArray_DATA(as_array(array)));
+}
+
+// A tuple of new arrays, each with `fits` as its first axis, or with no such axis if it is -1.
+class Results {
+  public:
+    Results(Index fits, int count) : fits_(fits), tuple_(nb::steal(PyTuple_New(count))) {
+        if (!tuple_) throw nb::python_error();
+    }
+
+    template <class T>
+    T* add(std::initializer_list<Index> shape, bool wanted = true, bool zeroed = false) {
+        npy_intp dims[4] = {npy_intp(fits_)};
+        int axes = fits_ >= 0;
+        for (const Index length : shape) dims[axes++] = npy_intp(length);
+        PyObject* array = !wanted  ? nb::none().release().ptr()
+                          : zeroed ? PyArray_ZEROS(axes, dims, TYPE<T>, 0)
+                                   : PyArray_SimpleNew(axes, dims, TYPE<T>);
+        if (!array) throw nb::python_error();
+        PyTuple_SET_ITEM(tuple_.ptr(), next_++, array);
+        return wanted ? static_cast<T*>(PyArray_DATA(as_array(array))) : nullptr;
+    }
+
+    const nb::object& tuple() const { return tuple_; }
+
+  private:
+    Index fits_;
+    nb::object tuple_;
+    int next_ = 0;
+};
+
+// The fields of a Solution, in its order.
+struct SolutionArrays : Results {
+    Solutions out;
+
+    SolutionArrays(Index fits, const Model& model, bool with_null = true) : Results(fits, 11) {
+        const Index p = model.p, q = p + model.intercept, k = model.k;
+        const bool statistics = model.detail >= STATISTICS;
+        out = {add<double>({q, k}),
+               add<int>({k}),
+               add<bool>({q}),
+               add<Index>({}),
+               add<double>({p}),
+               add<double>({k}),
+               add<double>({q, q}, with_null, true),
+               add<double>({q, q}, statistics),
+               add<double>({k}, statistics),
+               add<double>({k}, statistics),
+               add<double>({q, q}, model.detail >= FACTOR)};
+    }
+};
+
+inline Model model_of(Index p, Index k, bool intercept, int detail, nb::handle limits) {
+    constexpr Py_ssize_t COUNT = sizeof(Limits) / sizeof(double);
+    if (!PyTuple_Check(limits.ptr()) || PyTuple_GET_SIZE(limits.ptr()) != COUNT)
+        throw nb::type_error("the limits do not match this build of the kernel; rebuild it");
+    double values[COUNT];
+    for (Py_ssize_t i = 0; i < COUNT; ++i) values[i] = PyFloat_AsDouble(PyTuple_GET_ITEM(limits.ptr(), i));
+    Model model{p, k, intercept, detail, 0, {}};
+    __builtin_memcpy(&model.limits, values, sizeof values);
+    return model;
+}
+
+// `problem` is a Problem of _backends/records.py, with one batch axis and at least one row.
+inline Problem problem_of(nb::tuple problem) {
+    const nb::object X = problem[0], Y = problem[1];
+    const Index fits = extent(X, 0), n = extent(X, 1);
+    if (n == 0) throw nb::value_error("the kernel needs at least one row");
+    return {view_of(X, {fits, n, extent(X, 2)}), view_of(Y, {fits, n, extent(Y, 2)}),
+            view_of(problem[2], {fits, n}), view_of(problem[3], {fits}), fits, n};
+}
+
+// `options` is an Options of _backends/records.py.
+inline Model model_of(Index p, Index k, nb::tuple options) {
+    return model_of(p, k, nb::cast<bool>(options[0]), int(PyLong_AsLong(nb::object(options[1]).ptr())), options[2]);
+}
+
+inline Model model_of(nb::tuple problem, nb::tuple options) {
+    return model_of(extent(problem[0], 2), extent(problem[1], 2), options);
+}
+
+}  // namespace gramfit

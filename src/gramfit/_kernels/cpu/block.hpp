@@ -1,0 +1,232 @@
+// One block of rows in scratch memory, and what each kind of pass does with it.
+#pragma once
+
+#include "tiles.hpp"
+
+namespace gramfit {
+inline namespace GF_TARGET {
+
+enum class Pass { FAST, EXACT, RESIDUAL };
+
+// A task's columns: [1, X], and `k` of the responses from number `first` on.
+struct Panel {
+    Index q, first, k;
+};
+
+class Block {
+  public:
+    // Each lane adds at most 64 products in a row.
+    static constexpr Index MOST_ROWS = 64 * LANES;
+    // This many columns of the left operand stay in the first-level cache while the others pass.
+    static constexpr Index GROUP = 12;
+    static constexpr Index UNROLL = 4;
+
+    static Index rows_for(Index width) {
+        const Index rows = LANES == 8 ? MOST_ROWS / 2 : MOST_ROWS;
+        return width <= 6 ? MOST_ROWS : rows;
+    }
+
+    Block(Pass pass, const Rows& rows, Panel panel, const Sums<double>& frame)
+        : pass_(pass), source_(rows), panel_(panel), frame_(frame), m_(panel.q + panel.k),
+          capacity_(least(rows_for(m_), round_up(rows.n, UNROLL * LANES))),
+          stride_(capacity_ + 8),  // columns a power of two apart would share cache sets
+          group_(rows.weights.data ? least(GROUP, m_) : 0),
+          memory_((pass == Pass::FAST ? 1 : 2) * (m_ + group_) * stride_ + stride_ +
+                  (pass == Pass::FAST ? 0 : m_ * (LANES + 1))) {
+        double* next = memory_;
+        const auto take = [&](Index count) { return (next += count) - count; };
+        z_ = {take(m_ * stride_), nullptr, nullptr, stride_};
+        weighted_ = {take(group_ * stride_), nullptr, nullptr, stride_};
+        weights_ = take(stride_);
+        if (pass == Pass::FAST) return;
+        lows_ = take(m_ * stride_);
+        weighted_.lo = take(group_ * stride_);
+        z_.bounds = reinterpret_cast<Vec*>(take(m_ * LANES));
+        no_shift_ = take(m_);
+        fill(no_shift_, m_, 0.0);
+    }
+
+    Index capacity() const { return capacity_; }
+
+    // Load `count` rows from `top`, and return how many have positive weight. For a residual pass,
+    // `beta` holds this panel's coefficients in rows `k` apart.
+    Index load_rows(Index top, Index count, const Pair<double>* beta, Index k) {
+        const bool fast = pass_ == Pass::FAST;
+        const Index q = panel_.q, y = q + panel_.first;
+        rows_ = round_up(count, fast ? LANES : UNROLL * LANES);
+        pack(moved(source_.X, 0, top), count, rows_, q - 1,
+             {z_.hi + stride_, stride_, frame_.scale + 1, fast ? frame_.shift + 1 : no_shift_});
+        pack(moved(source_.Y, 0, top, panel_.first), count, rows_, panel_.k,
+             {z_.hi + q * stride_, stride_, frame_.scale + y, fast ? frame_.shift + y : no_shift_});
+        if (ones_ != count) {
+            for (Index i = 0; i < rows_; i += LANES) store(z_.hi + i, splat(1));
+            for (Index i = count; i < rows_; ++i) z_.hi[i] = 0;
+            ones_ = count;
+        }
+        const Index live = group_ ? load_weights(top, count) : count;
+        if (fast) return live;
+        shift_exactly();
+        for (Index r = 0; beta && r < panel_.k; ++r) {
+            if (z_.lo) subtract_fitted<true>(r, beta + r, k);
+            else subtract_fitted<false>(r, beta + r, k);
+        }
+        if (beta || group_) need_lows();
+        for (Index j = 0; j < m_; ++j) z_.bounds[j] = bound(z_.hi + j * stride_);
+        return live;
+    }
+
+    // Add this block's products to `sums`, which starts at column 0; with XᵀX if `design`.
+    void add_to(const Target& sums, bool design, Lookahead& ahead) {
+        if (pass_ == Pass::FAST) products<Fast>(sums, design, ahead);
+        else if (z_.lo) products<Exact<true>>(sums, design, ahead);
+        else products<Exact<false>>(sums, design, ahead);
+    }
+
+  private:
+    Index load_weights(Index top, Index count) {
+        const double scale = frame_.row_scale, none = 0;
+        pack(moved(source_.weights, 0, top), count, rows_, 1, {weights_, stride_, &scale, &none});
+        double* const weights = weights_;
+        VecMask zeros{};
+        for (Index i = 0, rows = rows_; i < rows; i += LANES) {
+            const Vec w = load(weights + i);
+            zeros -= w == 0.0;
+            store(weights + i, w < 0.0 ? splat(not_a_number()) : w * scale);
+        }
+        Index live = rows_;
+        for (int l = 0; l < LANES; ++l) live -= zeros[l];
+        if (live == count) return live;
+        ones_ = -1;  // a row of zero weight may hold anything, so blank it
+        for (Index j = 0; j < m_; ++j) {
+            double* const z = z_.hi + j * stride_;
+            for (Index i = 0, rows = rows_; i < rows; i += LANES)
+                store(z + i, load(weights + i) == 0.0 ? Vec{} : load(z + i));
+        }
+        return live;
+    }
+
+    // Subtract the shifts, keeping what rounding loses. Most blocks lose nothing and need no `lo`.
+    void shift_exactly() {
+        z_.lo = nullptr;
+        VecMask inexact{};
+        const double* const ones = z_.hi;
+        for (Index j = 1; j < m_; ++j) {
+            const double shift = frame_.shift[j < panel_.q ? j : j + panel_.first];
+            if (shift == 0) continue;
+            double *const hi = z_.hi + j * stride_, *const lo = lows_ + j * stride_;
+            for (Index i = 0, rows = rows_; i < rows; i += LANES) {
+                const Pair<Vec> z = two_sum(load(hi + i), load(ones + i) * -shift);
+                store(hi + i, z.hi), store(lo + i, z.lo);
+                inexact |= z.lo != 0.0;
+            }
+        }
+        if (!lows_cleared_) {
+            for (Index j = 0; j < m_; ++j)
+                if (frame_.shift[j < panel_.q ? j : j + panel_.first] == 0)
+                    fill(lows_ + j * stride_, capacity_, 0.0);
+            lows_cleared_ = true;
+        }
+        if (any(inexact)) need_lows();
+    }
+
+    void need_lows() { z_.lo = lows_; }
+
+    // Replace response r by its residual.
+    template <bool LOW>
+    void subtract_fitted(Index r, const Pair<double>* beta, Index k) {
+        const Index q = panel_.q, stride = stride_;
+        const bool shifted = frame_.shift[q + panel_.first + r] != 0;
+        for (Index i = 0, rows = rows_; i < rows; i += UNROLL * LANES) {
+            const double *const x_hi = z_.hi + i, *const x_lo = lows_ + i;
+            double *const y_hi = z_.hi + (q + r) * stride + i, *const y_lo = lows_ + (q + r) * stride + i;
+            Vec start[UNROLL];
+            Pair<Vec> sum[UNROLL];
+            GF_UNROLL for (int u = 0; u < UNROLL; ++u) start[u] = Vec{};
+            for (Index j = 0; j < q; ++j) {
+                const Vec size = splat(3 * magnitude(beta[j * k].hi));
+                GF_UNROLL for (int u = 0; u < UNROLL; ++u)
+                    start[u] = fused(magnitude(load(x_hi + j * stride + u * LANES)), size, start[u]);
+            }
+            GF_UNROLL for (int u = 0; u < UNROLL; ++u) sum[u] = {start[u], Vec{}};
+            for (Index j = 0; j < q; ++j) {
+                const Vec hi = splat(beta[j * k].hi), lo = splat(beta[j * k].lo);
+                GF_UNROLL for (int u = 0; u < UNROLL; ++u) {
+                    const Index at = j * stride + u * LANES;
+                    const Vec x = load(x_hi + at);
+                    Pair<Vec> step{sum[u].hi, LOW ? fused(load(x_lo + at), hi, x * lo) : x * lo};
+                    add_product(step, x, hi);
+                    sum[u] = {step.hi, sum[u].lo + step.lo};
+                }
+            }
+            GF_UNROLL for (int u = 0; u < UNROLL; ++u) {
+                const Pair<Vec> gap = two_sum(load(y_hi + u * LANES), start[u] - sum[u].hi);
+                const Vec low = shifted ? load(y_lo + u * LANES) : Vec{};
+                const Pair<Vec> residual = two_sum(gap.hi, gap.lo + (low - sum[u].lo));
+                store(y_hi + u * LANES, residual.hi), store(y_lo + u * LANES, residual.lo);
+            }
+        }
+    }
+
+    Vec bound(const double* z) const {
+        Vec sums[UNROLL] = {};
+        for (Index i = 0; i < rows_; i += UNROLL * LANES)
+            GF_UNROLL for (int u = 0; u < UNROLL; ++u) {
+                const Vec x = load(z + i + u * LANES);
+                sums[u] = fused(group_ ? x * load(weights_ + i + u * LANES) : x, x, sums[u]);
+            }
+        return square_root((sums[0] + sums[1]) + (sums[2] + sums[3]));
+    }
+
+    // `count` columns from j on, times the weights if there are any.
+    Columns weighted(Index j, Index count) const {
+        const Columns z = z_.from(j);
+        if (!group_) return z;
+        const Columns out{weighted_.hi, weighted_.lo, z.bounds, stride_};
+        const double* const weights = weights_;
+        for (Index at = 0; at < count * out.stride; at += out.stride) {
+            for (Index i = 0, rows = rows_; i < rows; i += LANES) {
+                const Vec w = load(weights + i), hi = load(z.hi + at + i);
+                if (!out.lo) {
+                    store(out.hi + at + i, hi * w);
+                    continue;
+                }
+                const Pair<Vec> product = Pair<Vec>{hi, load(z.lo + at + i)} * w;
+                store(out.hi + at + i, product.hi), store(out.lo + at + i, product.lo);
+            }
+        }
+        return out;
+    }
+
+    template <class Mode>
+    GF_INLINE void products(const Target& sums, bool design, Lookahead& ahead) const {
+        constexpr Index SIDE = Mode::SIDE;
+        const Index q = panel_.q, y = q + panel_.first;
+        // A lone response is one more column of the triangle: its row is the row of squares.
+        const Index side = !design ? 0 : sums.stride == q + 1 ? m_ : q;
+        const Index rest = side == m_ ? 0 : panel_.k, across = pieces(side, SIDE);
+        ahead.spread(across * (across + 1) / 2 + pieces(q, SIDE) * pieces(rest, SIDE) + rest,
+                     rows_ / LANES);
+        for (Index i = 0; i < most(side, q); i += GROUP) {
+            const Index height = least(GROUP, most(side, q) - i);
+            const Columns left = weighted(i, height);
+            if (side) multiply<Mode>(left, height, z_.from(i), side - i, true, rows_, sums.at(i, i), ahead);
+            if (rest) multiply<Mode>(left, height, z_.from(q), rest, false, rows_, sums.at(i, y), ahead);
+        }
+        for (Index r = 0; r < rest; ++r)
+            multiply<Mode>(weighted(q + r, 1), 1, z_.from(q + r), 1, true, rows_, sums.at(q, y + r), ahead);
+    }
+
+    const Pass pass_;
+    const Rows& source_;
+    const Panel panel_;
+    const Sums<double>& frame_;
+    const Index m_, capacity_, stride_, group_;
+    Buffer<double, 3584> memory_;
+    Columns z_, weighted_;
+    double *weights_, *lows_ = nullptr, *no_shift_ = nullptr;
+    Index rows_ = 0, ones_ = -1;
+    bool lows_cleared_ = false;
+};
+
+}  // namespace GF_TARGET
+}  // namespace gramfit

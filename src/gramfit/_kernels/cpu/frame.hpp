@@ -1,0 +1,142 @@
+// Choose the shifts and scales in which a pass reads the rows: _core/frame.py.
+#pragma once
+
+#include "passes.hpp"
+#include "../solve/small_solve.hpp"
+
+namespace gramfit {
+inline namespace GF_TARGET {
+
+// The power of two in (size / 2, size], kept normal along with its reciprocal.
+GF_INLINE double power_of_two(double size) {
+    const Index exponent = read<Index>(&size) >> 52 & 0x7ff, bits = least(most(exponent, 1), 2045) << 52;
+    return read<double>(&bits);
+}
+
+// `mean`, rounded to a sixteenth of the spread or so, which keeps small integers' sums exact.
+GF_INLINE double rounded(double mean, double variance) {
+    if (!(variance > 0)) return is_finite(mean) ? mean : 0;
+    const double big = power_of_two(square_root(variance)) * 0x1.8p49, shift = (mean + big) - big;
+    return is_finite(shift) ? shift : 0;
+}
+
+// Add one row's weighted gaps from `reference`, and their squares.
+template <class T>
+GF_INLINE void add_gaps(const char* row, Index step, Index width, double weight,
+                        const double* __restrict scale, const double* __restrict reference,
+                        double* __restrict first, double* __restrict second) {
+    for (Index j = 0; j < width; ++j) {
+        const double gap = read<T>(row + j * step) * scale[j] - reference[j];
+        first[j] += weight * gap, second[j] += weight * gap * gap;
+    }
+}
+
+// Shift by the weighted mean of a sample. A poor shift costs only time, but a constant column
+// must become exactly zero, so the mean is of the gaps from one row of positive weight.
+inline void sample_shift(const Rows& rows, const Model& model, Sums<double>& sums) {
+    const Index p = model.p, m = 1 + p + model.k;
+    // Sampling error in the shift inflates the error bound by about 1 + p / samples.
+    const Index samples = least(rows.n, most(8, least(rows.n / 16, 4 * p))), gap = rows.n / samples;
+    const Buffer<double, 64> first(2 * m);
+    double *const second = first + m, *const reference = sums.shift, total = 0, taken = 0;
+    fill<double>(first, 2 * m, 0.0);
+    for (Index s = 0; s < samples; ++s) {
+        const Index top = s * gap, bottom = s + 1 == samples ? rows.n : top + gap;
+        Index i = top + ((s + 1) * 40503 & 0xffff) * gap / 0x10000;  // in step with no period
+        double weight = 1;
+        if (rows.weights.data) {
+            if (!(value_at(rows.weights, i) > 0))
+                for (i = top; i < bottom && !(value_at(rows.weights, i) > 0);) ++i;
+            if (i == bottom) continue;
+            weight = value_at(rows.weights, i) * sums.row_scale * sums.row_scale;
+        }
+        const auto add = [&](const View& view, Index width, Index at) GF_LAMBDA {
+            for (Index j = 0; taken == 0 && j < width; ++j)
+                reference[at + j] = value_at(view, i, j) * sums.scale[at + j];
+            const char* const row = view.data + i * view.row_stride;
+            const double *scale = sums.scale + at, *from = reference + at;
+            if (view.single) add_gaps<float>(row, view.column_stride, width, weight, scale, from, first + at, second + at);
+            else add_gaps<double>(row, view.column_stride, width, weight, scale, from, first + at, second + at);
+        };
+        add(rows.X, p, 1), add(rows.Y, model.k, 1 + p);
+        total += weight, taken += 1;
+    }
+    const double share = 1 / total;
+    for (Index j = 1; j < m; ++j) {
+        const double offset = first[j] * share, mean = reference[j] + offset;
+        const double variance = second[j] * share - offset * offset;
+        // No shift for a column that looks centred already: the exact passes then do less.
+        sums.shift[j] = mean * mean * taken < 4 * variance ? 0 : rounded(mean, variance);
+    }
+}
+
+// A column of X that looks constant and not zero, numbered from 1; or 0. The sums will confirm it.
+inline Index likely_anchor(const Rows& rows, const Model& model) {
+    const Index probes = least(rows.n, 16), gap = rows.n / probes;
+    for (Index j = 0; j < model.p; ++j) {
+        const double value = value_at(rows.X, rows.n - 1, j);
+        Index s = 0;
+        while (s < probes && value_at(rows.X, s * gap + (s & 1 && gap > 1), j) == value) ++s;
+        if (s == probes && value != 0) return j + 1;
+    }
+    return 0;
+}
+
+inline void reset_shift(const Rows& rows, const Model& model, Sums<double>& sums) {
+    fill(sums.shift, 1 + model.p + model.k, 0.0);
+    if (is_shifted(model)) sample_shift(rows, model, sums);
+}
+
+// The largest |x|·√W in a column, or NaN if a row that counts holds a bad value.
+inline double peak(const Rows& rows, const View& view, Index column, double row_scale) {
+    double top = 0;
+    for (Index i = 0; i < rows.n; ++i) {
+        const double weight = rows.weights.data ? value_at(rows.weights, i) : 1;
+        if (weight == 0) continue;
+        const double x = view.data ? magnitude(value_at(view, i, column)) : 1;
+        if (!is_finite(x) || !is_finite(weight) || weight < 0) return not_a_number();
+        top = larger(top, rows.weights.data ? x * (square_root(weight) * row_scale) : x);
+    }
+    return top;
+}
+
+// Give new scales to the columns whose sums are out of range, unless they hold only zeros or a
+// bad value. Returns whether any changed, so that the pass must be repeated.
+inline bool rescale(const Rows& rows, const Model& model, double ridge, Sums<double>& sums) {
+    const Index q = model.p + 1;
+    const bool all = !in_range(model, sums, ridge, 0);
+    if (all) {
+        const double heaviest = peak(rows, View{}, 0, 1);
+        if (!(heaviest > 0)) return false;
+        sums.row_scale = 1 / power_of_two(heaviest);
+    }
+    bool changed = all;
+    for (Index j = 1; j < q + model.k; ++j) {
+        if (!all && in_range(model, sums, ridge, j)) continue;
+        const double size = j < q ? peak(rows, rows.X, j - 1, sums.row_scale)
+                                  : peak(rows, rows.Y, j - q, sums.row_scale);
+        const double penalty = j < q && (all || size > 0) ? square_root(ridge) * sums.row_scale : 0;
+        if (!(size + penalty > 0)) continue;
+        sums.scale[j] = 1 / power_of_two(larger(size, penalty));
+        changed = true;
+    }
+    if (changed) reset_shift(rows, model, sums);
+    return changed;
+}
+
+// Move to its mean each column whose shift is more than `allowed` spreads from it. Returns
+// whether any moved.
+inline bool recentre(const Model& model, Sums<double>& sums, double allowed) {
+    bool changed = false;
+    for (Index j = 1; model.intercept && j <= model.p + model.k; ++j) {
+        const double offset = sums.hi[j] / sums.hi[0];
+        const double variance = squares_of(model, sums, j) / sums.hi[0] - offset * offset;
+        if (!(offset * offset > allowed * allowed * variance)) continue;
+        sums.shift[j] = rounded(sums.shift[j] + offset, variance);
+        changed = true;
+    }
+    return changed;
+}
+
+}  // namespace GF_TARGET
+}  // namespace gramfit

@@ -1,0 +1,89 @@
+// The kernel's entry points over a batch. Compiled once for each instruction set, as GF_TARGET.
+#include "ladder.hpp"
+
+namespace gramfit {
+namespace {
+
+// Of one fit, in multiply-adds: its rows, its small solve, and what any fit costs.
+double fit_work(const Model& model, Index n) {
+    return row_work(model) * double(n + 2 * model.p) + 4000;
+}
+
+// job(begin, end, threads): many fits share out the threads, and a few large ones each use all.
+template <class Job>
+void over_fits(Index fits, double work, int threads, const Job& job) {
+    if (fits == 1 || (fits < 4 * threads && work >= 4.0 * THREAD_WORK)) return job(0, fits, threads);
+    parallel_ranges(fits, work, threads, [&](Index begin, Index end) { job(begin, end, 1); });
+}
+
+double ridge_of(const View& ridge, Index fit) {
+    return ridge.data ? value_at(moved(ridge, fit, 0), 0) : 0;
+}
+
+Sums<double> sums_of(const SumsBatch& batch, const Model& model, Index fit) {
+    const Index m = 1 + model.p + model.k, size = sums_size(model);
+    return {batch.hi + fit * size, batch.lo + fit * size, batch.shift + fit * m, batch.scale + fit * m, 1, 0};
+}
+
+Passes fit(const Problem& problem, const Model& model, const Solutions& out, int threads) {
+    const double cells = double(problem.fits) * double(problem.n) * double(model.p + model.k);
+    const bool polish = cells <= model.limits.polish_cells;
+    Passes all{};
+    over_fits(problem.fits, fit_work(model, problem.n), threads, [&](Index begin, Index end, int inner) {
+        Passes own{};
+        for (Index i = begin; i < end; ++i) {
+            const Rows rows = rows_of(problem, i);
+            Ladder(rows, model, ridge_of(problem.ridge, i), polish, inner, own).fit(out, i);
+        }
+        __atomic_fetch_add(&all.fast, own.fast, __ATOMIC_RELAXED);
+        __atomic_fetch_add(&all.refine, own.refine, __ATOMIC_RELAXED);
+        __atomic_fetch_add(&all.exact, own.exact, __ATOMIC_RELAXED);
+    });
+    return all;
+}
+
+// The passes fill the upper triangle alone, and of the last row only the responses' entries.
+void complete(double* sums, const Model& model) {
+    const Index q = model.p + 1, m = q + model.k;
+    for (Index i = 0; i < q; ++i) {
+        for (Index j = 0; j < i; ++j) sums[i * m + j] = sums[j * m + i];
+        sums[q * m + i] = sums[i * m + i];
+    }
+}
+
+void sums(const Problem& problem, const Model& model, bool exact, const SumsBatch& out, int threads) {
+    const Pass pass = exact ? Pass::EXACT : Pass::FAST;
+    over_fits(problem.fits, 2 * fit_work(model, problem.n), threads, [&](Index begin, Index end, int inner) {
+        for (Index i = begin; i < end; ++i) {
+            const Rows rows = rows_of(problem, i);
+            Sums<double> own = sums_of(out, model, i);
+            sum_in_range(pass, rows, model, ridge_of(problem.ridge, i), own, inner);
+            // Sums that cannot be made again must not have cancelled.
+            if (recentre(model, own, 2)) sum_all(pass, rows, model, own, inner);
+            complete(own.hi, model), complete(own.lo, model);
+            out.row_scale[i] = own.row_scale, out.nobs[i] = Index(own.nobs);
+        }
+    });
+}
+
+void solve_sums(const SumsBatch& batch, Index fits, const View& ridge, const Model& model,
+                const Solutions& out, int threads) {
+    parallel_ranges(fits, 8 * fit_work(model, 0), threads, [&](Index begin, Index end) {
+        const Buffer<double> memory(Estimate<Pair<double>>::size(model));
+        for (Index i = begin; i < end; ++i) {
+            Sums<double> own = sums_of(batch, model, i);
+            own.row_scale = batch.row_scale[i], own.nobs = double(batch.nobs[i]);
+            Estimate<Pair<double>> e(model, memory);
+            estimate(Core{}, model, own, ridge_of(ridge, i), e);
+            report(Core{}, model, own, e, out, i);
+        }
+    });
+}
+
+}  // namespace
+
+#define GF_TABLE(target) extern const Kernel kernel_##target{#target, fit, sums, solve_sums};
+#define GF_EXPANDED_TABLE(target) GF_TABLE(target)
+GF_EXPANDED_TABLE(GF_TARGET)
+
+}  // namespace gramfit

@@ -1,0 +1,176 @@
+// One vector of doubles, in the compiler's own vector notation, for whichever instruction set
+// this file is being compiled for.
+#pragma once
+
+#include <utility>
+
+#include "../solve/records.hpp"
+#include "../solve/scalar.hpp"
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+// Tests set these two to run a wider kernel's logic on a narrower machine.
+#ifndef GF_LANES
+#if defined(__AVX512F__)
+#define GF_LANES 8
+#elif defined(__AVX2__)
+#define GF_LANES 4
+#else
+#define GF_LANES 2
+#endif
+#endif
+#ifndef GF_REGISTERS
+#if defined(__AVX512F__) || defined(__aarch64__)
+#define GF_REGISTERS 32
+#else
+#define GF_REGISTERS 16
+#endif
+#endif
+
+#define GF_UNROLL _Pragma("GCC unroll 16")
+#define GF_LAMBDA __attribute__((always_inline))
+
+namespace gramfit {
+inline namespace GF_TARGET {
+
+constexpr int LANES = GF_LANES;
+typedef double Vec __attribute__((vector_size(8 * LANES)));
+typedef float Floats __attribute__((vector_size(4 * LANES)));
+using VecMask = decltype(Vec{} < Vec{});
+using EachLane = std::make_integer_sequence<int, LANES>;
+
+// The vector whose lane l is lane(l).
+template <class Lane, int... L>
+GF_INLINE Vec from_lanes(Lane lane, std::integer_sequence<int, L...>) {
+    return Vec{lane(L)...};
+}
+template <class Lane>
+GF_INLINE Vec from_lanes(Lane lane) {
+    return from_lanes(lane, EachLane{});
+}
+
+GF_INLINE Vec splat(double a) { return a - Vec{}; }
+
+template <class T>
+GF_INLINE T read(const void* from) {
+    T value;
+    __builtin_memcpy(&value, from, sizeof value);
+    return value;
+}
+
+GF_INLINE Vec load(const double* from) { return read<Vec>(from); }
+GF_INLINE void store(double* to, Vec value) {
+    // Not memcpy, whose destination could be anything and would force every pointer to be reread.
+    typedef double Unaligned __attribute__((vector_size(8 * LANES), aligned(8)));
+    *reinterpret_cast<Unaligned*>(to) = value;
+}
+
+#if defined(__AVX512F__)
+GF_INLINE Vec fused(Vec a, Vec b, Vec c) { return _mm512_fmadd_pd(a, b, c); }
+GF_INLINE Vec widened(Floats a) { return _mm512_maskz_cvtps_pd(0xff, a); }
+#elif defined(__AVX2__) && GF_LANES == 4
+GF_INLINE Vec fused(Vec a, Vec b, Vec c) { return _mm256_fmadd_pd(a, b, c); }
+GF_INLINE Vec widened(Floats a) { return _mm256_cvtps_pd(a); }
+#else
+GF_INLINE Vec fused(Vec a, Vec b, Vec c) {
+#if defined(__aarch64__) && GF_LANES == 2
+    return vfmaq_f64(c, a, b);
+#else
+    return GF_HAS_FMA ? from_lanes([&](int l) { return fused(a[l], b[l], c[l]); }) : a * b + c;
+#endif
+}
+GF_INLINE Vec widened(Floats a) { return __builtin_convertvector(a, Vec); }
+#endif
+
+GF_INLINE Vec magnitude(Vec a) { return (Vec)((VecMask)a & 0x7fffffffffffffffLL); }
+GF_INLINE Vec square_root(Vec a) {
+    GF_UNROLL for (int l = 0; l < LANES; ++l) a[l] = square_root(a[l]);
+    return a;
+}
+
+GF_INLINE bool any(VecMask mask) {
+    long long found = 0;
+    GF_UNROLL for (int l = 0; l < LANES; ++l) found |= mask[l];
+    return found != 0;
+}
+
+// LANES neighbouring values of type T.
+template <class T>
+GF_INLINE Vec load_as(const char* from) {
+    if constexpr (sizeof(T) == 4) return widened(read<Floats>(from));
+    else return read<Vec>(from);
+}
+
+// Lane l of the result is lane Pick::from(l) of a and b laid end to end.
+template <class Pick, int... L>
+GF_INLINE Vec shuffled(Vec a, Vec b, std::integer_sequence<int, L...>) {
+#ifdef __clang__
+    return __builtin_shufflevector(a, b, Pick::from(L)...);
+#else
+    return __builtin_shuffle(a, b, VecMask{Pick::from(L)...});
+#endif
+}
+
+// Runs of RUN lanes, from a and b in turn: their even runs (ODD = 0) or their odd ones.
+template <int RUN, int ODD>
+struct Butterfly {
+    static constexpr int from(int l) { return (l & RUN ? LANES + l - RUN : l) + ODD * RUN; }
+};
+// Every other lane of a, then of b.
+template <int ODD>
+struct Alternate {
+    static constexpr int from(int l) { return 2 * l + ODD; }
+};
+
+template <class Pick>
+GF_INLINE Vec shuffled(Vec a, Vec b) {
+    return shuffled<Pick>(a, b, EachLane{});
+}
+
+template <int RUN = 1>
+GF_INLINE void transpose(Vec (&rows)[LANES]) {
+    if constexpr (RUN < LANES) {
+        GF_UNROLL for (int i = 0; i < LANES; ++i) {
+            if (i & RUN) continue;
+            const Vec a = rows[i], b = rows[i + RUN];
+            rows[i] = shuffled<Butterfly<RUN, 0>>(a, b);
+            rows[i + RUN] = shuffled<Butterfly<RUN, 1>>(a, b);
+        }
+        transpose<2 * RUN>(rows);
+    }
+}
+
+}  // namespace GF_TARGET
+}  // namespace gramfit
+
+#include "../solve/pair.hpp"
+
+namespace gramfit {
+inline namespace GF_TARGET {
+
+template <class Pick>
+GF_INLINE Pair<Vec> shuffled(Pair<Vec> a, Pair<Vec> b) {
+    return {shuffled<Pick>(a.hi, b.hi), shuffled<Pick>(a.lo, b.lo)};
+}
+
+// Lane l < COUNT of the result is the sum of the lanes of values[l]. The other lanes are junk.
+template <int COUNT, int RUN = 1, class Number>
+GF_INLINE Number lane_sums(const Number* values) {
+    if constexpr (RUN == LANES) {
+        return values[0];
+    } else {
+        Number folded[(COUNT + 1) / 2];
+        GF_UNROLL for (int i = 0; i < COUNT; i += 2) {
+            const Number a = values[i], b = values[i + 1 < COUNT ? i + 1 : i];
+            folded[i / 2] = shuffled<Butterfly<RUN, 0>>(a, b) + shuffled<Butterfly<RUN, 1>>(a, b);
+        }
+        return lane_sums<(COUNT + 1) / 2, 2 * RUN>(folded);
+    }
+}
+
+}  // namespace GF_TARGET
+}  // namespace gramfit

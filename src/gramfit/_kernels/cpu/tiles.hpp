@@ -1,0 +1,176 @@
+// Inner products of packed columns, a small tile at a time, with the lanes running down the rows.
+#pragma once
+
+#include "pack.hpp"
+
+namespace gramfit {
+inline namespace GF_TARGET {
+
+// Packed columns, `stride` apart. The exact tiles also read the rest.
+struct Columns {
+    double* hi;
+    double* lo;   // null where it would be all zero
+    Vec* bounds;  // per column and lane: the weighted norm
+    Index stride;
+
+    GF_INLINE Columns from(Index j) const {
+        return {hi + j * stride, lo ? lo + j * stride : lo, bounds ? bounds + j : bounds, stride};
+    }
+};
+
+// Where a tile's sums are added. `room` entries of each row, from there on, belong to this thread.
+struct Target {
+    double *hi, *lo;
+    Index stride, room;
+
+    GF_INLINE Target at(Index i, Index j) const {
+        return {hi + i * stride + j, lo + i * stride + j, stride, room - j};
+    }
+};
+
+// Plain sums, added to `lo` alone; the pass moves them into `hi` before that chain grows long.
+struct Fast {
+    static constexpr int SIDE = GF_REGISTERS == 32 ? 4 : 3;
+    using Sum = Vec;
+
+    static GF_INLINE Sum start(const Columns&, int, const Columns&, int) { return Vec{}; }
+    static GF_INLINE Vec entry(const Columns& columns, int j, Index row) {
+        Vec value = load(columns.hi + j * columns.stride + row);
+#if defined(__x86_64__) && GF_LANES * 64 <= 256 + 256 * defined(__AVX512F__)
+        __asm__("" : "+v"(value));  // load it once, rather than as an operand of every product
+#endif
+        return value;
+    }
+    static GF_INLINE void add(Sum& sum, Vec a, Vec b) { sum = fused(a, b, sum); }
+    static GF_INLINE Sum finish(Sum sum, Sum) { return sum; }
+
+    template <int COUNT>
+    static GF_INLINE void commit(Sum sums, const Target& to) {
+        if (to.room >= LANES) {
+            const Vec lanes = from_lanes([](int l) { return double(l); });
+            store(to.lo, load(to.lo) + (lanes < double(COUNT) ? sums : Vec{}));
+        } else {
+            GF_UNROLL for (int l = 0; l < COUNT; ++l) to.lo[l] += sums[l];
+        }
+    }
+};
+
+// sum += a·b. `sum.hi` must stay above any one product and within a factor of two of where it
+// started: then its change is computed exactly, and what that misses of the product goes to `lo`.
+GF_INLINE void add_product(Pair<Vec>& sum, Vec a, Vec b) {
+#if GF_HAS_FMA
+    const Vec next = fused(a, b, sum.hi);
+    sum.lo += fused(a, b, sum.hi - next);
+#else
+    const Pair<Vec> product = two_product(a, b);
+    const Vec next = sum.hi + product.hi;
+    sum.lo += ((sum.hi - next) + product.hi) + product.lo;
+#endif
+    sum.hi = next;
+}
+
+// Sums in pairs, at four operations a product. Each starts from three times the Cauchy-Schwarz
+// bound on its partial sums, which is what add_product needs. LOW says whether entries are pairs.
+template <bool LOW>
+struct Exact {
+    static constexpr int SIDE = GF_REGISTERS == 32 ? 3 : 2;
+    using Sum = Pair<Vec>;
+
+    static GF_INLINE Sum start(const Columns& left, int i, const Columns& right, int j) {
+        return {3.0 * left.bounds[i] * right.bounds[j], Vec{}};
+    }
+    static GF_INLINE Sum entry(const Columns& columns, int j, Index row) {
+        const Index at = j * columns.stride + row;
+        return {load(columns.hi + at), LOW ? load(columns.lo + at) : Vec{}};
+    }
+    static GF_INLINE void add(Sum& sum, Sum a, Sum b) {
+        // The small terms join `lo` after one another, off the chain of additions to it.
+        Sum step{sum.hi, LOW ? fused(a.hi, b.lo, a.lo * b.hi) : -Vec{}};
+        add_product(step, a.hi, b.hi);
+        sum = {step.hi, sum.lo + step.lo};
+    }
+    static GF_INLINE Sum finish(Sum sum, Sum start) { return {sum.hi - start.hi, sum.lo}; }
+
+    template <int COUNT>
+    static GF_INLINE void commit(Sum sums, const Target& to) {
+        GF_UNROLL for (int l = 0; l < COUNT; ++l) {
+            const auto total = Pair<double>{to.hi[l], to.lo[l]} + Pair<double>{sums.hi[l], sums.lo[l]};
+            to.hi[l] = total.hi, to.lo[l] = total.lo;
+        }
+    }
+};
+
+template <class Mode, int COUNT>
+GF_INLINE void commit_row(const typename Mode::Sum* sums, const Target& to) {
+    constexpr int NOW = COUNT < LANES ? COUNT : LANES;
+    Mode::template commit<NOW>(lane_sums<NOW>(sums), to);
+    if constexpr (COUNT > NOW) commit_row<Mode, COUNT - NOW>(sums + NOW, to.at(0, NOW));
+}
+
+template <class Mode, int I, int J, bool UPPER, int ROW = 0>
+GF_INLINE void commit_tile(const typename Mode::Sum (&sums)[I][J], const Target& to) {
+    constexpr int FIRST = UPPER ? ROW : 0;
+    commit_row<Mode, J - FIRST>(sums[ROW] + FIRST, to.at(ROW, FIRST));
+    if constexpr (ROW + 1 < I) commit_tile<Mode, I, J, UPPER, ROW + 1>(sums, to);
+}
+
+// I columns of `left` against J of `right`; only the upper triangle if UPPER.
+template <class Mode, int I, int J, bool UPPER>
+GF_INLINE void tile(const Columns left, const Columns right, Index rows, const Target to,
+                    Lookahead::Stretch ahead) {
+    typename Mode::Sum sums[I][J];
+    const auto each = [](auto&& visit) GF_LAMBDA {
+        GF_UNROLL for (int i = 0; i < I; ++i)
+            GF_UNROLL for (int j = 0; j < J; ++j)
+                if (!UPPER || j >= i) visit(i, j);
+    };
+    each([&](int i, int j) GF_LAMBDA { sums[i][j] = Mode::start(left, i, right, j); });
+    for (Index row = 0; row < rows; row += LANES, ahead.at += ahead.step) {
+        __builtin_prefetch(ahead.at, 0, 2);
+        typename Mode::Sum a[I], b[J];
+        GF_UNROLL for (int j = 0; j < J; ++j) b[j] = Mode::entry(right, j, row);
+        each([&](int i, int j) GF_LAMBDA {
+            if (j == (UPPER ? i : 0)) a[i] = Mode::entry(left, i, row);
+            Mode::add(sums[i][j], a[i], b[j]);
+        });
+    }
+    each([&](int i, int j) GF_LAMBDA {
+        sums[i][j] = Mode::finish(sums[i][j], Mode::start(left, i, right, j));
+    });
+    commit_tile<Mode, I, J, UPPER>(sums, to);
+}
+
+// Calls visit with `count`, from 1 to MOST, as a compile-time constant.
+template <int MOST, class Visit>
+GF_INLINE void with_constant(Index count, Visit visit) {
+    if constexpr (MOST > 1) {
+        if (count < MOST) return with_constant<MOST - 1>(count, visit);
+    }
+    visit(std::integral_constant<int, MOST>{});
+}
+
+// `height` columns of `left` against `width` of `right`. If `upper`, they start at the same
+// column, and entries below the diagonal are skipped.
+template <class Mode>
+void multiply(const Columns& left, Index height, const Columns& right, Index width, bool upper,
+              Index rows, const Target& to, Lookahead& ahead) {
+    constexpr int SIDE = Mode::SIDE;
+    for (Index j = 0; j < width; j += SIDE) {
+        with_constant<SIDE>(width - j, [&](auto across) GF_LAMBDA {
+            constexpr int J = decltype(across)::value;
+            for (Index i = 0; i < height && (!upper || i <= j); i += SIDE) {
+                if (upper && i == j) {
+                    tile<Mode, J, J, true>(left.from(i), right.from(j), rows, to.at(i, j), ahead.next());
+                    continue;
+                }
+                with_constant<SIDE>(height - i, [&](auto down) GF_LAMBDA {
+                    tile<Mode, decltype(down)::value, J, false>(left.from(i), right.from(j), rows,
+                                                                to.at(i, j), ahead.next());
+                });
+            }
+        });
+    }
+}
+
+}  // namespace GF_TARGET
+}  // namespace gramfit

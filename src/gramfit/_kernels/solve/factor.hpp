@@ -1,0 +1,161 @@
+// Eliminate the normal equations in column order, deciding rank: _core/eliminate.py.
+#pragma once
+
+#include "estimate.hpp"
+
+namespace gramfit {
+inline namespace GF_TARGET {
+
+// Column j's squared norm about its mean (about 0 if nothing is shifted), and about 0.
+template <class Real>
+GF_INLINE Pair<Real> centred_and_raw(const Model& model, const Sums<Real>& sums, Real per_weight,
+                                     Index j) {
+    const Real squares = squares_of(model, sums, j);
+    if (!is_shifted(model) || j == 0) return {squares, squares};
+    const Real offset = sums.hi[j] * per_weight, mean = offset + sums.shift[j];
+    const Real centred = larger(Real{}, squares - offset * sums.hi[j]);
+    return {centred, centred + sums.hi[0] * mean * mean};
+}
+
+template <class Team, class Number, class Real>
+GF_INLINE void load(const Team& team, const Model& model, const Sums<Real>& sums, Real ridge,
+                    Estimate<Number>& e) {
+    using A = Arithmetic<Number>;
+    const Limits& limits = model.limits;
+    const Real per_weight = 1.0 / sums.hi[0];
+    for (Index i = 0; i < e.q; ++i) {
+        GF_SHARE(c, e.m) {
+            const Index at = i * e.m + c;
+            if (c >= i) e.pivot_rows[at] = A::of(sums.hi[at], A::exact ? sums.lo[at] : Real{});
+        }
+        GF_SHARE(c, e.q) e.directions[i * e.q + c] = A::of(Real{} + (c == i ? 1.0 : 0.0));
+    }
+    team.sync();
+    GF_SHARE(j, e.m) {
+        const auto [centred, raw] = centred_and_raw(model, sums, per_weight, j);
+        e.norms[j] = model.intercept ? centred : raw;
+        if (j >= e.q) continue;
+        e.penalty[j] = penalty_of(sums, ridge, j);
+        Number& diagonal = e.pivot_rows[j * e.m + j];
+        diagonal = diagonal + A::of(e.penalty[j]);
+        e.lengths[j] = square_root(high(diagonal));
+        // Until the inverse is known, `variance` holds the pivot below which a column is aliased.
+        const Real floor = larger(limits.alias_centred * limits.alias_centred * centred,
+                                  limits.alias_raw * limits.alias_raw * raw);
+        e.variance[j] = e.penalty[j] > Real{} ? Real{} : floor;
+    }
+    team.sync();
+}
+
+template <class Team, class Number, class Real>
+GF_INLINE void eliminate(const Team& team, const Model& model, Real ridge, Estimate<Number>& e) {
+    using A = Arithmetic<Number>;
+    const Limits& limits = model.limits;
+    const Index q = e.q, m = e.m, first = is_shifted(model) ? 0 : 1;
+    const Real cancelled = ridge > Real{} ? Real{} + limits.exact_noise
+                                          : Real{} + limits.alias_cancelled * limits.alias_cancelled;
+    if (team.rank == 0) e.inverse[0] = A::of(Real{});
+    // Rows from `end` on were all left out, as most are when there are more columns than rows.
+    for (Index i = first, end = first; i < q; ++i) {
+        Number *row = e.pivot_rows + i * m, *direction = e.directions + i * q;
+        for (Index j = first + team.rank; j < end; j += team.size)
+            e.multipliers[j] = e.pivot_rows[j * m + i] * e.inverse[j];
+        team.sync();
+        subtract_rows(team, row + i, e.multipliers + first, e.pivot_rows + first * m + i, m,
+                      end - first, m - i);
+        for (Index c = first; c < end; c += team.strip) {
+            const Index width = end - c < team.strip ? end - c : team.strip;
+            subtract_rows(team, direction + c, e.multipliers + c, e.directions + c * q + c, q,
+                          end - c, width);
+        }
+        team.sync();
+        if (team.rank == 0) {
+            Real terms{};
+            for (Index c = first; c <= i; ++c)
+                terms = fused(magnitude(high(direction[c])), e.lengths[c], terms);
+            const auto kept = high(row[i]) > larger(e.variance[i], cancelled * terms * terms);
+            const Pair<Real> inverse = A::pair(A::reciprocal(row[i]));
+            e.inverse[i] = takes_part(model, i)
+                               ? A::of(kept ? inverse.hi : Real{}, kept ? inverse.lo : Real{})
+                               : A::of(Real{});
+        }
+        team.sync();
+        if (team.any(e.weight(i) != Real{})) end = i + 1;
+    }
+}
+
+// The diagonal of the inverse, and from it μ (see _core/trust.py).
+template <class Team, class Number, class Real>
+GF_INLINE void measure(const Team& team, const Model& model, const Sums<Real>& sums,
+                       Estimate<Number>& e) {
+    const Index q = e.q;
+    GF_SHARE(j, q) e.variance[j] = Real{};
+    for (Index i = 0; i < q; ++i) {
+        const Real weight = e.weight(i);
+        GF_SHARE(j, i + 1) {
+            const Real entry = e.direction(i, j);
+            e.variance[j] = fused(entry * weight, entry, e.variance[j]);
+        }
+    }
+    GF_SHARE(i, q) {
+        Real share = e.direction(i, 0);
+        if (is_shifted(model))
+            for (Index j = 1; j <= i; ++j) share = fused(-sums.shift[j], e.direction(i, j), share);
+        e.at_zero[i] = share;
+    }
+    team.sync();
+    Real excess{}, at_zero{};
+    e.sound = Real{} == Real{};
+    for (Index j = 0; j < q; ++j) {
+        const auto kept = e.weight(j) != Real{};
+        excess += kept ? e.variance[j] * e.lengths[j] * e.lengths[j] - 1.0 : Real{};
+        at_zero = fused(e.at_zero[j] * e.weight(j), e.at_zero[j], at_zero);
+        // Rounding can make a column look aliased, but cannot make it vanish.
+        if (!Arithmetic<Number>::exact && takes_part(model, j))
+            e.sound = e.sound && (model.anchor ? kept : kept || e.lengths[j] == Real{});
+    }
+    if (team.rank == 0) e.variance[q] = at_zero;
+    const Real half = magnitude(excess) * 0.5;
+    e.growth = 1.0 + half + square_root(half * (half + 2.0));
+    e.noise = Real{} + (Arithmetic<Number>::exact ? model.limits.exact_noise
+                                                  : model.limits.fast_noise);
+}
+
+// The RSS with its penalty, then the coefficients in place of the eliminated responses.
+template <class Team, class Number, class Real>
+GF_INLINE void substitute(const Team& team, const Model& model, const Sums<Real>& sums, Real ridge,
+                          Estimate<Number>& e) {
+    using A = Arithmetic<Number>;
+    const Index q = e.q, m = e.m;
+    Number* rest = reinterpret_cast<Number*>(e.scratch);
+    GF_SHARE(r, e.k) {
+        const Index at = q * m + q + r;
+        Number left = A::of(sums.hi[at], A::exact ? sums.lo[at] : Real{});
+        for (Index i = 0; i < q; ++i) {
+            const Number t = e.pivot_rows[i * m + q + r];
+            left = A::less_product(left, t * e.inverse[i], t);
+        }
+        rest[r] = left;
+    }
+    // Each response stays with one member of the team, so there is nothing to wait for.
+    for (Index i = q - 1; i >= 0; --i) {
+        Number* row = e.pivot_rows + i * m;
+        if (i + 1 < q && takes_part(model, i))
+            subtract_rows(team, row + q, row + i + 1, row + m + q, m, q - 1 - i, e.k);
+        GF_SHARE(r, e.k) {
+            row[q + r] = row[q + r] * e.inverse[i];
+            e.beta[i * e.k + r] = A::pair(row[q + r] + A::of(Real{}));
+        }
+    }
+    const bool penalised = team.any(ridge != Real{});
+    GF_SHARE(r, e.k) {
+        for (Index i = 1; penalised && i < q; ++i) {
+            const Number beta = e.pivot_rows[i * m + q + r];
+            rest[r] = A::less_product(rest[r], beta * e.penalty[i], beta);
+        }
+        e.rss[r] = high(rest[r]);
+    }
+}
+
+}  // namespace GF_TARGET
+}  // namespace gramfit

@@ -1,0 +1,47 @@
+// Plain data shared by every kernel. The names follow _backends/records.py.
+// Nothing under solve/ includes a system header, since NVRTC has none.
+#pragma once
+
+namespace gramfit {
+
+using Index = long long;
+
+enum Status { OK, RANK_DEFICIENT, ILL_CONDITIONED, NONFINITE, EMPTY };
+enum Detail { COEF, STATISTICS, FACTOR };
+
+struct Limits {
+    double relative, absolute, statistics, exact_fit, fast_noise, exact_noise, contraction;
+    double alias_centred, alias_raw, alias_cancelled, smallest_square, largest_coef;
+    double refinements, polish_cells;
+};
+
+// What is fitted. Columns are numbered within [1, X, Y].
+struct Model {
+    Index p, k;
+    int intercept, detail;
+    // Without an intercept: a constant column of X, or 0 if none. The ones column stands in for
+    // it, which lets the others be shifted. Only the fast sums use one, and never with a ridge.
+    Index anchor;
+    Limits limits;
+};
+
+// A batch of Solutions, each array in C order. Those that are not wanted are null.
+struct Solutions {
+    double* coef;
+    int* status;
+    bool* aliased;
+    Index* nobs;
+    double *origin, *level;
+    double* null;  // arrives zeroed, and is written only where a column is aliased
+    double *root, *residual, *total, *factor;
+};
+
+// One fit's Sums. Rows have 1 + p + k entries. Only the upper triangle is read, and of the last
+// row only the responses' squares.
+template <class Real>
+struct Sums {
+    Real *hi, *lo, *shift, *scale;
+    Real row_scale, nobs;
+};
+
+}  // namespace gramfit

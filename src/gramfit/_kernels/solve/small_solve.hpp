@@ -1,0 +1,140 @@
+// The small solve of every compiled kernel: _core/estimate.py, with the error model of
+// _core/trust.py. A caller runs `estimate`, then `refine` while it is wanted, then `report`.
+#pragma once
+
+#include "factor.hpp"
+#include "report.hpp"
+
+namespace gramfit {
+inline namespace GF_TARGET {
+
+// ‖y‖² + Σ (βⱼ‖xⱼ‖)², and the penalty paid.
+template <class Number, class Real>
+GF_INLINE Pair<Real> size_and_penalty(const Model& model, const Sums<Real>& sums,
+                                      const Estimate<Number>& e, Index r) {
+    Real size = squares_of(model, sums, e.q + r), paid{};
+    for (Index j = 0; j < e.q; ++j) {
+        const Real beta = e.beta[j * e.k + r].hi, term = beta * e.lengths[j];
+        size = fused(term, term, size);
+        paid = fused(beta * e.penalty[j], beta, paid);
+    }
+    return {size, paid};
+}
+
+// Whether the factor is good enough for what is asked of it.
+template <class Number>
+GF_INLINE auto factor_holds(const Model& model, const Estimate<Number>& e) {
+    const Limits& limits = model.limits;
+    return e.sound &&
+           e.noise * e.growth <= (model.detail >= STATISTICS ? limits.statistics : limits.contraction);
+}
+
+// Compare response r's error bounds with the promise. Squares spare the roots, and only tighten it.
+template <class Number, class Real>
+GF_INLINE void judge(const Model& model, const Sums<Real>& sums, Estimate<Number>& e, Index r) {
+    const Limits& limits = model.limits;
+    const Index q = e.q;
+    const Real slack = e.slack[r] * e.slack[r], yy = e.norms[q + r], one = Real{} + 1.0;
+    const double a = limits.relative * limits.relative, b = limits.absolute * limits.absolute;
+    auto within = factor_holds(model, e);
+    for (Index j = 1; j < q; ++j) {
+        const Real beta = e.beta[j * e.k + r].hi, xx = e.norms[j];
+        within = within && e.variance[j] * xx * slack <= a * (beta * xx * beta) + b * yy;
+    }
+    e.intercept[r] = Real{};
+    if (is_shifted(model)) {
+        Pair<Real> sum = e.beta[r] + Pair<Real>{sums.shift[q + r], Real{}};
+        for (Index j = 1; j < q; ++j) sum = sum - e.beta[j * e.k + r] * sums.shift[j];
+        const Real weight = sums.hi[0], beta = e.intercept[r] = sum.hi;
+        const Real raw = centred_and_raw(model, sums, e.weight(0), q + r).lo;
+        within = within && e.variance[q] * weight * slack <= a * (beta * weight * beta) + b * raw;
+    }
+    e.accurate[r] = within ? one : Real{};
+    if (model.detail >= STATISTICS)
+        within = within && e.rss_error[r] <= limits.statistics * (e.rss[r] + limits.exact_fit * yy);
+    e.settled[r] = within || !is_finite(squares_of(model, sums, q + r)) ? one : Real{};
+}
+
+// Solve `sums`, whose columns are in range (see `in_range`). Number is a Pair for exact sums.
+template <class Team, class Number, class Real>
+GF_INLINE void estimate(const Team& team, const Model& model, const Sums<Real>& sums, Real ridge,
+                        Estimate<Number>& e) {
+    load(team, model, sums, ridge, e);
+    eliminate(team, model, ridge, e);
+    measure(team, model, sums, e);
+    team.sync();
+    substitute(team, model, sums, ridge, e);
+    GF_SHARE(r, e.k) {
+        const auto [size, paid] = size_and_penalty(model, sums, e, r);
+        e.slack[r] = e.noise * square_root(e.growth * size);
+        e.rss_error[r] = e.noise * size + 2.0 * square_root(paid) * e.slack[r];
+        judge(model, sums, e, r);
+    }
+    team.sync();
+}
+
+// Add the regression of the residuals of `e.beta`. `residuals` has the layout of `sums`, with the
+// residuals as its responses, summed exactly; its columns of X are not read.
+template <class Team, class Number, class Real>
+GF_FUNCTION void refine(const Team& team, const Model& model, const Sums<Real>& sums,
+                        const Sums<Real>& residuals, Estimate<Number>& e) {
+    const Limits& limits = model.limits;
+    const Index q = e.q, k = e.k;
+    Real *gradient = e.scratch, *along = e.scratch + q * k;
+    GF_SHARE(at, q * k) {
+        const Index j = at / k, from = j * e.m + q + at % k;
+        const Pair<Real> sum{residuals.hi[from], residuals.lo[from]};
+        gradient[at] = e.weight(j) != Real{} ? (sum - e.beta[at] * e.penalty[j]).hi : Real{};
+    }
+    team.sync();
+    GF_SHARE(at, q * k) {
+        const Index i = at / k, r = at % k;
+        Real sum{};
+        for (Index j = 0; j <= i; ++j) sum = fused(e.direction(i, j), gradient[j * k + r], sum);
+        along[at] = sum * e.weight(i);
+    }
+    team.sync();
+    GF_SHARE(r, k) {
+        const Real squares = squares_of(model, residuals, q + r);
+        Real rss = squares, moved{}, pull{};
+        for (Index j = 0; j < q; ++j) {
+            Real step{};
+            for (Index i = j; i < q; ++i) step = fused(e.direction(i, j), along[i * k + r], step);
+            Pair<Real>& beta = e.beta[j * k + r];
+            const Real g = gradient[j * k + r], length = e.lengths[j];
+            rss -= step * (g + e.penalty[j] * (2.0 * beta.hi + step));
+            moved += step * length * (step * length);
+            pull += g != Real{} ? g / length * (g / length) : Real{};
+            beta = beta + Pair<Real>{step, Real{}};
+        }
+        const auto [size, paid] = size_and_penalty(model, sums, e, r);
+        const Real rounding = limits.exact_noise * square_root(size);
+        const Real disturbance = e.noise * square_root(moved) +
+                                 limits.exact_noise * square_root(squares + paid) +
+                                 limits.fast_noise * square_root(pull);
+        e.rss[r] = rss;
+        e.slack[r] = square_root(e.growth) * disturbance + rounding;
+        e.rss_error[r] = limits.fast_noise * squares + disturbance * square_root(moved) +
+                         2.0 * (square_root(paid) * e.slack[r] + rounding * square_root(squares));
+        judge(model, sums, e, r);
+    }
+    team.sync();
+}
+
+// Whether no further pass is called for.
+template <class Number, class Real>
+GF_INLINE auto is_settled(const Sums<Real>& sums, const Estimate<Number>& e) {
+    auto settled = e.sound;
+    for (Index r = 0; r < e.k; ++r) settled = settled && e.settled[r] != Real{};
+    return settled || !columns_finite(e) || sums.nobs == Real{};
+}
+
+// Whether a refinement would converge, and could settle the fit.
+template <class Number>
+GF_INLINE auto is_refinable(const Model& model, const Estimate<Number>& e) {
+    const auto converges = e.noise * e.growth <= model.limits.contraction;
+    return Arithmetic<Number>::exact ? converges : converges && factor_holds(model, e);
+}
+
+}  // namespace GF_TARGET
+}  // namespace gramfit
