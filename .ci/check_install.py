@@ -1,7 +1,6 @@
 """Check an installed gramfit: it is complete, and it fits on the compiled kernel."""
 
 import subprocess
-import sys
 import sysconfig
 from pathlib import Path
 
@@ -20,7 +19,8 @@ assert not missing, f"not installed: {missing}"
 
 x = 1.7e9 + np.arange(20.0)
 np.testing.assert_allclose(gf.ols(x, 5 + 0.5 * (x - 1.7e9)).coef, [5 - 8.5e8, 0.5], rtol=1e-11)
-assert "gramfit._kernels._cpu" in sys.modules, "the fit did not load the compiled kernel"
+kernel = gf.show_config(mode="dicts")["kernel"]
+assert kernel["instruction_set"] != "generic", "the fit did not use the compiled kernel"
 
 command = Path(sysconfig.get_path("scripts"), "gramfit")
 subprocess.run([command, "--help"], check=True, stdout=subprocess.DEVNULL)

@@ -1,6 +1,5 @@
 """How each array library moves data, compiles a function and waits for its device."""
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -65,7 +64,6 @@ def _cupy() -> Backend:
 
 
 def _jax(x64: bool) -> Backend:
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # leave room for CuPy
     import jax
 
     jax.config.update("jax_enable_x64", x64)

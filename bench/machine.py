@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+import gramfit
 from bench.backends import Backend
 from bench.problems import Problem
 from bench.timing import burst
@@ -29,8 +30,6 @@ def cores() -> int:
 
 
 def describe() -> dict[str, Any]:
-    import gramfit
-
     installed = {d.name: d.version for d in importlib.metadata.distributions()}
     blas = np.show_config(mode="dicts")["Build Dependencies"]["blas"]
     return {

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+import gramfit as gf
 from bench import problems
 from bench.problems import Problem, Unavailable
 from bench.remote import ROOT, ProcessFailed
@@ -95,8 +96,6 @@ def _stream(n: int, p: int) -> Facts:
 
     That is far quicker to make than new normals, and leaves the exact solution that of the sample.
     """
-    import gramfit as gf
-
     sample = problems.tall(min(STREAM_CHUNK, max(n // 10, 2 * p)), p)
     sample = Problem(sample.X, sample.y, ones=None)
     rows, started = len(sample.y), time.perf_counter()

@@ -20,6 +20,7 @@ from bench.backends import activate
 from bench.problems import Problem, Unavailable
 from bench.solvers import SOLVERS
 from bench.timing import Runner, settle, warm_up
+from gramfit._kernels import loader
 
 ROOT = Path(__file__).parent.parent
 R_SOLVERS = ("r-lm", "r-inverse")
@@ -46,6 +47,8 @@ def r_runner(solver: str, problem: Problem) -> Iterator[Runner]:
 @contextmanager
 def forced_runner(solver: str, isa: str, problem: Problem) -> Iterator[Runner]:
     """gramfit reads GRAMFIT_ISA once, so each instruction set needs its own process."""
+    if isa not in loader.available():
+        raise Unavailable(f"this processor has no {isa}")
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "data.npz")
         np.savez(path, X=problem.X, y=problem.y)

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+import gramfit as gf
 from bench.backends import BACKENDS
 from bench.problems import WINDOW, Array, Problem
 from bench.timing import Job
@@ -38,12 +39,6 @@ def _solver(name: str, on: tuple[str, ...] = ("numpy",)) -> Callable[[Adapter], 
 
 
 _everywhere = partial(_solver, on=tuple(BACKENDS))
-
-
-def _gramfit() -> Any:
-    import gramfit
-
-    return gramfit
 
 
 def _on_design(d: Problem, function: Callable[..., Any], **options: Any) -> Job:
@@ -87,17 +82,17 @@ def _bias_first(coef: Array) -> Array:
 
 @_everywhere("gf.solve")
 def _solve(d: Problem, xp: Any) -> Job:
-    return _on_design(d, _gramfit().solve)
+    return _on_design(d, gf.solve)
 
 
 @_everywhere("gf.lstsq")
 def _lstsq(d: Problem, xp: Any) -> Job:
-    return _on_design(d, _gramfit().lstsq, coef=lambda result: result[0])
+    return _on_design(d, gf.lstsq, coef=lambda result: result[0])
 
 
 @_everywhere("gf.ols")
 def _ols(d: Problem, xp: Any) -> Job:
-    ols = _gramfit().ols if d.ones else partial(_gramfit().ols, intercept=False)
+    ols = gf.ols if d.ones else partial(gf.ols, intercept=False)
     X = d.X[:, 0] if d.X.shape[1:] == (1,) else d.X
     if d.weights is None:
         return Job(lambda X, y: ols(X, y).coef, (X, d.y))
@@ -106,16 +101,13 @@ def _ols(d: Problem, xp: Any) -> Job:
 
 @_everywhere("gf.ols-own-ones")
 def _ols_own_ones(d: Problem, xp: Any) -> Job:
-    ols = _gramfit().ols
-    return _on_design(d, lambda X, y: ols(X, y, intercept=False).coef)
+    return _on_design(d, lambda X, y: gf.ols(X, y, intercept=False).coef)
 
 
 @_everywhere("gf.ols-t")
 def _ols_with_t(d: Problem, xp: Any) -> Job:
-    ols = _gramfit().ols
-
     def fit_and_test(X: Any, y: Any) -> tuple[Any, Any]:
-        fit = ols(X, y)
+        fit = gf.ols(X, y)
         return fit.coef, fit.tvalues
 
     return Job(fit_and_test, (d.X, d.y), lambda result: result[0])
@@ -123,26 +115,24 @@ def _ols_with_t(d: Problem, xp: Any) -> Job:
 
 @_everywhere("gf.grouped")
 def _grouped(d: Problem, xp: Any) -> Job:
-    grouped = _gramfit().grouped
-    return Job(lambda X, y: grouped(X, y, d.keys).coef, (d.X, d.y))
+    return Job(lambda X, y: gf.grouped(X, y, d.keys).coef, (d.X, d.y))
 
 
 @_everywhere("gf.rolling")
 def _rolling(d: Problem, xp: Any) -> Job:
-    rolling = _gramfit().rolling
-    return Job(lambda X, y: rolling(X, y, WINDOW).coef, (d.X, d.y))
+    return Job(lambda X, y: gf.rolling(X, y, WINDOW).coef, (d.X, d.y))
 
 
 @_solver("gf.solve-dask")
 def _solve_dask(d: Problem, xp: Any) -> Job:
-    solve, (X, y) = _gramfit().solve, _chunked(d)
-    return Job(lambda: np.asarray(solve(X, y)))
+    X, y = _chunked(d)
+    return Job(lambda: np.asarray(gf.solve(X, y)))
 
 
 @_solver("gf.lm")
 def _lm(d: Problem, xp: Any) -> Job:
-    lm, (formula, frame) = _gramfit().lm, _formula(d)
-    return Job(lambda: lm(formula, frame).coef)
+    formula, frame = _formula(d)
+    return Job(lambda: gf.lm(formula, frame).coef)
 
 
 @_solver("gf.sklearn")

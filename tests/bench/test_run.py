@@ -60,6 +60,15 @@ def test_r_fits_the_same_data_and_times_each_call(name):
         assert len(runner.burst(3)) == 3
 
 
+def test_a_forced_instruction_set_runs_or_is_skipped():
+    problem = problems.plane()
+    with remote.forced_runner("gf.ols", "baseline", problem) as runner:
+        assert problem.digits(runner.coef) > 11
+        assert len(runner.burst(2)) == 2
+    with pytest.raises(problems.Unavailable, match="no altivec"):
+        remote.forced_runner("gf.ols", "altivec", problem).__enter__()
+
+
 def test_a_rerun_merges_into_the_file(bench, capsys):
     solvers = ["--backend", "numpy", "--solver", "gf.ols"]
     _, first = bench("demo", "--skip", "p*", *solvers)
