@@ -174,7 +174,7 @@ def _plane(sample: Sample, ax: Any) -> Any:
     grids = np.meshgrid(*(np.linspace(np.nanmin(v), np.nanmax(v), 25) for v in values))
     inputs = {name: grid.ravel() for name, grid in zip(names, grids, strict=True)}
     heights = sample.interval(inputs, "confidence", 0.95)[:, 0].reshape(grids[0].shape)
-    ax.plot_surface(*grids, heights, color="C3", alpha=0.25, shade=False, edgecolor="w", lw=0.3)
+    ax.plot_surface(*grids, heights, color="C3", alpha=0.18, shade=False, edgecolor="w", lw=0.3)
     _points(ax, *values, sample.observed)
     if len(sample.observed) <= 200:  # stems to the surface show which side each point is on
         gap = np.full(len(sample.observed), np.nan)
@@ -261,14 +261,16 @@ def _points(ax: Any, *coordinates: Any, color: str = "C0", of: int = 1) -> None:
     columns = [c[known] for c in coordinates]
     n, most = len(columns[0]), _MOST_POINTS // of
     if n > most:
-        side = round(_CELLS ** (1 / len(columns)))
+        side = int((_CELLS / of) ** (1 / len(columns)))
         cells = np.ravel_multi_index([_bins(c, side) for c in columns], [side] * len(columns))
         chosen = np.full(_CELLS, -1)
         chosen[cells] = np.arange(n)
         rows = np.union1d(chosen[chosen >= 0], np.random.default_rng(0).choice(n, most, False))
         columns = [c[rows] for c in columns]
     few = n * of <= 500
-    ax.scatter(*columns, s=18 if few else 7, color=color, alpha=0.7 if few else 0.4, linewidths=0)
+    style = {"s": 18, "alpha": 0.7} if few else {"s": 7, "alpha": 0.4}
+    flat = {"depthshade": False} if len(columns) == 3 else {}
+    ax.scatter(*columns, color=color, linewidths=0, **style, **flat)
 
 
 def _plain(text: str) -> str:

@@ -58,7 +58,7 @@ def adj_r2(xp: Any, solution: Solution) -> Array:
 
 
 def _df_model(xp: Any, solution: Solution) -> Array:
-    return xp.astype(rank(xp, solution), solution.coef.dtype) - has_intercept(solution)
+    return xp.astype(rank(xp, solution), solution.coef.dtype) - int(has_intercept(solution))
 
 
 def fvalue(xp: Any, solution: Solution) -> Array:

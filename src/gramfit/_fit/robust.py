@@ -122,14 +122,22 @@ def sandwich(
     return Robust(kind, fit, names, meat * factor[..., None, None], units, df)
 
 
-def _sort_clusters(fit: Fit, cluster: Any, n: int) -> tuple[Array, Array]:
+def as_labels(cluster: Any) -> Any:
+    """As objects if a list holds text, lest NumPy turn its NaN into the word "nan"."""
     labels = host(cluster)
+    is_text = labels.dtype.kind == "U" and isinstance(cluster, list | tuple)
+    return np.array(cluster, dtype=object) if is_text else labels
+
+
+def _sort_clusters(fit: Fit, cluster: Any, n: int) -> tuple[Array, Array]:
+    labels = as_labels(cluster)
     if labels.shape != (n,):
         raise ValueError(
             f"cluster must hold one label for each of the {n} rows, not {labels.shape}"
         )
     try:
-        if (labels != labels).any():  # NaN and NaT; None and NA fail to compare
+        # NaN and NaT differ from themselves, and None and NA fail to compare.
+        if (labels != labels).any():
             raise TypeError
         order = np.argsort(labels, kind="stable")
     except TypeError:

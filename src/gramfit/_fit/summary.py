@@ -145,7 +145,7 @@ def _listing(fit: Fit, tests: Any, names: list[str], shape: tuple[int, ...]) -> 
     rows = [["", *names[:_COLUMNS], *more, "sigma", "R-squared", "nobs", "status"]]
     for i in shown:
         pairs = zip(values["coef"][i, :_COLUMNS], values["stderr"][i, :_COLUMNS], strict=True)
-        cells = [f"{number(coef)} ({number(error, '.2g')})" for coef, error in pairs]
+        cells = [f"{number(coef)} ({number(error, '.3g')})" for coef, error in pairs]
         sigma, r2, nobs = (statistic[i] for statistic in overall)
         ending = [number(sigma), number(r2), str(nobs), Status(status[i]).name]
         rows.append([_label(fit, shape, i), *cells, *more, *ending])

@@ -171,7 +171,10 @@ class Design:
     def _encode(self, i: int, value: Value, kept: Mask, start: int) -> Any:
         coding = self.codings[i]
         if not isinstance(coding, Levels):
-            return numbers(value)
+            values, count = numbers(value), len(coding.suffixes)
+            if values.shape[1:] != (count,) * (count > 1):
+                raise ValueError(f"{self.terms.variables[i].label} must have {count} columns")
+            return values
         factor = as_factor(value)
         codes = coding.codes(factor)
         if (unseen := (codes == -2) & kept).any():

@@ -53,7 +53,9 @@ class Scope:
         if isinstance(node, Name):
             if node.name in self.columns:
                 return table.read(node.name)
-            return as_value(self.env[node.name]) if node.name in self.env else CONSTANTS[node.name]
+            value = self.env[node.name] if node.name in self.env else CONSTANTS[node.name]
+            is_list = length(value) not in (None, table.size)  # such as knots or levels
+            return value.tolist() if is_list else as_value(value)
         if node in self.learned:
             return self.learned[node](numbers(self.evaluate(node.args[0], table)))
         args, options = self.arguments(node, table)
@@ -124,6 +126,8 @@ class _Student:
             if not args or (x := numbers(args[0])).ndim != 1:
                 raise ValueError(f"{self.call.function} takes one column first")
             if self._learner is None:
+                if any(length(value) is not None for value in (*args[1:], *options.values())):
+                    raise ValueError("it takes one variable and fixed values, not a second column")
                 self._learner = LEARNERS[self.call.function](*args[1:], **options)
                 self._advance(None)
             # An infinite value is left for the design to report, with its row.

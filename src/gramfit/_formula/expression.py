@@ -61,8 +61,10 @@ class Variable:
         return cls(_deparse(tokens), node)
 
 
+_STRING = r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'"""
+QUOTED = re.compile(f"{_STRING}|`[^`]+`")
 _TOKEN = re.compile(
-    r"""(?P<string>"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')
+    rf"""(?P<string>{_STRING})
       | (?P<range>\d+:\d+)
       | (?P<number>(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?L?)
       | (?P<name>`[^`]+`|[\w.]+)

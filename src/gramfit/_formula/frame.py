@@ -33,6 +33,8 @@ class Frame:
         regressors = [scope.value(variable, table) for variable in terms.variables]
         y = scope.value(terms.response, table) if response else None
         offsets = [numbers(scope.value(variable, table)) for variable in terms.offsets]
+        if any(values.ndim > 1 for values in offsets):
+            raise ValueError("an offset must be one column")
         offset = np.sum(offsets, axis=0) if offsets else None
         w = None if weights is None else numbers(table.weights(weights))
         missing = np.zeros(table.size or 0, dtype=bool)

@@ -21,6 +21,7 @@ from gramfit._formula.values import (
     factorize,
     is_missing,
     label,
+    length,
     logical,
     numbers,
 )
@@ -76,6 +77,8 @@ def _member(x: Any, candidates: Any) -> Factor:
 
 
 def _items(vector: Any) -> list[Any]:
+    if length(vector) is not None:  # a column would differ from one table to the next
+        raise ValueError("it needs fixed values such as c(1, 2), not a column")
     return [vector] if np.isscalar(vector) else list(vector)
 
 
@@ -132,7 +135,7 @@ def _cut(x: Any, breaks: Any, labels: Any = None, right: Any = True, **options: 
     lowest = options.pop("include_lowest", False)
     if options or np.ndim(breaks) == 0:
         raise ValueError("cut takes breaks = c(...), labels, right and include.lowest")
-    x, edges = numbers(x), np.sort(numbers(breaks))
+    x, edges = numbers(x), np.sort(numbers(_items(breaks)))
     codes = np.searchsorted(edges, x, side="left" if right else "right") - 1
     ends = [[*("(]" if right else "[)")] for _ in edges[1:]]
     if lowest:

@@ -4,46 +4,50 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from gramfit._formula.coding import Levels
 from gramfit._formula.design import Design
-from gramfit._formula.expression import Call, Name
+from gramfit._formula.expression import Call, Name, walk
 from gramfit._formula.functions import CATEGORICAL
 from gramfit._formula.table import Table
-from gramfit._formula.values import Factor, Mask, Matrix, as_factor
+from gramfit._formula.terms import Terms
+from gramfit._formula.values import Factor, Mask, Matrix
 
 Inputs = Mapping[str, Any]
 
 
 def snapshot(design: Design, table: Table) -> Inputs:
     """Copies of the input columns, if they are few enough to plot."""
-    names = design.inputs
-    values = [table.read(name) for name in names] if len(names) <= 2 else []
-    if any(isinstance(value, Matrix) for value in values):
+    if len(design.inputs) > 2:
         return {}
-    return {
-        name: value.copy() if isinstance(value, np.ndarray) else value
-        for name, value in zip(names, values, strict=False)
-    }
+    categorical, inputs = _made_factors(design.terms), {}
+    for name in design.inputs:
+        value = table.factor(name) if name in categorical else table.read(name)
+        if isinstance(value, Matrix):
+            return {}
+        inputs[name] = value if isinstance(value, Factor) else value.copy()
+    return inputs
 
 
-def as_axes(design: Design, inputs: Inputs, rows: Mask) -> tuple[Inputs, dict[str, dict[str, Any]]]:
+@lru_cache(maxsize=64)
+def _made_factors(terms: Terms) -> frozenset[str]:
+    nodes = (node for variable in terms.variables for node in walk(variable.node))
+    calls = (node for node in nodes if isinstance(node, Call) and node.function in CATEGORICAL)
+    return frozenset(arg.name for call in calls for arg in call.args[:1] if isinstance(arg, Name))
+
+
+def as_axes(inputs: Inputs, rows: Mask) -> tuple[Inputs, dict[str, dict[str, Any]]]:
     """Each input's values in `rows`; a categorical one's are positions among its levels."""
-    as_categories = {
-        node.args[0].name
-        for node in (variable.node for variable in design.terms.variables)
-        if isinstance(node, Call) and node.function in CATEGORICAL
-        if node.args and isinstance(node.args[0], Name)
-    }
     values, levels = {}, {}
     for name, value in inputs.items():
-        if not isinstance(value, Factor) and name not in as_categories:
+        if not isinstance(value, Factor):
             values[name] = value[rows]
             continue
-        factor = replace(as_factor(value), kind="factor", contrasts="treatment")
+        factor = replace(value, kind="factor", contrasts="treatment")
         present = np.unique(factor.codes[rows])
         labels = factor.labels
         seen = {labels[i]: factor.levels[i] for i in present[present >= 0]}

@@ -109,9 +109,9 @@ def _orthogonal(
     return Matrix.numbered(np.array(_recurrence((x - centre) / width, alphas, norms)[1:]).T)
 
 
-def _poly(degree: Any = 1, raw: Any = False) -> Learner:
+def _poly(degree: Any = 1, *more: Any, raw: Any = False) -> Learner:
     """R's orthonormal polynomials, by Stieltjes' procedure: one pass for each degree."""
-    if np.ndim(degree) or not isinstance(degree, float | int) or degree < 1 or degree % 1:
+    if more or not isinstance(degree, float | int) or degree < 1 or degree % 1:
         raise ValueError("poly takes one variable and a degree of 1, 2, ...")
     if degree > 100:
         raise ValueError("the degree can be at most 100")

@@ -13,7 +13,7 @@ from gramfit._backends.seam import each
 from gramfit._fit.diagnostics import Diagnostics
 from gramfit._fit.display import Grid, Part, Summary, column
 from gramfit._fit.result import Fit
-from gramfit._fit.robust import Robust
+from gramfit._fit.robust import Robust, as_labels
 from gramfit._backends.named import host
 from gramfit._fit.summary import describe, frame
 from gramfit._fit.verdict import announce, warn
@@ -195,18 +195,21 @@ class Model(Fit):
 
     def robust(self, kind: str | None = None, *, cluster: Any = None) -> Robust:
         """Errors of `kind` "HC0" to "HC3" (the default), or by `cluster`: a label for each row."""
-        if cluster is not None:
-            kept, cluster = self._training.kept, host(cluster)
-            if cluster.ndim == 0:
-                raise ValueError(f"cluster must be the labels, such as data[{cluster.item()!r}]")
-            cluster = cluster[kept] if cluster.shape == kept.shape else cluster
-        return self._diagnostics.robust(kind, cluster=cluster)
+        return self._diagnostics.robust(kind, cluster=self._of_kept_rows(cluster))
+
+    def _of_kept_rows(self, labels: Any) -> Any:
+        if isinstance(labels, str):
+            raise ValueError(f"pass a label for each row, such as data[{labels!r}]")
+        if not hasattr(labels, "__len__"):
+            return labels
+        kept, labels = self._training.kept, as_labels(labels)
+        return labels[kept] if labels.shape == kept.shape else labels
 
     def cross_validate(self, folds: Any = 10, **options: Any) -> Any:
-        """`gramfit.cross_validate` on the model's own rows and design."""
+        """`gramfit.cross_validate` on the model's design. `folds` is a count, or a label a row."""
         from gramfit._fit.cross_validate import cross_validate
 
-        rows, intercept = self._training, self.design.intercept
+        rows, intercept, folds = self._training, self.design.intercept, self._of_kept_rows(folds)
         return cross_validate(
             rows.X, rows.y, folds=folds, intercept=intercept, weights=rows.weights, **options
         )

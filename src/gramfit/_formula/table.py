@@ -87,6 +87,8 @@ class Table:
     def _column(self, name: str) -> Any:
         if name not in self._keys:
             raise unknown_column(name, self.names)
+        if isinstance(self._data, nw.DataFrame):
+            return self._data.get_column(name)
         return self._data[self._keys[name]]
 
 
@@ -103,7 +105,7 @@ def read_column(column: Any, name: str) -> Value:
         if isinstance(dtype, np.dtype) and dtype.kind in "fiu" and column.ndim == 1:
             values = column.to_numpy() if isinstance(column, pd.Series) else column
             return values.astype(np.float64, copy=False)
-    if not isinstance(column, pd.Series):
+    if not isinstance(column, pd.Series | nw.Series):
         column = nw.from_native(column, series_only=True, pass_through=True)
     if isinstance(column, nw.Series):
         return _from_narwhals(column, name)
@@ -158,13 +160,15 @@ def _from_pandas(series: pd.Series, name: str) -> Value:
 
 
 def _from_narwhals(series: Any, name: str) -> Value:
+    if hasattr(getattr(series.to_native(), "type", None), "index_type"):
+        return _from_pandas(
+            series.to_native().to_pandas(), name
+        )  # a dictionary, whose order pandas keeps
     dtype = series.dtype
     if dtype.is_numeric():
         return np.asarray(series.to_numpy(), dtype=np.float64)
     if dtype == nw.Boolean:
         return logical(series.fill_null(False).to_numpy(), series.is_null().to_numpy())
-    if dtype == nw.Categorical and series.implementation.is_pyarrow():
-        return _from_pandas(series.to_pandas(), name)
     if dtype not in (nw.String, nw.Categorical, nw.Enum):
         return _from_pandas(pd.Series(series.to_list()), name)
     text = series.cast(nw.String)

@@ -14,7 +14,7 @@ from formulaic.parser import DefaultOperatorResolver
 from formulaic.parser.algos import tokenize, tokens_to_ast
 from formulaic.parser.types import Token
 
-from gramfit._formula.expression import Call, Variable, names_in
+from gramfit._formula.expression import QUOTED, Call, Variable, names_in
 
 Term = tuple[int, ...]  # positions in Terms.variables, ascending
 
@@ -88,22 +88,28 @@ class _Operators(DefaultOperatorResolver):
 
 def _sides(formula: str) -> tuple[str, Any]:
     """The response's text, which is arithmetic as in R, and the right side's tree."""
+    # formulaic counts brackets inside quotes, so it is shown quoted text in hexadecimal.
+    masked = QUOTED.sub(lambda m: f"{m[0][0]}\0{m[0][1:-1].encode().hex()}\0{m[0][-1]}", formula)
+    left, *right = masked.split("~")
+    if len(right) != 1 or not left.strip() or not right[0].strip():
+        raise ValueError(f"a formula reads 'response ~ terms', which {formula!r} does not")
     try:
-        tildes = [
-            formula.index("~", token.source_start)
-            for token in tokenize(formula)
-            if token.kind is Token.Kind.OPERATOR and "~" in token.token
-        ]
-        left, right = (formula[: tildes[0]], formula[tildes[0] + 1 :]) if tildes else ("", "")
-        if len(tildes) != 1 or not left.strip() or not right.strip():
-            raise ValueError(f"a formula reads 'response ~ terms', which {formula!r} does not")
-        return left, tokens_to_ast(tokenize(right), operator_resolver=_Operators())
+        tokens = list(tokenize(right[0]))
+        for token in tokens:
+            token.token = _unmask(token.token)
+        if (tree := tokens_to_ast(tokens, operator_resolver=_Operators())) is None:
+            raise FormulaParsingError("there are no terms")
     except FormulaParsingError as error:
         cause = str(error).splitlines()[0].rstrip(".")
         raise ValueError(
             f"cannot read the formula {formula!r}: {cause}. "
             "Names with spaces or symbols go in backticks, and arithmetic goes in I()"
         ) from None
+    return _unmask(left), tree
+
+
+def _unmask(text: str) -> str:
+    return re.sub("\0([0-9a-f]*)\0", lambda m: bytes.fromhex(m[1]).decode(), text)
 
 
 class _Expansion:
