@@ -18,6 +18,8 @@ _MISSING_NUMBERS = (
 OTHER_MARK = {".": ",", ",": "."}
 PLAIN = "plain"
 """In place of a mark that no cell has confirmed: the point, with no commas between thousands."""
+GAPS = "gaps"
+"""In place of a mark, for numbers whose values do not matter: each is read as 0."""
 _GROUPING = " \u00a0\u202f\u2009'\u2019"
 
 
@@ -89,6 +91,8 @@ def labels(cells: pa.StringArray, missing: Collection[str]) -> pa.StringArray:
 def numbers(cells: pa.StringArray, mark: str, missing: Collection[str]) -> pa.DoubleArray:
     """Correctly rounded float64, with null for a missing cell. Raises BadCell."""
     cells = _blank(cells, (*_MISSING_NUMBERS, *missing))
+    if mark == GAPS:
+        return pc.if_else(cells.is_valid(), 0.0, None)
     values = _plain_numbers(cells, mark)
     if values is None:
         _require(pc.match_substring_regex(cells, _NUMBER[mark]))

@@ -21,6 +21,8 @@ class Request:
     columns: Sequence[str]
     factors: Collection[str] = ()
     """Columns that the formula treats as factors, in which numbers and text may mix."""
+    removed: Collection[str] = ()
+    """Columns that the formula names only to leave them out, so that any content will do."""
     is_text: dict[str, bool] = field(default_factory=dict)
     """Types to keep to, so that a test file is read as its training file was."""
 

@@ -24,6 +24,7 @@ class _Column:
     is_text: bool | None
     """None until it is known."""
     is_factor: bool
+    is_removed: bool
     mark: str | None
     seen: bool = False
     ambiguous: tuple[int, str] | None = None
@@ -39,7 +40,14 @@ class Survey:
         self._usual: str | None = None
         self._started = False
         self._columns = [
-            _Column(name, at, request.is_text.get(name), name in request.factors, options.decimal)
+            _Column(
+                name,
+                at,
+                is_text=request.is_text.get(name),
+                is_factor=name in request.factors,
+                is_removed=name in request.removed,
+                mark=options.decimal,
+            )
             for name, at in zip(request.columns, places, strict=True)
         ]
 
@@ -74,9 +82,9 @@ class Survey:
             return
         column.seen = True
         if column.is_text is None:
-            if not column.is_factor:
+            if not (column.is_factor or column.is_removed):
                 column.is_text = 2 * found.numbers < found.values
-            elif found.numbers < found.values or _has_long_code(content):
+            elif found.numbers < found.values or (column.is_factor and _has_long_code(content)):
                 column.is_text = True
         column.mark = column.mark or found.mark
         if not column.ambiguous and (index := cells.first_ambiguous(content)) is not None:
@@ -92,6 +100,9 @@ class Survey:
         return self._usual == "." and (not column.ambiguous or "." in column.ambiguous[1])
 
     def _mark(self, column: _Column) -> str | None:
+        if column.is_removed:
+            # Only its gaps matter, and only if it is numeric.
+            return None if column.is_text or not column.seen else cells.GAPS
         if not column.seen:
             raise ValueError(f"column {column.name!r} has no values; leave it out of the formula")
         if column.is_text:
