@@ -32,7 +32,11 @@ def each(function: Callable[..., Array], first: T, *others: T) -> T:
 def reduce_rows(
     part: Callable[..., T], combine: Callable[[T, T], T], arrays: Sequence[Array | None], rows: int
 ) -> T:
-    """Combine `part` of successive chunks of at most `rows` rows. Rows are axis 1."""
+    """Combine `part` of successive chunks of at most `rows` rows. Rows are axis 1.
+
+    The last array is the weights, and `part` must pass over rows of zero weight. Where it is None,
+    a backend may give `part` booleans instead, false for the rows to pass over.
+    """
     n = arrays[0].shape[1]  # type: ignore[union-attr]
 
     def chunk(start: int) -> T:
@@ -73,13 +77,29 @@ def redo(xp: Any, needed: Array, function: Callable[..., T], inputs: Any, kept: 
     return each(merge, fresh, kept)
 
 
-def _run(
-    function: Callable[[Backend, Problem, Options], Solution],
+def stage(
+    function: Callable[[Backend, Any, Any], T], backend: Backend, inputs: Any, options: Any
+) -> T:
+    """`function(backend, inputs, options)`, compiled once for each `function` and `options`.
+
+    So `function` should be defined at the top of a module, and `options` hashable. `inputs` and
+    the result are nested tuples of arrays.
+    """
+    return function(backend, inputs, options)
+
+
+def derive(
+    function: Callable[[Backend, Any, Any], T],
+    surrogate: Callable[[Backend, Any, T, Any], T],
     backend: Backend,
-    problem: Problem,
-    options: Options,
-) -> Solution:
-    return function(backend, problem, options)
+    inputs: Any,
+    options: Any,
+) -> T:
+    """`result = function(backend, inputs, options)`, which is never differentiated.
+
+    When a derivative is wanted, `surrogate(backend, inputs, result, options)` takes its place.
+    """
+    return function(backend, inputs, options)
 
 
 def _to_host(array: Array) -> Any:
@@ -103,10 +123,14 @@ class Backend:
     chunk: int = 2**18
 
     reduce_rows: Callable[..., Any] = reduce_rows
+    # About one row in every `step`.
+    sample_rows: Callable[[Array, int], Array] = lambda array, step: array[:, ::step, ...]
     loop: Callable[..., Any] = loop
     redo: Callable[..., Any] = redo
-    # Runs a whole fit: the place for jit and the derivative.
-    stage: Callable[..., Solution] = _run
+    stage: Callable[..., Any] = stage
+    derive: Callable[..., Any] = derive
+    # The same values, as a constant to differentiation.
+    hold: Callable[[Array], Array] = lambda array: array
 
     # Tuned kernels. The core's own version runs where one answers None.
     fit: Callable[[Problem, Options], Solution | None] = lambda problem, options: None
@@ -116,7 +140,7 @@ class Backend:
     )
     # One small fit straight from the caller's arguments (X, y, weights, ridge, intercept, detail,
     # limits). None unless they are plain float64 arrays and the status is OK. Detail.COEF gives
-    # the coefficients alone, and Detail.STATISTICS a Solution.
+    # the coefficients alone, and Detail.STATISTICS a Solution's fields.
     shortcut: Callable[..., Any] = lambda *arguments: None
 
     @cached_property

@@ -50,13 +50,18 @@ def read(
     return xp.where(w == 0, xp.zeros_like(w), Z), xp.where(w < 0, xp.full_like(w, xp.nan), w)
 
 
+def weighted(xp: Any, weights: Array | None) -> bool:
+    """False if a chunk's weights only mark the rows to pass over."""
+    return weights is not None and weights.dtype != xp.bool
+
+
 def sampled_frame(backend: Backend, problem: Problem, options: Options) -> Frame:
     """The data's own units, and a shift from a sample of rows. A poor one costs only time."""
     xp = backend.xp
     n, p = problem.X.shape[-2:]
     # Sampling error in the shift inflates the error bound by about 1 + p / samples.
     step = max(1, n // max(64, 4 * p)) | 1
-    X, Y, weights = each(lambda a: a[:, ::step, ...], problem[:3])
+    X, Y, weights = each(lambda a: backend.sample_rows(a, step), problem[:3])
     first, _ = read(backend, X[:, :1, :], Y[:, :1, :], None, options.dtype)
     scale = xp.ones_like(first[:, 0, :])
     frame = Frame(xp.zeros_like(scale), scale, scale[:, 0])

@@ -30,6 +30,8 @@ def fast_sums(backend: Backend, problem: Problem, options: Options) -> Sums:
         Z, w = read(backend, X, Y, weights, options.dtype)
         Z = Z - frame.shift[:, None, :]
         weighted = Z if weights is None else w * Z
+        if not frames.weighted(xp, weights):
+            Z = weighted
         Z, weighted = (in_blocks(xp, a, -2, BLOCK_ROWS) for a in (Z, weighted))
         squares = xp.sum(weighted * Z, axis=-2, keepdims=True)
         blocks = xp.concat([weighted[..., :q].mT @ Z, squares], axis=-2)
@@ -92,6 +94,8 @@ def _balanced_rows(
     exact = two_sum(Z * frame.scale[:, None, :], -frame.shift[:, None, :])
     if weights is None:
         return exact, None
+    if not frames.weighted(xp, weights):
+        return exact.map(lambda half: half * w), None
     lift = power_of_two(xp, xp.sqrt(w))
     factor = xp.where(w == 0, w, lift * frame.row_scale[:, None, None])
     return exact.map(lambda half: half * factor), w / lift / lift
