@@ -36,7 +36,8 @@ def limits(design_bits: int, result_bits: int, work_bits: int) -> Limits:
     """The thresholds for X, results and arithmetic of these float widths."""
     a, b, statistics = _PROMISE[result_bits, work_bits]
     u = UNIT[work_bits]
-    # A pair has about u² of rounding. Summing and eliminating were measured at under 12 u².
+    # A pair rounds by about u² an operation. A kernel's longest chain adds 64 products to a low
+    # half of a few u, which comes to a standard deviation of about 6 u²; this is five of those.
     exact_noise = 32 * u * u
     return Limits(
         # Half of `a` is left for rounding to the result's dtype.

@@ -143,7 +143,7 @@ class Block {
             Pair<Vec> sum[UNROLL];
             GF_UNROLL for (int u = 0; u < UNROLL; ++u) start[u] = Vec{};
             for (Index j = 0; j < q; ++j) {
-                const Vec size = splat(3 * magnitude(beta[j * k].hi));
+                const Vec size = splat(HEADROOM * magnitude(beta[j * k].hi));
                 GF_UNROLL for (int u = 0; u < UNROLL; ++u)
                     start[u] = fused(magnitude(load(x_hi + j * stride + u * LANES)), size, start[u]);
             }

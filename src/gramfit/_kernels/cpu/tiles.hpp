@@ -42,6 +42,7 @@ struct Fast {
         return value;
     }
     static GF_INLINE void add(Sum& sum, Vec a, Vec b) { sum = fused(a, b, sum); }
+    static GF_INLINE void tidy(Sum&) {}
     static GF_INLINE Sum finish(Sum sum, Sum) { return sum; }
 
     template <int COUNT>
@@ -69,15 +70,18 @@ GF_INLINE void add_product(Pair<Vec>& sum, Vec a, Vec b) {
     sum.hi = next;
 }
 
-// Sums in pairs, at four operations a product. Each starts from three times the Cauchy-Schwarz
-// bound on its partial sums, which is what add_product needs. LOW says whether entries are pairs.
+// A sum that starts from this many times a bound on Σ|a·b| suits add_product: twice, and a margin.
+constexpr double HEADROOM = 2.0625;
+
+// Sums in pairs, at four operations a product, bounded by Cauchy-Schwarz. LOW says whether the
+// entries are pairs too.
 template <bool LOW>
 struct Exact {
     static constexpr int SIDE = GF_REGISTERS == 32 ? 3 : 2;
     using Sum = Pair<Vec>;
 
     static GF_INLINE Sum start(const Columns& left, int i, const Columns& right, int j) {
-        return {3.0 * left.bounds[i] * right.bounds[j], Vec{}};
+        return {HEADROOM * left.bounds[i] * right.bounds[j], Vec{}};
     }
     static GF_INLINE Sum entry(const Columns& columns, int j, Index row) {
         const Index at = j * columns.stride + row;
@@ -89,6 +93,8 @@ struct Exact {
         add_product(step, a.hi, b.hi);
         sum = {step.hi, sum.lo + step.lo};
     }
+    // `lo` rounds in proportion to its size, so it is emptied into `hi` every few products.
+    static GF_INLINE void tidy(Sum& sum) { sum = normalised(sum.hi, sum.lo); }
     static GF_INLINE Sum finish(Sum sum, Sum start) { return {sum.hi - start.hi, sum.lo}; }
 
     template <int COUNT>
@@ -133,6 +139,7 @@ GF_INLINE void tile(const Columns left, const Columns right, Index rows, const T
             if (j == (UPPER ? i : 0)) a[i] = Mode::entry(left, i, row);
             Mode::add(sums[i][j], a[i], b[j]);
         });
+        if ((row & 7 * LANES) == 7 * LANES) each([&](int i, int j) GF_LAMBDA { Mode::tidy(sums[i][j]); });
     }
     each([&](int i, int j) GF_LAMBDA {
         sums[i][j] = Mode::finish(sums[i][j], Mode::start(left, i, right, j));
