@@ -21,6 +21,7 @@ from scipy.special import ndtri
 try:
     from matplotlib import pyplot
     from matplotlib.figure import Figure
+    from matplotlib.lines import Line2D
 except ImportError as error:
     raise ImportError(
         'plots need matplotlib; install it with: pip install "gramfit[plot]"'
@@ -91,7 +92,8 @@ def overview(model: Fit, data: Any = None) -> Figure:
     """A new figure with `fit` beside `diagnostics`."""
     sample = _sample(model, data)
     figure = pyplot.figure(figsize=(14, 6.5), layout="constrained")
-    left, right = figure.subfigures(1, 2, width_ratios=(4, 5))
+    grid = figure.add_gridspec(1, 2, width_ratios=(4, 5))
+    left, right = figure.add_subfigure(grid[0]), figure.add_subfigure(grid[1])
     draw = _picture(sample)
     draw(sample, left.add_subplot(projection="3d" if draw is _plane else None))
     _diagnostics(sample, right.subplots(2, 2).ravel())
@@ -157,9 +159,7 @@ def _line(sample: Sample, ax: Any, interval: str = "confidence", level: float = 
             color = color if rest else "C3"
             ax.fill_between(grid, low, high, color=color, alpha=0.2, linewidth=0)
             ax.plot(grid, middle, color=color, linewidth=2, zorder=3)
-        handles.append(
-            pyplot.Line2D([], [], color=color, marker="o", label=" " + _plain(groups[i]))
-        )
+        handles.append(Line2D([], [], color=color, marker="o", label=" " + _plain(groups[i])))
     if ticks:
         ax.set_xticks(range(len(ticks)), map(_plain, ticks), rotation=90 if len(ticks) > 8 else 0)
     if rest:

@@ -170,3 +170,18 @@ def test_other_rows_are_refused():
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+def test_row_statistics_can_be_traced():
+    jax = pytest.importorskip("jax")
+    X, y, w = problem()
+
+    def statistics(solution, X, y, w):
+        rows = gf.Fit(solution, Layout.ONE, 64).diagnose(X, y, weights=w)
+        return rows.loo_mse, rows.robust(cluster=CLUSTER).stderr
+
+    with jax.enable_x64(True):
+        got = jax.jit(statistics)(gf.ols(X, y, weights=w)._solution, X, y, w)
+    expected = textbook(X, y, w, CLUSTER)
+    assert_allclose(got[0], expected["loo_mse"], 1e-10)
+    assert_allclose(got[1], expected["clustered"], 1e-10)

@@ -22,6 +22,8 @@ LIBRARIES = {
     "polars": pl.from_pandas,
     "lazy": lambda frame: pl.from_pandas(frame).lazy(),
     "arrow": lambda frame: pa.Table.from_pandas(frame),
+    "batch": pa.RecordBatch.from_pandas,
+    "dicts": lambda frame: frame.to_dict(),
     "lists": lambda frame: frame.to_dict("list"),
     "arrays": lambda frame: {name: frame[name].to_numpy() for name in frame},
 }

@@ -1,5 +1,7 @@
 """Streams, and what a design refuses."""
 
+from itertools import pairwise
+
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -29,7 +31,7 @@ STATEFUL = [
 def test_chunks_give_the_whole_table_s_design(formula, order, cuts):
     table = TABLE.sort_values(order, ascending=False)  # so levels first appear late
     edges = [0, *sorted(cuts), len(table)]
-    chunks = [table[a:b] for a, b in zip(edges, edges[1:], strict=False)]
+    chunks = [table[a:b] for a, b in pairwise(edges)]
     whole, streamed = Design.learn(formula, [table]), Design.learn(formula, chunks)
     assert streamed.names == whole.names
     parts, rows = [streamed.rows(chunk) for chunk in chunks], whole.rows(table)
@@ -94,7 +96,7 @@ def test_a_late_faulty_cell_is_named():
 def test_a_wide_factor_is_refused_in_the_first_chunk_that_shows_it():
     ids = [f"user-{i}" for i in range(6000)]
     chunks = Counted([pl.DataFrame({"y": range(6000), "x": range(6000), "id": ids})] * 50)
-    with pytest.raises(ValueError, match="too wide.* id alone makes 5,999"):
+    with pytest.raises(ValueError, match=r"too wide.* id alone makes 5,999"):
         Design.learn("y ~ .", chunks)
     assert chunks.read == 2
 

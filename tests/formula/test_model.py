@@ -105,7 +105,7 @@ def test_jax_fits_in_float64_whatever_its_mode():
 
 
 def test_an_unknown_backend_is_named(data):
-    with pytest.raises(ValueError, match="backend must be one of .* not 'gpu'"):
+    with pytest.raises(ValueError, match=r"backend must be one of .* not 'gpu'"):
         gf.lm("y ~ x", data, backend="gpu")
 
 
@@ -157,3 +157,14 @@ def test_cross_validation_equals_refitting(data):
     total, count = np.sum(scores, axis=0)
     agrees(model.cross_validate(folds).test_mse, total / count)
     agrees(model.cross_validate(int(model.nobs)).test_mse, model.loo_mse)
+
+
+def test_weights_in_another_order_are_refused(data):
+    with pytest.raises(ValueError, match="index in another order"):
+        gf.lm("y ~ x", data, weights=data.w.sort_values())
+
+
+def test_a_row_of_zero_weight_may_hold_anything(data):
+    spoiled = data.assign(x=data.x.where(data.w0 > 0, np.inf))
+    model, clean = (gf.lm("y ~ x + offset(x)", t, weights="w0") for t in (spoiled, data))
+    assert model.summary() == clean.summary()

@@ -85,7 +85,7 @@ def test_categories_that_are_numbers_are_still_categories():
 
 def test_an_unseen_level_is_named(convert, data, new):
     new.loc[new.index[3], ["g", "k"]] = "d", 5
-    with pytest.raises(ValueError, match="g has the new level 'd' at row 3.*'a', 'b', 'c'"):
+    with pytest.raises(ValueError, match=r"g has the new level 'd' at row 3.*'a', 'b', 'c'"):
         gf.lm("y ~ x*g", data).predict(convert(new))
     with pytest.raises(ValueError, match=r"factor\(k\) has the new level '5' at row 3"):
         gf.lm("y ~ factor(k)", data).predict(convert(new))
@@ -176,3 +176,14 @@ def test_columns_need_not_be_named_by_text_and_may_be_matrices():
 def test_a_faulty_table_is_explained(table, error, message):
     with pytest.raises(error, match=message):
         gf.lm("y ~ x", table)
+
+
+@pytest.mark.parametrize("make", [pd.DataFrame, pl.DataFrame, pa.table, dict])
+def test_float32_columns_are_aliased_at_their_own_rounding(make):
+    a, b, y = np.random.default_rng(0).normal(size=(3, 50)).astype(np.float32)
+    table = make({"y": y, "a": a, "b": b, "c": a + b, "g": list("uv") * 25})
+    with pytest.warns(gf.FitWarning, match="'c' is aliased"):
+        model = gf.lm("y ~ .", table)
+    wide = {"y": y.astype(float), "a": a.astype(float), "b": b.astype(float), "g": list("uv") * 25}
+    agrees(model.predict(table), gf.lm("y ~ .", wide).fitted)
+    agrees(gf.lm("y ~ a:b + I(a^2)", table).coef, gf.lm("y ~ a:b + I(a^2)", wide).coef)

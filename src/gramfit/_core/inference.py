@@ -47,7 +47,8 @@ def sigma(xp: Any, solution: Solution) -> Array:
 
 def r2(xp: Any, solution: Solution) -> Array:
     """Undefined for a constant response; uncentred without an intercept, as in R."""
-    return blank(xp, solution.total == 0, 1 - xp.square(solution.residual / solution.total))
+    total: Array = solution.total
+    return blank(xp, total == 0, 1 - xp.square(solution.residual / total))
 
 
 def adj_r2(xp: Any, solution: Solution) -> Array:

@@ -55,7 +55,6 @@ class Diagnostics:
             lost = lost | xp.all(xp.isnan(Y), axis=-1, keepdims=True) | (w == 0)
             self._used = ~lost
             self._w = xp.where(lost, xp.zeros_like(w), w)
-            self._X = xp.where(lost, self._solution.origin[..., None, :], X)
             self._residuals = e = rowwise.residuals(self._solution, X, Y)
             self._weighted = xp.where(lost, xp.zeros_like(e), e * xp.sqrt(self._w))
 
@@ -81,9 +80,16 @@ class Diagnostics:
         terms = xp.abs(self._X - solution.origin[..., None, :]) @ xp.abs(slopes)
         terms = (terms + xp.abs(solution.level[..., None, :])) * xp.sqrt(self._w)
         rounding = limits.fast_noise * inference.row_norms(xp, terms.mT)
-        off = gap > limits.statistics * solution.residual + rounding
+        residual: Array = solution.residual
+        off = gap > limits.statistics * residual + rounding
         wrong_count = (count != solution.nobs)[..., None] & xp.isfinite(solution.residual)
         return bool(xp.any(off | wrong_count))
+
+    @cached_property
+    def _X(self) -> Array:
+        """With harmless values in the rows that count for nothing."""
+        origin = self._solution.origin[..., None, :]
+        return self._fit._backend.xp.where(self._used, self._given, origin)
 
     @cached_property
     def _leverage(self) -> Array:

@@ -180,7 +180,7 @@ class Fit:
 
     @property
     def cond(self) -> Array:
-        """The condition number of the kept columns: scaled, and centred if there is an intercept."""
+        """The kept columns' condition number: scaled, and centred if there is an intercept."""
         with self._backend.scope():
             return self._each_response(inference.condition(self._backend, self._solution))
 

@@ -9,8 +9,9 @@ except ImportError as error:
     ) from error
 
 from gramfit._formula.anova import anova
-from gramfit._formula.design import Design, Rows, columns_used
+from gramfit._formula.design import Design, columns_used
 from gramfit._formula.lm import lm
 from gramfit._formula.model import Model
+from gramfit._formula.rows import Rows
 
 __all__ = ["Design", "Model", "Rows", "anova", "columns_used", "lm"]

@@ -14,8 +14,8 @@ from gramfit._fit.quiet import quiet_ols
 from gramfit._fit.result import Fit
 from gramfit._fit.verdict import warn
 from gramfit._formula.coding import widths
-from gramfit._formula.design import Rows
 from gramfit._formula.model import Model, on_host
+from gramfit._formula.rows import Rows
 
 
 def anova(*models: Fit) -> pd.DataFrame:
@@ -98,7 +98,7 @@ def _same_rows(a: Rows, b: Rows) -> bool:
         return False
     weights = [np.ones(len(rows.y)) if rows.weights is None else rows.weights for rows in (a, b)]
     offsets = a.offset is not None or b.offset is not None  # which round the response
-    return np.array_equal(*weights) and (offsets or np.array_equal(a.y, b.y))
+    return np.array_equal(weights[0], weights[1]) and (offsets or np.array_equal(a.y, b.y))
 
 
 def _nested(small: Model, large: Model) -> bool:

@@ -37,7 +37,6 @@ def blame(error: NotNumericError, tables: Iterable[Table], start: int) -> ValueE
         if isinstance(value, Factor):
             labels = value.labels
             faulty = value.spread([not _NUMBER.fullmatch(name.strip()) for name in labels], False)
-            padded = value.spread([name != name.strip() for name in labels], False)
             if faulty.any():
                 row = int(np.argmax(faulty))
                 return ValueError(
@@ -46,6 +45,7 @@ def blame(error: NotNumericError, tables: Iterable[Table], start: int) -> ValueE
                     f"factor({quote(column)}) if the column is a categorical regressor"
                 )
             if first is None and (value.codes >= 0).any():
+                padded = value.spread([name != name.strip() for name in labels], False)
                 row = int(np.argmax(padded if padded.any() else value.codes >= 0))
                 first = f"{labels[value.codes[row]]!r} at row {start + row}"
         start += table.rows([column])

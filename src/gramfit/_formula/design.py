@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
@@ -13,7 +13,9 @@ import numpy as np
 from gramfit._formula import cells
 from gramfit._formula.coding import Coding, Layout, Levels, column_names, fill, lay_out, widths
 from gramfit._formula.evaluate import Scope
+from gramfit._formula.expression import Name
 from gramfit._formula.frame import Frame, Tables, columns_of, resolve
+from gramfit._formula.rows import Rows
 from gramfit._formula.survey import Survey, too_wide
 from gramfit._formula.table import Table
 from gramfit._formula.terms import Terms, parse
@@ -29,38 +31,6 @@ from gramfit._formula.values import (
 )
 
 MAX_COLUMNS = 5000  # the sums then take 400 MB
-
-
-@dataclass(frozen=True)
-class Rows:
-    """The complete rows of one table, ready for the kernel."""
-
-    X: Floats  # (m, p), without the column of ones
-    y: Floats  # (m,) or (m, k), less the offset; empty when only predicting
-    weights: Floats | None
-    offset: Floats | None
-    kept: Mask  # (n,): which of the table's rows these are
-
-    @property
-    def dropped(self) -> int:
-        return len(self.kept) - len(self.X)
-
-    def with_offset(self, values: Floats) -> Floats:
-        """Values of `y`, with any further axes, on the response's own scale."""
-        return values if self.offset is None else (values.T + self.offset).T
-
-    def spread(self, values: Any, missing: Any) -> Any:
-        """One entry for each of the table's rows, from one for each of these."""
-        if not self.dropped:
-            return values
-        full = np.full((len(self.kept), *values.shape[1:]), missing)
-        full[self.kept] = values
-        return full
-
-    @property
-    def log_weights(self) -> float:
-        """The weights' share of the likelihood."""
-        return 0.0 if self.weights is None else float(np.log(self.weights[self.weights > 0]).sum())
 
 
 @dataclass(frozen=True)
@@ -130,7 +100,7 @@ class Design:
         table = Table.of(chunk, self.scope.columns)
         weights = self.weights if weights is None else weights
         try:
-            return self._build(_frame(self.terms, self.scope, table, weights), start)
+            return self._build(_frame(self.terms, self.scope, table, weights), table, start)
         except NotNumericError as error:
             raise cells.blame(error, [table], start) from None
 
@@ -142,11 +112,11 @@ class Design:
         table = Table.of(chunk, self.inputs + needed)
         try:
             frame = Frame.of(self.terms, self.scope, table, response=response, weights=weights)
-            return self._build(frame, start)
+            return self._build(frame, table, start)
         except NotNumericError as error:
             raise cells.blame(error, [table], start) from None
 
-    def _build(self, frame: Frame, start: int) -> Rows:
+    def _build(self, frame: Frame, table: Table, start: int) -> Rows:
         kept = ~frame.missing
         count = int(np.count_nonzero(kept))
 
@@ -154,19 +124,27 @@ class Design:
             return values if values is None or count == len(kept) else values[kept]
 
         values = [keep(self._encode(i, v, kept, start)) for i, v in enumerate(frame.regressors)]
-        X = self._allocate(count)
+        X = self._allocate(count, np.float32 if self._is_float32(table) else np.float64)
         fill(X, self.layout, self.codings, values)
         offset, weights = keep(frame.offset), keep(frame.weights)
         y = np.empty(0) if frame.response is None else np.array(keep(numbers(frame.response)))
-        _require_finite(X.T, self.names[self.intercept :], kept, start)
-        _require_finite(y, self.responses or (self.response,), kept, start)
-        if offset is not None:
-            _require_finite(offset, ("the offset",), kept, start)
-            y = (y.T - offset).T if y.size else y
-        if weights is not None:
-            weights = weights.copy()
-            _require_finite(weights, ("the weight",), kept, start, least=0)
-        return Rows(X.T, y, weights, offset, kept)
+        rows = Rows(X.T, y, None if weights is None else weights.copy(), offset, kept)
+        rows.require_finite(self.names[self.intercept :], self.responses or (self.response,), start)
+        if offset is None or not y.size:
+            return rows
+        with np.errstate(invalid="ignore"):
+            return replace(rows, y=(y.T - offset).T)
+
+    def _is_float32(self, table: Table) -> bool:
+        """Whether X is only float32 columns and dummies, to be aliased at that rounding."""
+        if not table.float32 or any(len(term) > 1 for term in self.terms.terms):
+            return False
+        plain = [
+            isinstance(v.node, Name) and v.node.name in table.float32
+            for v, coding in zip(self.terms.variables, self.codings, strict=True)
+            if not isinstance(coding, Levels) or coding.contrasts == "poly"
+        ]
+        return bool(plain) and all(plain)
 
     def _encode(self, i: int, value: Value, kept: Mask, start: int) -> Any:
         coding = self.codings[i]
@@ -187,13 +165,13 @@ class Design:
             )
         return codes
 
-    def _allocate(self, count: int) -> Floats:
+    def _allocate(self, count: int, dtype: Any) -> Floats:
         width = len(self.names) - self.intercept
         size = 8 * width * count
         if size > 2**30 and size > _memory():
             limit = f"with {count:,} rows that takes {size / 2**30:,.0f} GiB, which is too much"
             raise too_wide(self.terms, self.codings, limit)
-        return np.empty((width, count))
+        return np.empty((width, count), dtype)
 
 
 def columns_used(formula: str, names: Sequence[str]) -> list[str]:
@@ -231,18 +209,6 @@ def _arrange(
     if sum(widths(layout, codings)) > max_columns:
         raise too_wide(terms, codings, f"the limit is {max_columns:,}")
     return layout, (*["(Intercept)"] * terms.intercept, *column_names(terms, layout, codings))
-
-
-def _require_finite(
-    values: Floats, names: Sequence[str], kept: Mask, start: int, least: float | None = None
-) -> None:
-    good = np.isfinite(values) if least is None else np.isfinite(values) & (values >= least)
-    if np.count_nonzero(good) < good.size:
-        at = np.argwhere(~good)[0]
-        raise ValueError(
-            f"{names[at[-1] if values.ndim > 1 else 0]} is {values[tuple(at)]} at row "
-            f"{start + np.flatnonzero(kept)[at[0]]}; correct it, or make it missing to drop the row"
-        )
 
 
 def _memory() -> float:

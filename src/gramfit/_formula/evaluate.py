@@ -24,7 +24,7 @@ from gramfit._formula.values import (
     numbers,
 )
 
-LEARNERS = learned.LEARNERS | {"bs": splines.bs, "ns": splines.ns}
+LEARNERS: dict[str, Callable[..., Any]] = learned.LEARNERS | {"bs": splines.bs, "ns": splines.ns}
 
 # NumPy's ufuncs work row by row, and so do these. Others would see one chunk at a time.
 _ROW_WISE = {"where", "clip", "round", "sinc", "nan_to_num"}

@@ -35,7 +35,13 @@ CONSTANTS: dict[str, Any] = {
 
 
 def on_numbers(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *args: function(*map(numbers, args))
+    def call(*args: Any) -> Any:
+        values = [numbers(arg) for arg in args]
+        if any(v.ndim == 2 for v in values):  # a column applies to each column of a matrix
+            values = [v[:, None] if v.ndim == 1 else v for v in values]
+        return function(*values)
+
+    return call
 
 
 def _is_text(value: Any) -> bool:
@@ -100,6 +106,10 @@ def _log(x: Any, base: Any = None) -> Any:
     return np.log(numbers(x)) if base is None else np.log(numbers(x)) / np.log(numbers(base))
 
 
+def _round(x: Any, digits: Any = 0) -> Floats:
+    return np.round(numbers(x), int(digits))
+
+
 def _as_numeric(x: Any) -> Floats:
     if _is_category(x):
         raise ValueError("a factor's codes depend on the table at hand; make a numeric column")
@@ -122,6 +132,10 @@ def _factor(x: Any, levels: Any = None, labels: Any = None, ordered: Any = None)
         raise ValueError("levels must be distinct, with one label each")
     codes = factor.spread([position.get(name, -1) for name in factor.labels], -1)
     return replace(factor, codes=codes, levels=names, declared=True)
+
+
+def _relevel(x: Any, ref: Any) -> Factor:
+    return replace(_factor(x), reference=label(ref))
 
 
 def _with_contrasts(x: Any, contr: str | None = None) -> Factor:
@@ -167,8 +181,8 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     **{"ceiling": np.ceil, "as.integer": np.trunc, "lgamma": special.gammaln},
     **{"qlogis": special.logit, "plogis": special.expit, "qnorm": special.ndtri},
     **{"*": np.multiply, "/": np.divide, "^": np.power, "%%": np.mod, "%/%": np.floor_divide},
-    "+": lambda a, b=0.0: a + b,
-    "-": lambda a, b=None: -a if b is None else a - b,
+    "+": lambda *args: reduce(np.add, args),
+    "-": lambda *args: np.subtract(*args) if len(args) > 1 else -args[0],
     "pmin": lambda *args: reduce(np.minimum, args),
     "pmax": lambda *args: reduce(np.maximum, args),
     "offset": lambda x: x,
@@ -186,8 +200,8 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{"I": lambda x: x, "(": lambda x: x, "c": _combine, "ifelse": _ifelse, "log": _log},
     **{"factor": _factor, "as.factor": _factor, "as.character": _factor, "C": _with_contrasts},
     **{"ordered": partial(_factor, ordered=True), "as.numeric": _as_numeric, "cut": _cut},
-    "relevel": lambda x, ref: replace(_factor(x), reference=label(ref)),
-    "round": lambda x, digits=0: np.round(numbers(x), int(digits)),
+    "relevel": _relevel,
+    "round": _round,
     "is.na": lambda x: logical(is_missing(x)),
     ":": lambda a, b: range(int(a), int(b) + 1) if a <= b else range(int(a), int(b) - 1, -1),
 }

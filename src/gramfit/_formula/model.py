@@ -9,16 +9,17 @@ from typing import Any
 import numpy as np
 
 from gramfit._backends import NUMPY
+from gramfit._backends.named import host
 from gramfit._backends.seam import each
 from gramfit._fit.diagnostics import Diagnostics
 from gramfit._fit.display import Grid, Part, Summary, column
 from gramfit._fit.result import Fit
 from gramfit._fit.robust import Robust, as_labels
-from gramfit._backends.named import host
 from gramfit._fit.summary import describe, frame
 from gramfit._fit.verdict import announce, warn
-from gramfit._formula.design import Design, Rows
+from gramfit._formula.design import Design
 from gramfit._formula.inputs import Inputs
+from gramfit._formula.rows import Rows
 from gramfit._formula.values import Floats, Mask
 
 _LINE = 80
@@ -35,8 +36,8 @@ class _Context:
 
 
 def on_host(fit: Fit) -> Fit:
-    solution, *rest = fit._state
-    return fit if fit._backend is NUMPY else Fit(each(host, solution), *rest)
+    solution, layout, bits, groups = fit._state
+    return fit if fit._backend is NUMPY else Fit(each(host, solution), layout, bits, groups)
 
 
 class Model(Fit):
@@ -222,7 +223,7 @@ class Model(Fit):
         level: float = 0.95,
         weights: Any = None,
     ) -> Any:
-        """`(n,)` predictions for a table, or for the model's own rows; NaN where a value is missing.
+        """`(n,)` predictions for a table or for the model's rows; NaN where a value is missing.
 
         `interval="confidence"` or `"prediction"` gives `(n, 3)`: fitted, lower, upper. `weights`,
         a column's name or numbers, are those of the new observations. Rows that an aliased model
@@ -278,7 +279,7 @@ class Model(Fit):
         if rows is None or self.design.responses:
             return ""
         w = rows.weights
-        errors = self.residuals if w is None else (self.residuals * np.sqrt(w))[w > 0]
+        errors = self.residuals if w is None else self.residuals[w > 0] * np.sqrt(w[w > 0])
         cells = column(np.quantile(errors, [0, 0.25, 0.5, 0.75, 1]), 5, of_largest=True)
         title = "Residuals:" if w is None else "Weighted residuals:"
         return Grid(title, [["", "Min", "1Q", "Median", "3Q", "Max"], ["", *cells]])

@@ -20,6 +20,7 @@ from gramfit._formula.values import (
     Value,
     as_factor,
     is_missing,
+    label,
 )
 
 _PLAIN = Numeric()
@@ -32,14 +33,20 @@ class _Tally:
         self.like = replace(first, codes=first.codes[:0], levels=())
         self.order: dict[str, Any] = {}
         self.used: set[str] = set()
+        self.count = 0
 
-    def add(self, factor: Factor, kept: Mask) -> None:
-        labels = factor.labels
-        self.order.update(zip(labels, factor.levels, strict=True))
-        self.used.update(labels[i] for i in np.flatnonzero(np.bincount(factor.codes[kept])))
+    def add(self, factor: Factor, kept: Mask, most: int) -> None:
+        """Past `most` levels the design is refused, so no more are looked at."""
+        present = np.flatnonzero(np.bincount(factor.codes[kept]))
+        used = {label(factor.levels[i]): factor.levels[i] for i in present[:most]}
+        if factor.declared and len(present) <= most:
+            self.order.update(zip(factor.labels, factor.levels, strict=True))
+        self.order.update(used)
+        self.used.update(used)
+        self.count = max(len(self.used), len(present) * (len(present) > most))
 
     def levels(self, name: str) -> Levels:
-        seen = {label: level for label, level in self.order.items() if label in self.used}
+        seen = {key: level for key, level in self.order.items() if key in self.used}
         return Levels.of(seen, self.like, name)
 
 
@@ -67,7 +74,7 @@ class Survey:
             self._tallies = {i: k for i, k in enumerate(self._kinds) if isinstance(k, _Tally)}
         self._complete += complete
         for i, tally in self._tallies.items():
-            tally.add(as_factor(frame.regressors[i]), ~frame.missing)
+            tally.add(as_factor(frame.regressors[i]), ~frame.missing, self._max_columns + 1)
         if self._tallies:
             self._refuse_early()
 
@@ -83,7 +90,7 @@ class Survey:
     def _refuse_early(self) -> None:
         """Levels only grow, so a design that is too wide now will stay so."""
         so_far = tuple(
-            Levels(tuple(kind.used)) if isinstance(kind, _Tally) else kind for kind in self._kinds
+            Levels(("",) * kind.count) if isinstance(kind, _Tally) else kind for kind in self._kinds
         )
         if sum(widths(lay_out(self._terms, so_far), so_far)) > self._max_columns:
             self._check_text()
@@ -97,21 +104,21 @@ class Survey:
 
     def _count_missing(self, frame: Frame) -> None:
         labels = [v.label for v in (*self._terms.variables, self._terms.response)]
-        for label, value in zip(labels, (*frame.regressors, frame.response), strict=True):
+        for name, value in zip(labels, (*frame.regressors, frame.response), strict=True):
             if value is not None:
-                self._missing[label] += int(is_missing(value).sum())
+                self._missing[name] += int(is_missing(value).sum())
 
     def _why_empty(self) -> str:
         if self._rows == 0:
             return "the data has no rows"
-        label, count = self._missing.most_common(1)[0]
+        name, count = self._missing.most_common(1)[0]
         if count == 0:
             others = [v.label for v in (*self._terms.offsets, *self._terms.removed)]
             return (
                 f"no row is complete; look for missing values in {', '.join(others) or 'weights'}"
             )
         return (
-            f"no row is complete: {label} is missing in {count:,} of {self._rows:,} rows; "
+            f"no row is complete: {name} is missing in {count:,} of {self._rows:,} rows; "
             "fill it in or drop it from the data"
         )
 

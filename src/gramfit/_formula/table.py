@@ -12,7 +12,16 @@ import narwhals as nw
 import numpy as np
 import pandas as pd
 
-from gramfit._formula.values import Factor, Matrix, Value, as_factor, factorize, length, logical
+from gramfit._formula.values import (
+    Factor,
+    Floats,
+    Matrix,
+    Value,
+    as_factor,
+    factorize,
+    length,
+    logical,
+)
 
 _NUMBERS = {"integer", "floating", "mixed-integer-float", "decimal", "empty"}
 
@@ -23,6 +32,7 @@ class Table:
     def __init__(self, data: Any) -> None:
         self.size: int | None
         self.frame: Any = None  # the formula's variables, once they are evaluated
+        self.float32: set[str] = set()  # of the columns read so far
         self._read: dict[str, Value] = {}
         if isinstance(data, pd.DataFrame):
             keys, self.size = data.columns.tolist(), len(data.index)
@@ -61,7 +71,11 @@ class Table:
             column = self._column(name)
             if _is_scalar(column) and isinstance(self._data, Mapping):
                 column = [np.asarray(column).item()] * (1 if self.size is None else self.size)
-            self._read[name] = read_column(column, name)
+            value = read_column(column, name)
+            if isinstance(value, np.ndarray) and value.dtype == np.float32:
+                self.float32.add(name)
+                value = value.astype(np.float64)
+            self._read[name] = value
         return self._read[name]
 
     def factor(self, name: str) -> Factor:
@@ -77,6 +91,7 @@ class Table:
         if isinstance(weights, str):
             value = self.read(weights)
         else:
+            _require_same_order(self._data, weights)
             value = read_column([] if _is_scalar(weights) else weights, "weights")
         if isinstance(value, Matrix) or length(value) != self.size:
             raise ValueError(f"weights must be a column's name, or {self.size} numbers: one a row")
@@ -89,7 +104,8 @@ class Table:
             raise unknown_column(name, self.names)
         if isinstance(self._data, nw.DataFrame):
             return self._data.get_column(name)
-        return self._data[self._keys[name]]
+        column = self._data[self._keys[name]]
+        return list(column.values()) if isinstance(column, dict) else column  # pandas' to_dict()
 
 
 def unknown_column(name: str, names: tuple[str, ...]) -> ValueError:
@@ -99,12 +115,26 @@ def unknown_column(name: str, names: tuple[str, ...]) -> ValueError:
     return ValueError(f"the data has no column {name!r}; {hint}")
 
 
+def _require_same_order(data: Any, weights: Any) -> None:
+    """Weights go by position, where a pandas user may expect them to go by index."""
+    if isinstance(data, pd.DataFrame) and isinstance(weights, pd.Series):
+        own, other = data.index, weights.index
+        if len(own) == len(other) and not own.equals(other) and other.isin(own).all():
+            raise ValueError(
+                "weights has the data's index in another order; pass weights.loc[data.index] "
+                "to match rows by index, or weights.to_numpy() to match them by position"
+            )
+
+
+def _floats(values: Any) -> Floats:
+    return values if values.dtype == np.float32 else np.asarray(values, dtype=np.float64)
+
+
 def read_column(column: Any, name: str) -> Value:
     if type(column) is np.ndarray or isinstance(column, pd.Series):
         dtype = column.dtype
         if isinstance(dtype, np.dtype) and dtype.kind in "fiu" and column.ndim == 1:
-            values = column.to_numpy() if isinstance(column, pd.Series) else column
-            return values.astype(np.float64, copy=False)
+            return _floats(column.to_numpy() if isinstance(column, pd.Series) else column)
     if not isinstance(column, pd.Series | nw.Series):
         column = nw.from_native(column, series_only=True, pass_through=True)
     if isinstance(column, nw.Series):
@@ -123,6 +153,8 @@ def _is_scalar(column: Any) -> bool:
 
 def _eager(data: Any) -> Any:
     frame = nw.from_native(data, pass_through=True)
+    if frame is data and hasattr(data, "schema") and hasattr(data, "__arrow_c_stream__"):
+        return nw.from_arrow(data, backend="pyarrow")  # record batches, and their readers
     if isinstance(frame, nw.LazyFrame):
         return frame.collect()
     if not isinstance(frame, nw.DataFrame):
@@ -165,6 +197,8 @@ def _from_narwhals(series: Any, name: str) -> Value:
             series.to_native().to_pandas(), name
         )  # a dictionary, whose order pandas keeps
     dtype = series.dtype
+    if dtype == nw.Float32:
+        return np.asarray(series.to_numpy())
     if dtype.is_numeric():
         return np.asarray(series.to_numpy(), dtype=np.float64)
     if dtype == nw.Boolean:

@@ -18,8 +18,9 @@ from gramfit._formula.expression import QUOTED, Call, Variable, names_in
 
 Term = tuple[int, ...]  # positions in Terms.variables, ascending
 
-# What pandas, polars and Arrow call row names that were saved without a header.
-_ROW_NAMES = re.compile(r"\s*|Unnamed: 0|__index_level_\d+__")
+# What readers call a first column of row names, which has no header; and Arrow a pandas index.
+_ROW_NAMES = re.compile(r"\s*|Unnamed: 0")
+_INDEX = re.compile(r"__index_level_\d+__")
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +50,8 @@ def parse(formula: str, columns: tuple[str, ...], max_terms: int) -> Terms:
     left, right = _sides(formula)
     response = Variable.parse(left)
     taken = set(names_in(response.node))
-    others = [name for name in columns if name not in taken and not _ROW_NAMES.fullmatch(name)]
+    taken.update(filter(_ROW_NAMES.fullmatch, columns[:1]), filter(_INDEX.fullmatch, columns))
+    others = [name for name in columns if name not in taken]
     expansion = _Expansion(others, max_terms)
     found = sorted(expansion.terms(right), key=len)
     named = list(expansion.variables)
@@ -76,7 +78,7 @@ def _is_offset(variable: Variable) -> bool:
     return isinstance(variable.node, Call) and variable.node.function == "offset"
 
 
-class _Operators(DefaultOperatorResolver):
+class _Operators(DefaultOperatorResolver):  # type: ignore[misc]
     @property
     def operators(self) -> list[Any]:
         operators = [copy.copy(operator) for operator in super().operators]

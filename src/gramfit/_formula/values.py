@@ -68,13 +68,15 @@ class NotNumericError(ValueError):
 
 def label(level: Any) -> str:
     """A level or a number, written as R writes it."""
+    if isinstance(level, str):
+        return str(level)
     if isinstance(level, bool | np.bool_):
         return "TRUE" if level else "FALSE"
     if isinstance(level, pd.Timestamp) and level == level.normalize():
         return str(level.date())
     if not isinstance(level, float | np.floating):
         return str(level)
-    if abs(level) < 2**53 and level == int(level):
+    if float(level).is_integer() and abs(float(level)) < 2**53:
         return str(int(level))
     return f"{level:.15g}"
 
