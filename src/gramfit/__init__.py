@@ -14,7 +14,7 @@ from gramfit._fit.verdict import FitWarning
 
 if TYPE_CHECKING:
     from gramfit._config import show_config
-    from gramfit._fit.cross_validate import cross_validate
+    from gramfit._fit.cross_validate import CrossValidation, cross_validate
     from gramfit._fit.gram import Gram
     from gramfit._fit.grouped import grouped
     from gramfit._fit.rolling import rolling
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "CrossValidation",
     "Fit",
     "FitWarning",
     "Gram",
@@ -40,6 +41,7 @@ __all__ = [
 
 # Loaded on first use, which keeps `import gramfit` quick and the extras optional.
 _HOMES = {
+    "CrossValidation": "_fit.cross_validate",
     "Gram": "_fit.gram",
     "Model": "_formula",
     "anova": "_formula",

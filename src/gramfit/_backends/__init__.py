@@ -9,6 +9,8 @@ from typing import Any
 from gramfit._backends.numpy import BACKEND as NUMPY
 from gramfit._backends.seam import Backend
 
+__all__ = ["NUMPY", "TUNED", "backend_named", "backend_of", "is_dask"]
+
 TUNED = ("numpy", "cupy", "jax", "torch")
 _by_type: dict[type, Backend] = {}
 
@@ -27,6 +29,11 @@ def backend_of(*arrays: Any) -> Backend:
     return found
 
 
+def is_dask(*values: Any) -> bool:
+    """Whether any of these is a Dask collection. Dask itself is not imported."""
+    return any(hasattr(type(value), "__dask_graph__") for value in values)
+
+
 def backend_named(name: str) -> Backend:
     """The backend called `name`, importing its library."""
     if name not in TUNED:
@@ -36,6 +43,8 @@ def backend_named(name: str) -> Backend:
 
 
 def _identify(array: Any) -> Backend:
+    if is_dask(array):  # its blocks have backends; on its own it is refused at the door
+        return NUMPY
     libraries = {kind.__module__.partition(".")[0] for kind in type(array).__mro__}
     if libraries & {"jax", "jaxlib"}:
         return backend_named("jax")

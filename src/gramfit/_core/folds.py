@@ -41,9 +41,9 @@ def errors(
     xp = backend.xp
     train = algebra.solvable(xp, train, ridge, intercept=options.intercept)
     solution = solve_sums(backend, train, ridge, options)
-    beta = _coefficients(xp, train, solution, ridge, options)
+    beta = _coefficients(backend, train, solution, ridge, options)
     failed = solution.status >= int(Status.NONFINITE)
-    on_train, on_test = (_mean_square(xp, sums, train, beta) for sums in (train, test))
+    on_train, on_test = (_mean_square(backend, sums, train, beta) for sums in (train, test))
     return blank(xp, failed, on_train), blank(xp, failed, on_test), solution.status
 
 
@@ -55,18 +55,18 @@ def weight_shares(xp: Any, sums: Sums) -> Array:
 
 
 def _coefficients(
-    xp: Any, sums: Sums, solution: Solution, ridge: Array | None, options: Options
+    backend: Backend, sums: Sums, solution: Solution, ridge: Array | None, options: Options
 ) -> Pair:
     """The solution in the frame of `sums`, with a second word from one step of refinement.
 
     On a near-perfect fit, the rounding of one word would show in the test error.
     """
-    q, first = sums.hi.shape[-2] - 1, int(options.intercept)
+    xp, q, first = backend.xp, sums.hi.shape[-2] - 1, int(options.intercept)
     units, y_units = sums.scale[..., :q, None], sums.scale[..., None, q:]
     level = (solution.level[..., None, :] * y_units - sums.shift[..., None, q:]) * first
     slopes = solution.coef[..., first:, :] * y_units / units[..., 1:, :]
     beta = Pair.of(xp, xp.concat([level, slopes], axis=-2))
-    gradient, _ = algebra.residuals(xp, Pair(sums.hi, sums.lo), beta)
+    gradient, _ = algebra.residuals(backend, Pair(sums.hi, sums.lo), beta)
     units = units * sums.row_scale[..., None, None]
     if ridge is not None:
         penalty = (ridge[..., None, None] * units * units)[..., 1:, :]
@@ -78,9 +78,9 @@ def _coefficients(
     return beta.plus(Pair.of(xp, step))
 
 
-def _mean_square(xp: Any, sums: Sums, train: Sums, beta: Pair) -> Array:
+def _mean_square(backend: Backend, sums: Sums, train: Sums, beta: Pair) -> Array:
     """The weighted mean squared residual over `sums`, of coefficients in the frame of `train`."""
-    q = beta.hi.shape[-2]
+    xp, q = backend.xp, beta.hi.shape[-2]
     # The training origin, in units that hold these rows even if they dwarf the training rows.
     own = algebra.model_frame(xp, sums, None, intercept=False)
     trained = algebra.model_frame(xp, train, None, intercept=False)
@@ -94,6 +94,6 @@ def _mean_square(xp: Any, sums: Sums, train: Sums, beta: Pair) -> Array:
     factor = xp.concat([xp.ones_like(scale[..., :q]), 1 / top], axis=-1)
     shrink = algebra.Change(factor, Pair.of(xp, xp.zeros_like(factor)))
     matrix = algebra.moved(xp, Pair(sums.hi, sums.lo), shrink, shifts=False)
-    _, squares = algebra.residuals(xp, matrix, beta.map(lambda a: a / top[..., None, :]))
+    _, squares = algebra.residuals(backend, matrix, beta.map(lambda a: a / top[..., None, :]))
     mean = xp.where(squares.hi < 0, xp.zeros_like(top), squares.hi) / sums.hi[..., 0, :1]
     return xp.square(xp.sqrt(mean) * top / scale[..., q:])

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 from gramfit._backends.records import Array, Sums
-from gramfit._backends.seam import each
+from gramfit._backends.seam import Backend, each
 from gramfit._core.frame import Frame
 from gramfit._core.pairs import Pair, power_of_two, two_sum
 from gramfit._core.triples import Triple
@@ -113,9 +113,9 @@ def moved(xp: Any, matrix: Number, by: Change, *, shifts: bool = True) -> Number
         return lambda a: a[..., rows].mT
 
     step = max(1, _BLOCK_CELLS // m)
-    spans = [slice(start, min(start + step, q)) for start in range(0, q, step)]
+    spans: list[slice] = [slice(start, min(start + step, q)) for start in range(0, q, step)]
     blocks = [*(block(rows, upright(rows)) for rows in spans), block(slice(q, q + 1), lambda a: a)]
-    return each(lambda *words: xp.concat(words, axis=-2), *blocks)
+    return type(matrix)(*(xp.concat(words, axis=-2) for words in zip(*blocks, strict=True)))
 
 
 def select(xp: Any, sums: Sums, kept: Array) -> Sums:
@@ -147,27 +147,23 @@ def plain(xp: Any, sums: Sums, noise: float) -> Array:
     return xp.where(zero, xp.zeros_like(values), values * units[..., : q - 1].mT * units)
 
 
-def residuals(xp: Any, matrix: Number, beta: Pair) -> tuple[Number, Number]:
+def residuals(backend: Backend, matrix: Number, beta: Pair) -> tuple[Number, Number]:
     """`[1, X]ᵀWr`, `(..., q, k)`, and `rᵀWr`, `(..., k)`, for `r = Y - [1, X] @ beta` in frame."""
-    q = beta.hi.shape[-2]
+    xp, q = backend.xp, beta.hi.shape[-2]
     minus = beta.map(lambda a: -a)
+    zero = xp.arange(1, device=backend.device(beta.hi))
 
-    def column(j: int) -> Number:
-        return matrix.map(lambda a: a[..., :q, j : j + 1]).times(
-            minus.map(lambda a: a[..., j : j + 1, :])
-        )
+    def pick(j: Any, axis: int) -> Callable[[Array], Array]:
+        return lambda a: xp.take(a, zero + j, axis=a.ndim + axis)
 
-    def row(terms: Number, j: int) -> Number:
-        return terms.map(lambda a: a[..., j, :])
-
-    cross = gradient = matrix.map(lambda a: a[..., :q, q:])
-    for j in range(q):
-        gradient = gradient.plus(column(j))
+    design, cross = matrix.map(lambda a: a[..., :q, :q]), matrix.map(lambda a: a[..., :q, q:])
+    gradient: Number = backend.loop(
+        q, lambda j, acc: acc.plus(design.map(pick(j, -1)).times(minus.map(pick(j, -2)))), cross
+    )
     # rᵀr = yᵀy - βᵀ(Xᵀy + Xᵀr)
-    explained, squares = cross.plus(gradient).times(minus), matrix.map(lambda a: a[..., q, q:])
-    for j in range(q):
-        squares = squares.plus(row(explained, j))
-    return gradient, squares
+    explained, yy = cross.plus(gradient).times(minus), matrix.map(lambda a: a[..., q:, q:])
+    squares: Number = backend.loop(q, lambda j, acc: acc.plus(explained.map(pick(j, -2))), yy)
+    return gradient, squares.map(lambda a: a[..., 0, :])
 
 
 def _root_weight(xp: Any, sums: Sums) -> Array:

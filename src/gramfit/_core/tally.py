@@ -32,8 +32,9 @@ class Tally(NamedTuple):
         return Triple(self.sums.hi, self.sums.lo, self.guard)
 
 
-def merge(backend: Backend, a: Tally, b: Tally) -> Tally:
-    """The tally of the rows of both."""
+def merge(backend: Backend, both: tuple[Tally, Tally], options: None = None) -> Tally:
+    """The tally of the rows of both. The signature is that of `backend.stage`."""
+    a, b = both
     frame = algebra.common_frame(backend.xp, a.sums, b.sums)
     a, b = reframed(backend, a, frame), reframed(backend, b, frame)
     hi, lo, guard = a.matrix.plus(b.matrix)

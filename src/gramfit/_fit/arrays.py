@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gramfit._backends import NUMPY, backend_of
+from gramfit._backends import NUMPY, backend_of, is_dask
 from gramfit._backends.records import Array
 from gramfit._backends.seam import Backend
 
@@ -42,6 +42,11 @@ def _from_host(value: Any, name: str) -> Any:
         raise TypeError(
             f"{name} is a masked array; pass {name}.astype(float).filled(numpy.nan) to ols with "
             'missing="drop", or give the masked rows zero weight'
+        )
+    if is_dask(value):
+        raise TypeError(
+            f"{name} is a Dask collection, which only solve, ols and Gram.of take, as X, y or "
+            f"weights; use one of those, or pass {name}.compute() if it fits in memory"
         )
     if hasattr(type(value), "tocsr"):
         raise TypeError(f"{name} is a sparse matrix; pass {name}.toarray()")

@@ -12,6 +12,7 @@ from gramfit._backends.seam import Backend, each
 from gramfit._core import tally as tallies
 from gramfit._core.stream import tally_rows
 from gramfit._core.tally import Tally
+from gramfit._fit import complexes
 from gramfit._fit.inputs import prepare
 from gramfit._fit.missing import drop_missing
 from gramfit._fit.result import Layout
@@ -27,6 +28,7 @@ class Summed(NamedTuple):
     layout: Layout
     design_bits: int  # the float width of X, which decides what counts as aliased
     result_bits: int
+    is_complex: bool = False  # only within `solve`: the tally is of `complexes.as_real`
 
     @property
     def p(self) -> int:
@@ -49,19 +51,23 @@ class Summed(NamedTuple):
         return f"X ({axes}, {self.p}), y ({y})"
 
 
-def sum_rows(X: Any, y: Any, weights: Any, missing: str) -> Summed:
-    """The sums of arrays in memory. A value that would spoil the only fit is an error."""
-    backend, problem, options, dtype, one_response = prepare(
-        X, y, weights, intercept=True, detail=Detail.STATISTICS
+def sum_rows(
+    X: Any, y: Any, weights: Any, missing: str, allow_complex: bool = False
+) -> tuple[Summed, str | None]:
+    """The sums of arrays in memory, and `fault_in` them."""
+    backend, given, options, dtype, one_response = prepare(
+        X, y, weights, intercept=True, detail=Detail.STATISTICS, allow_complex=allow_complex
     )
-    check_width(problem)
+    xp = backend.xp
+    check_width(given)
     layout = Layout.ONE if one_response else Layout.SHARED
     if missing == "drop":
-        problem, separate = drop_missing(backend, problem)
+        given, separate = drop_missing(backend, given)
         layout = Layout.SEPARATE if separate else layout
-    tally = tally_rows(backend, problem, options)
-    check_values(backend, problem, tally.sums)
-    return Summed(tally, layout, *(backend.xp.finfo(d).bits for d in (problem.X.dtype, dtype)))
+    is_complex = complexes.holds_complex(xp, given)
+    tally = tally_rows(backend, complexes.as_real(xp, given) if is_complex else given, options)
+    bits = xp.finfo(given.X.dtype).bits, xp.finfo(dtype).bits
+    return Summed(tally, layout, *bits, is_complex), fault_in(backend, given, tally.sums)
 
 
 def check_width(problem: Problem) -> None:
@@ -72,15 +78,19 @@ def check_width(problem: Problem) -> None:
         )
 
 
-def check_values(backend: Backend, problem: Problem, sums: Sums) -> None:
-    """Name the cell that spoiled the sums, now, while the rows are at hand."""
+def fault_in(backend: Backend, problem: Problem, sums: Sums) -> str | None:
+    """Name the cell that spoiled the only design or response, while the rows are at hand."""
     if problem.X.ndim > 2 or not backend.concrete(sums.hi):
-        return
+        return None
     if np.isfinite(backend.to_host(sums.hi[-1, :])).all():
-        return
-    fault = find_fault(backend, problem, problem.Y.shape[-1] == 1)
+        return None
+    return find_fault(backend, problem, problem.Y.shape[-1] == 1)
+
+
+def refuse(fault: str | None, to: str = "") -> None:
+    """Raise what `fault_in` found. `to` says which function takes `missing`, if not this one."""
     if fault is not None:
-        advice = '; pass missing="drop" to skip such rows' if "NaN" in fault else ""
+        advice = f'; pass missing="drop"{to} to skip such rows' if "NaN" in fault else ""
         raise ValueError(fault + advice)
 
 
@@ -108,6 +118,6 @@ def add(a: Summed, b: Summed) -> Summed:
         return tally if side.layout is layout else tallies.separate(backend.xp, tally)
 
     with backend.scope():
-        tally = tallies.merge(backend, aligned(a), aligned(b))
+        tally = backend.stage(tallies.merge, backend, (aligned(a), aligned(b)), None)
     bits = max(a.design_bits, b.design_bits), max(a.result_bits, b.result_bits)
-    return Summed(tally, layout, *bits)
+    return Summed(tally, layout, *bits, a.is_complex)

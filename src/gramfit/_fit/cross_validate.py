@@ -13,7 +13,7 @@ from gramfit._backends.seam import Backend, each
 from gramfit._core import sums as algebra
 from gramfit._core.folds import complements, errors, weight_shares
 from gramfit._fit.arrays import as_floats
-from gramfit._fit.chunk import check_values, check_width
+from gramfit._fit.chunk import check_width, fault_in, refuse
 from gramfit._fit.columns import checked_columns, positions
 from gramfit._fit.inputs import check_missing, checked_ridge, prepare
 from gramfit._fit.missing import drop_missing
@@ -81,7 +81,8 @@ def cross_validate(
     with backend.scope():
         test = fold_sums(backend, problem, options._replace(intercept=True), dealt)
         train = complements(xp, test)
-        check_values(backend, problem, algebra.merge(xp, *(_fold(s, 0) for s in (train, test))))
+        for sums in (train, test):  # between them, the first fold's have every row
+            refuse(fault_in(backend, problem, _fold(sums, 0)))
         scores = [_score(backend, train, test, chosen, ridge, options) for chosen in models]
         on_train, on_test, status = each(lambda *a: xp.stack(a) if several else a[0], *scores)
         shares = [weight_shares(xp, s)[..., None] for s in (train, test)]
@@ -92,7 +93,8 @@ def cross_validate(
         values = [*_pooled(xp, on_train, on_test, *shares), on_train, on_test]
         values = [*(xp.astype(a, dtype) for a in values), status]
     _announce(backend, status)
-    values = [a[..., 0][()] if one_response else a for a in values]
+    values = [a[..., 0] if one_response else a for a in values]
+    values = [a[()] if a.ndim == 0 else a for a in values]
     return CrossValidation(*values, folds=dealt)  # type: ignore[misc]
 
 

@@ -9,16 +9,17 @@ from typing import Any
 import numpy as np
 
 from gramfit import _core
-from gramfit._backends import backend_of
+from gramfit._backends import backend_of, is_dask
 from gramfit._backends.records import Array, Detail, Options, Solution
 from gramfit._backends.seam import Backend, each
 from gramfit._core import sums as algebra
 from gramfit._core import tally as tallies
 from gramfit._core import trust
 from gramfit._core.stream import solve_tally
-from gramfit._fit import gram_file
+from gramfit._fit import complexes, gram_file
 from gramfit._fit.arrays import as_floats
-from gramfit._fit.chunk import Summed, add, sum_rows
+from gramfit._fit.blocks import sum_blocks
+from gramfit._fit.chunk import Summed, add, refuse, sum_rows
 from gramfit._fit.columns import checked_columns, positions
 from gramfit._fit.inputs import check_missing, checked_ridge
 from gramfit._fit.result import Fit, Layout
@@ -56,7 +57,9 @@ class Gram:
         [7.0, 10.0]
         """
         check_missing(missing)
-        return cls(sum_rows(X, y, weights, missing))
+        state, fault = (sum_blocks if is_dask(X, y, weights) else sum_rows)(X, y, weights, missing)
+        refuse(fault)
+        return cls(state)
 
     def __add__(self, other: Gram) -> Gram:
         if not isinstance(other, Gram):
@@ -79,7 +82,7 @@ class Gram:
     @property
     def nobs(self) -> Array:
         """The number of rows of positive weight, `(...)`."""
-        return (self._state.tally.sums.nobs + 0)[()]
+        return self._state.tally.sums.nobs + 0
 
     @property
     def xtx(self) -> Array:
@@ -123,11 +126,14 @@ class Gram:
         """
         backend, options = self._backend, self._options(intercept, Detail.COEF)
         solution, names = self._fit(options, ridge, columns)
+        is_complex = self._state.is_complex
+        shown = complexes.by_complex_column(solution) if is_complex else solution
         clean = announce(
-            backend, solution, names=names, aliasing="this is the solution of minimum norm"
+            backend, shown, names=names, aliasing="this is the solution of minimum norm"
         )
         coef = solution.coef if clean else _core.minimum_norm(backend, solution, options)
-        return self._by_response(self._rounded(coef))
+        coef = self._rounded(coef)
+        return self._by_response(complexes.complex_coef(backend.xp, coef) if is_complex else coef)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the sums to `path`, atomically and without pickle."""
@@ -194,3 +200,17 @@ class Gram:
         if self._state.layout is Layout.SHARED:
             return values
         return values[..., 0] if self._state.layout is Layout.ONE else values[..., 0].mT
+
+
+def solve_blocks(X: Any, y: Any, weights: Any, ridge: Any) -> Array:
+    """`gramfit.solve` for Dask collections."""
+    state, fault = sum_blocks(X, y, weights, "raise", ridge=ridge, allow_complex=True)
+    refuse(fault, " to ols")
+    return Gram(state).solve(ridge=ridge)
+
+
+def ols_blocks(X: Any, y: Any, weights: Any, ridge: Any, intercept: bool, missing: str) -> Fit:
+    """`gramfit.ols` for Dask collections."""
+    state, fault = sum_blocks(X, y, weights, missing, ridge=ridge, intercept=intercept)
+    refuse(fault)
+    return Gram(state).ols(intercept=intercept, ridge=ridge)

@@ -87,14 +87,15 @@ def _consistent(fields: dict[str, Any]) -> bool:
         return False
     hi, nobs = fields["hi"], fields["nobs"]
     *batch, rows, m = hi.shape
-    axes = {"lo": [rows, m], "guard": [rows, m], "shift": [m], "scale": [m], "doubt": [m]}
+    axes = {"lo": [rows, m], "guard": [rows, m], "row_scale": []}
+    axes |= {"shift": [m], "scale": [m], "doubt": [m]}
     layout, *bits = (fields[key].tolist() for key in _HEADER)
     k = m - rows + 1
     return (
         hi.dtype.type in (np.float32, np.float64)
         and all(
             fields[key].shape == (*batch, *shape) and fields[key].dtype == hi.dtype
-            for key, shape in (axes | {"row_scale": []}).items()
+            for key, shape in axes.items()
         )
         and (nobs.shape, nobs.dtype.kind) == (tuple(batch), "i")
         and bits in ([32, 32], [32, 64], [64, 64])

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from gramfit import _core
-from gramfit._backends import backend_of
+from gramfit._backends import backend_of, is_dask
 from gramfit._backends.records import Array, Detail
 from gramfit._core import trust
 from gramfit._fit import complexes
@@ -28,6 +28,10 @@ def solve(X: Any, y: Any, *, weights: Any = None, ridge: Any = 0.0) -> Array:
     coef = backend_of(X).shortcut(X, y, weights, ridge, False, 0, _FLOAT64)
     if coef is not None:
         return coef
+    if is_dask(X, y, weights):
+        from gramfit._fit.gram import solve_blocks
+
+        return solve_blocks(X, y, weights, ridge)
     backend, given, options, dtype, one_response = prepare(
         X, y, weights, ridge, intercept=False, detail=Detail.COEF, allow_complex=True
     )

@@ -1,0 +1,215 @@
+"""Dask. It is no array backend: it only lines up blocks of rows and reduces over them."""
+
+from __future__ import annotations
+
+import math
+import uuid
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple, TypeVar
+
+from dask import config
+from dask.delayed import Delayed
+from dask.highlevelgraph import HighLevelGraph
+
+from gramfit._backends import is_dask
+
+T = TypeVar("T")
+_FAN_IN = 8
+
+
+class _Blocks(NamedTuple):
+    """One argument, cut along its rows only."""
+
+    tasks: list[Any]  # a key, a task or an array for each block
+    sizes: list[int] | None
+    axis: int  # of the rows, from the front
+    source: Any  # the collection whose graph has the keys, or None for an array in memory
+
+
+def shape(value: Any, name: str) -> tuple[int | None, ...]:
+    """The shape of a Dask collection, with None for a length that only reading it would tell."""
+    if _is_frame(value):
+        return (None, len(value.columns)) if value.ndim == 2 else (None,)
+    if not hasattr(type(value), "chunks"):
+        raise TypeError(f"{name} is a Dask {type(value).__name__}; pass a Dask array or data frame")
+    return tuple(None if math.isnan(size) else int(size) for size in value.shape)
+
+
+def reduce_blocks(
+    part: Callable[..., T],
+    combine: Callable[[T, T], T],
+    arguments: dict[str, tuple[Any, int]],
+) -> T:
+    """Combine `part` of each block of rows by a fixed tree, in the order of the rows.
+
+    `arguments` maps a name to a value and the axis of its rows. `part` gets, for each, a list of
+    consecutive pieces that make up the block. Arguments that are cut alike are read once. If they
+    are not, and a length is unknown, their rows are counted first.
+    """
+    names = list(arguments)
+    blocks = _cut(list(arguments.values()))
+    unknown = any(b.sizes is None for b in blocks)
+    if unknown and all(
+        b.source is not None and len(b.tasks) == len(blocks[0].tasks) for b in blocks
+    ):
+        rows = [
+            [[task] for task in tasks] for tasks in zip(*(b.tasks for b in blocks), strict=True)
+        ]
+        paired = partial(_if_aligned, part, [b.axis for b in blocks])
+        result: T | None = _tree(paired, partial(_if_both, combine), rows, blocks)
+        if result is not None:
+            return result
+    return _tree(part, combine, _realigned(names, _counted(blocks)), blocks)
+
+
+def _is_frame(value: Any) -> bool:
+    return is_dask(value) and hasattr(type(value), "map_partitions") and hasattr(value, "ndim")
+
+
+def _cut(arguments: list[tuple[Any, int]]) -> list[_Blocks]:
+    frames = iter(_frame_blocks([value for value, _ in arguments if _is_frame(value)]))
+    return [next(frames) if _is_frame(v) else _array_blocks(v, axis) for v, axis in arguments]
+
+
+def _frame_blocks(frames: list[Any]) -> list[_Blocks]:
+    """The frames' partitions, in graphs that share whatever the frames share.
+
+    Optimised apart, two selections from one table would each read it, and each run its shuffles,
+    whose order of rows is not repeatable. Optimised together, they read just their own columns.
+    """
+    if len({frame.npartitions for frame in frames}) != 1:
+        return [_partitions(frame, optimise=False) for frame in frames]
+    from dask.dataframe import map_partitions
+
+    together = map_partitions(
+        _tupled,
+        *frames,
+        meta=(None, object),
+        align_dataframes=False,
+        enforce_metadata=False,
+        transform_divisions=False,
+    )
+    # Tuning merges small files into one partition, and not alike for every frame.
+    with config.set({"optimization.tune.active": False}):
+        optimised = together.optimize(fuse=False).expr
+        repeats = _reads_and_shuffles(optimised) > _reads_and_shuffles(
+            together.expr.lower_completely()
+        )
+        packed = _partitions(together, optimise=not repeats)
+    return [
+        packed._replace(tasks=[(partial(_member, i), key) for key in packed.tasks])
+        for i in range(len(frames))
+    ]
+
+
+def _reads_and_shuffles(expression: Any) -> int:
+    steps = expression.walk()
+    return sum(not step.dependencies() or "Shuffle" in type(step).__name__ for step in steps)
+
+
+def _partitions(frame: Any, *, optimise: bool) -> _Blocks:
+    partitions = frame.to_delayed(optimize_graph=optimise)
+    return _Blocks([partition.key for partition in partitions], None, 0, partitions[0])
+
+
+def _array_blocks(value: Any, axis: int) -> _Blocks:
+    if not is_dask(value):
+        return _Blocks([value], [value.shape[axis]], axis, None)
+    if any(math.isnan(size) for i, size in enumerate(value.shape) if i != axis):
+        value = value.copy().compute_chunk_sizes()
+    value = value.rechunk({i: -1 for i in range(value.ndim) if i != axis}, method="tasks")
+    after = (0,) * (value.ndim - axis - 1)
+    keys = [(value.name, *(0,) * axis, i, *after) for i in range(value.numblocks[axis])]
+    sizes = None if math.isnan(value.shape[axis]) else list(value.chunks[axis])
+    return _Blocks(keys, sizes, axis, value)
+
+
+def _counted(blocks: list[_Blocks]) -> list[_Blocks]:
+    """The same blocks with all their sizes, from one read of those that lack them."""
+    unknown = [b for b in blocks if b.sizes is None]
+    if not unknown:
+        return blocks
+    tasks = [(partial(_length, b.axis), task) for b in unknown for task in b.tasks]
+    name = _name()
+    layer: dict[Any, Any] = {(name, i): task for i, task in enumerate(tasks)}
+    sizes = iter(_compute(name, layer | {name: (list, list(layer))}, unknown))
+    return [b._replace(sizes=b.sizes or [next(sizes) for _ in b.tasks]) for b in blocks]
+
+
+def _realigned(names: list[str], blocks: list[_Blocks]) -> list[list[list[Any]]]:
+    """For each block of the first Dask argument, the pieces of every argument with its rows."""
+    edges = [[0, *accumulate(b.sizes or ())] for b in blocks]
+    if len({ends[-1] for ends in edges}) > 1:
+        counts = " and ".join(f"{n} has {ends[-1]}" for n, ends in zip(names, edges, strict=True))
+        raise ValueError(f"the arguments need the same number of rows, but {counts}")
+    lead = next(ends for ends, b in zip(edges, blocks, strict=True) if b.source is not None)
+    spans = [span for span in pairwise(lead) if span[0] < span[1]] or [(0, 0)]
+    return [
+        [_pieces(b, ends, *span) for b, ends in zip(blocks, edges, strict=True)] for span in spans
+    ]
+
+
+def _pieces(blocks: _Blocks, edges: list[int], start: int, stop: int) -> list[Any]:
+    pieces = []
+    for i in range(bisect_right(edges, start) - 1, bisect_left(edges, stop)) or range(1):
+        span = slice(max(start, edges[i]) - edges[i], min(stop, edges[i + 1]) - edges[i])
+        cut, task = partial(_rows, blocks.axis, span), blocks.tasks[i]
+        pieces.append(cut(task) if blocks.source is None else (cut, task))
+    return pieces
+
+
+def _tree(
+    part: Callable[..., T], combine: Callable[[T, T], T], rows: list[Any], blocks: list[_Blocks]
+) -> T:
+    name = _name()
+    layer: dict[Any, Any] = {(name, 0, i): (part, *pieces) for i, pieces in enumerate(rows)}
+    keys, depth = list(layer), 0
+    while len(keys) > 1:
+        depth += 1
+        groups = [keys[i : i + _FAN_IN] for i in range(0, len(keys), _FAN_IN)]
+        level = {(name, depth, i): (partial(reduce, combine), g) for i, g in enumerate(groups)}
+        layer, keys = layer | level, list(level)
+    layer[name] = layer.pop(keys[0])
+    result: T = _compute(name, layer, blocks)
+    return result
+
+
+def _compute(name: str, layer: dict[Any, Any], blocks: Sequence[_Blocks]) -> Any:
+    sources = [b.source for b in blocks if b.source is not None]
+    return Delayed(name, HighLevelGraph.from_collections(name, layer, sources)).compute()
+
+
+def _name() -> str:
+    return f"gramfit-{uuid.uuid4().hex}"
+
+
+def _if_aligned(part: Callable[..., T], axes: list[int], *pieces: list[Any]) -> T | None:
+    lengths = {block.shape[axis] for (block,), axis in zip(pieces, axes, strict=True)}
+    return part(*pieces) if len(lengths) == 1 else None
+
+
+def _if_both(combine: Callable[[T, T], T], a: T | None, b: T | None) -> T | None:
+    return None if a is None or b is None else combine(a, b)
+
+
+def _tupled(*partitions: Any) -> tuple[Any, ...]:
+    return partitions
+
+
+def _member(index: int, partitions: tuple[Any, ...]) -> Any:
+    return partitions[index]
+
+
+def _length(axis: int, block: Any) -> int:
+    return int(block.shape[axis])
+
+
+def _rows(axis: int, span: slice, block: Any) -> Any:
+    if span == slice(0, block.shape[axis]):
+        return block
+    if hasattr(type(block), "iloc"):
+        return block.iloc[span]
+    return block[(slice(None),) * axis + (span, ...)]

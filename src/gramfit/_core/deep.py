@@ -1,0 +1,88 @@
+"""The third pass: sums in three times the precision, for a chunk that twice would not serve.
+
+A fit that can reread its rows refines instead. Sums in pairs leave an error of u²‖y‖² in the RSS,
+which is all of it on a near-perfect fit, and of u²·cond² in the coefficients.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from gramfit._backends.records import Array, Problem
+from gramfit._backends.seam import Backend, each
+from gramfit._core.frame import Frame, chunk_rows, read, width
+from gramfit._core.pairs import Pair, in_blocks, power_of_two, precision, total, two_sum
+from gramfit._core.triples import Triple
+
+# By the float's precision: the bits of a slice, and how many slices span two floats.
+_SLICING = {53: (20, 5), 24: (8, 6)}
+
+
+def deep_sums(backend: Backend, problem: Problem, frame: Frame) -> Triple:
+    """The matrix of `Sums` in `frame`, for a problem with one batch axis and at least one row."""
+    xp = backend.xp
+    q = 1 + problem.X.shape[-1]
+    bits, count = _SLICING[precision(frame.shift)]
+    # Slices after the first have one bit less, so one level's products add up to under 2**(2b + 1).
+    block = 2 ** (precision(frame.shift) - 2 * bits - 1)
+
+    def part(X: Array, Y: Array, weights: Array | None) -> Triple:
+        Z, weighted = _rows(backend, X, Y, weights, frame)
+        right, rests, right_top = _slices(xp, Z, block)
+        left, left_rests, left_top = (
+            (right, rests, right_top) if weighted is Z else _slices(xp, weighted, block)
+        )
+
+        def product(a: Array, b: Array) -> Array:
+            squares = xp.vecdot(a, b)[..., None, :]
+            return xp.concat([a[..., :q, :] @ b.mT, squares], axis=-2)
+
+        # Slice i times slice j is exact, and so is their sum over one level i + j. All the later
+        # levels together are below u², so that their rounding is below u³.
+        tail = sum(product(a, rests[count - i]) for i, a in enumerate([*left, left_rests[count]]))
+        tail = xp.sum(tail, axis=-3)
+        result = Triple(xp.zeros_like(tail), xp.zeros_like(tail), tail)
+        for level in reversed(range(count)):
+            blocks = sum(product(left[i], right[level - i]) for i in range(level + 1))
+            result = result.plus(Triple(*total(xp, blocks, -3), xp.zeros_like(tail)))
+        units = xp.concat([left_top[:, :q, :] * right_top.mT, (left_top * right_top).mT], axis=-2)
+        return result.map(lambda word: word * units)
+
+    rows = chunk_rows(backend, problem, 8 * width(problem), min(block, 1024))
+    sums: Triple = backend.reduce_rows(part, Triple.plus, problem[:3], rows)
+    return sums
+
+
+def _rows(
+    backend: Backend, X: Array, Y: Array, weights: Array | None, frame: Frame
+) -> tuple[Triple, Triple]:
+    """Zᵀ and (WZ)ᵀ without rounding, with each weight's power of four shared between them."""
+    xp = backend.xp
+    Z, w = read(backend, X, Y, weights, frame.shift.dtype)
+    hi, lo = two_sum(Z * frame.scale[:, None, :], -frame.shift[:, None, :])
+    lift = power_of_two(xp, xp.sqrt(w))
+    factor = xp.where(w == 0, w, lift * frame.row_scale[:, None, None])
+    exact = Triple(hi, lo, xp.zeros_like(lo)).map(lambda word: (word * factor).mT)
+    return exact, exact if weights is None else exact.times(Pair.of(xp, (w / lift / lift).mT))
+
+
+def _slices(xp: Any, A: Triple, block: int) -> tuple[list[Array], list[Array], Array]:
+    """Each row's slices, what is left before each and after the last, and the unit of all those.
+
+    Slices and remainders are `(fits, blocks, columns, block)`.
+    """
+    bits, count = _SLICING[precision(A.hi)]
+    top = 2 * power_of_two(xp, xp.max(xp.abs(A.hi), axis=-1, keepdims=True))
+    rest = A.map(lambda word: word / top)
+    slices, rests = [], [rest.hi]
+    for level in range(1, count + 1):
+        unit = 2.0 ** (-level * bits)
+        slices.append(xp.round(rest.hi / unit) * unit)
+        hi, lo = two_sum(rest.hi - slices[-1], rest.lo)
+        rest = Triple(hi, *two_sum(lo, rest.guard))
+        rests.append(hi + rest.lo)
+
+    def blocked(array: Array) -> Array:
+        return xp.moveaxis(in_blocks(xp, array, -1, block), -2, -3)
+
+    return list(each(blocked, tuple(slices))), list(each(blocked, tuple(rests))), top
