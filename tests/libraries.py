@@ -10,6 +10,7 @@ import pytest
 
 from gramfit._backends import numpy as numpy_backend
 from gramfit._kernels import loader
+from tests.cuda import emulator
 
 KERNELS = loader.available() if numpy_backend.KERNEL else {}
 
@@ -22,6 +23,8 @@ VARIANTS = {
     "jax-no-float64": ("jax", "jax"),
     "torch": ("torch", "torch"),
     "cupy": ("cupy", "cupy"),
+    # The CUDA kernels on the host, by each of their routes.
+    **{f"cuda-{route}": ("emulated", "numpy") for route in emulator.ROUTES if emulator.AVAILABLE},
 }
 
 
@@ -70,6 +73,9 @@ def opened(variant):
     module = import_module(VARIANTS[variant][1])
     if (kernel := KERNELS.get(variant.removeprefix("numpy-"))) is not None:
         with using(numpy_backend.tuned(kernel)):
+            yield Library(variant, module)
+    elif variant.startswith("cuda-"):
+        with using(emulator.backend(emulator.launcher(variant.removeprefix("cuda-")))):
             yield Library(variant, module)
     elif variant.startswith("jax"):
         with module.enable_x64(variant == "jax"):

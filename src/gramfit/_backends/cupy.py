@@ -1,0 +1,49 @@
+"""CuPy, on the CUDA kernels."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager
+from functools import cache
+from typing import Any
+
+import cupy
+from array_api_compat import cupy as xp
+
+from gramfit._backends.cupy_launch import Launcher
+from gramfit._backends.records import Array
+from gramfit._kernels import cuda
+
+
+@cache
+def _kernel(name: str) -> Any:
+    """CuPy compiles its file at the first launch on each device, and keeps the result on disk."""
+    return cupy.RawKernel(cuda.source(cuda.FILES[name]), name, cuda.OPTIONS)
+
+
+class Gpu:
+    """The `Driver` of a real card. CuPy puts each of these on the device's current stream."""
+
+    xp = cupy
+
+    def beside(self, *arrays: Array) -> AbstractContextManager[Any]:
+        devices = {array.device.id for array in arrays}
+        if len(devices) > 1:
+            raise ValueError(
+                f"got CuPy arrays on devices {sorted(devices)}; move them to one, with "
+                "cupy.asarray inside `with X.device:`"
+            )
+        device: AbstractContextManager[Any] = cupy.cuda.Device(devices.pop())
+        return device
+
+    def address(self, array: Array) -> int:
+        return int(array.data.ptr)
+
+    def launch(self, name: str, blocks: int, threads: int, shared: int, *arguments: Any) -> None:
+        _kernel(name)((blocks,), (threads,), arguments, shared_mem=shared)
+
+    def read(self, array: Array) -> Any:
+        return cupy.asnumpy(array)
+
+
+# Each array operation is a launch, so the generic passes take larger chunks than on a CPU.
+BACKEND = Launcher(Gpu()).backend("cupy", xp, chunk=2**22)

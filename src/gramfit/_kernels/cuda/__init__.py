@@ -1,0 +1,46 @@
+"""The CUDA sources, as NVRTC is given them."""
+
+from __future__ import annotations
+
+import re
+from functools import cache
+from pathlib import Path
+
+# The error terms of pairs depend on each rounding, so nothing may be contracted.
+OPTIONS = ("--std=c++17", "--fmad=false")
+
+# The file that holds each kernel.
+FILES = {
+    "climb": "climb.cu",
+    **dict.fromkeys(("fast_pass", "exact_pass", "residual_pass", "survey_pass"), "passes.cu"),
+    "gather": "passes.cu",
+    "pack": "wide.cu",
+    "collect": "wide.cu",
+}
+
+
+@cache
+def source(*names: str) -> str:
+    """These files with their headers written out, in ASCII.
+
+    CuPy's disk cache is keyed on the text alone, and would miss a change to an included file.
+    It also writes the text to disk in the locale's encoding.
+    """
+    seen: set[Path] = set()
+
+    def expanded(path: Path) -> str:
+        if path in seen:
+            return ""
+        seen.add(path)
+        text = path.read_text(encoding="ascii", errors="ignore").replace("#pragma once", "")
+        return f'#line 1 "{path.name}"\n' + re.sub(
+            r'^#include "(.+)"$',
+            lambda found: (
+                expanded((path.parent / found[1]).resolve())
+                + f'#line {text.count(chr(10), 0, found.end()) + 2} "{path.name}"'
+            ),
+            text,
+            flags=re.MULTILINE,
+        )
+
+    return "".join(expanded(Path(__file__).resolve().parent / name) for name in names)

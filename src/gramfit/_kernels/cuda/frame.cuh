@@ -1,0 +1,123 @@
+// Choose the shifts and scales in which a pass reads the rows: _core/frame.py, by a block.
+#pragma once
+
+#include "job.cuh"
+
+namespace gramfit {
+
+// The power of two at or below `size`, within the range where it and its reciprocal are normal.
+GF_INLINE double binade(double size) {
+    const Index exponent = __double_as_longlong(size) >> 52 & 0x7ff;
+    return __longlong_as_double(least<Index>(larger<Index>(exponent, 1), 2045) << 52);
+}
+
+// A shift near `mean`, on a grid of an eighth of the spread or less: small integers stay short.
+GF_INLINE double on_grid(double mean, double variance) {
+    const double grid = binade(square_root(variance)) / 8;
+    const double shift = variance > 0 ? rint(mean / grid) * grid : mean;
+    return is_finite(shift) ? shift : 0;
+}
+
+struct Sample {
+    Index row;
+    double weight;  // 0 if none was found
+};
+
+// A row of positive weight from stratum s, within a bounded search. The places follow no period.
+GF_INLINE Sample draw(const Fit& fit, double row_scale, int s, int samples) {
+    const Index top = fit.job.n * s / samples, height = fit.job.n * (s + 1) / samples - top;
+    for (Index probe = 0; probe < least<Index>(height, 32); ++probe) {
+        const Index scatter = (s + 1 + probe * samples) * 40503 & 0xffff;
+        const Index row = top + (height <= 32 ? (s + probe) % height : scatter * height >> 16);
+        const double weight = scaled_weight(fit.weight(row), row_scale);
+        if (weight > 0) return {row, weight};
+    }
+    return {top, 0};
+}
+
+// Shift by the weighted mean of one row for each thread. A poor shift costs only time, but a
+// constant column must become exactly zero, so the mean is of the gaps from a row that counts.
+GF_INLINE void sample_shift(const Block& team, const Fit& fit, double row_scale) {
+    const int samples = int(least<Index>(fit.job.n, team.size)), m = int(fit.m());
+    Sample* const drawn = team.scratch<Sample>() + team.size;  // past what `add_lanes` writes
+    team.sync();
+    if (team.rank < samples) drawn[team.rank] = draw(fit, row_scale, team.rank, samples);
+    team.sync();
+    int lead = 0;
+    while (lead + 1 < samples && drawn[lead].weight == 0) ++lead;
+    for (int first = 1; first < m; first += team.size) {
+        const Split split(team, least(team.size, m - first), pieces(samples, 4));
+        const int j = first + split.item;
+        const Column column = fit.column(j);
+        const double scale = fit.scale()[j], reference = column[drawn[lead].row] * scale;
+        double sums[3] = {};
+        for (int s = split.works() ? split.lane : samples; s < samples; s += split.lanes) {
+            const double weight = drawn[s].weight, value = column[drawn[s].row];
+            const double gap = weight > 0 ? value * scale - reference : 0;
+            sums[0] += weight, sums[1] += weight * gap, sums[2] += weight * gap * gap;
+        }
+        add_lanes(team, split, sums);
+        const double offset = sums[1] / sums[0], mean = reference + offset;
+        const double variance = sums[2] / sums[0] - offset * offset;
+        // A column that looks centred is better left alone than moved by sampling error.
+        if (split.lane == 0) fit.shift()[j] = mean * mean * samples < 4 * variance ? 0 : on_grid(mean, variance);
+    }
+}
+
+GF_INLINE void reset_shift(const Block& team, const Fit& fit, const Model& model, double row_scale) {
+    GF_SHARE(j, fit.m()) fit.shift()[j] = 0;
+    if (is_shifted(model)) sample_shift(team, fit, row_scale);
+}
+
+// The first column of X that is constant and not zero in a sample, numbered from 1; or 0.
+// The sums will confirm it.
+GF_INLINE int likely_anchor(const Block& team, const Fit& fit) {
+    const Index n = fit.job.n, row = n * team.rank / team.size;
+    const Index scattered = least(n - 1, row + team.rank % 7);
+    int* const plausible = team.scratch<int>();
+    for (int first = 1; first < fit.q(); first += team.size) {
+        const int count = least(team.size, int(fit.q()) - first);
+        team.sync();
+        if (team.rank < count) {
+            const Column x = fit.column(first + team.rank);
+            plausible[team.rank] = (x[0] != 0) & (x[0] == x[n / 2]) & (x[0] == x[n - 1]);
+        }
+        team.sync();
+        for (int c = 0; c < count; ++c) {
+            const Column x = fit.column(first + c);
+            if (plausible[c] && !team.any(x[scattered] != x[0])) return first + c;
+        }
+    }
+    return 0;
+}
+
+// Give new scales, from their peaks, to the columns whose sums are out of range, or to `all`.
+// Those that hold only zeros or a bad value keep theirs. Returns whether any changed.
+GF_INLINE bool rescale(const Block& team, const Fit& fit, const Sums<double>& sums, bool all) {
+    const double ridge = fit.ridge();
+    bool changed = all;
+    GF_SHARE(j, fit.m()) {
+        if (j == 0 || (!all && in_range(fit.job.model, sums, ridge, j))) continue;
+        const double size = __longlong_as_double(Index(fit.peaks()[j]));
+        const double penalty = j < fit.q() && (all || size > 0) ? square_root(ridge) * sums.row_scale : 0;
+        if (!(size + penalty > 0)) continue;
+        sums.scale[j] = 1 / binade(larger(size, penalty));
+        changed = true;
+    }
+    return team.any(changed);
+}
+
+// Move to its mean each column whose shift is over `allowed` spreads from it. Returns whether any was.
+GF_INLINE bool recentre(const Block& team, const Fit& fit, const Sums<double>& sums, double allowed) {
+    bool moved = false;
+    GF_SHARE(j, fit.job.model.intercept ? fit.m() : 0) {
+        const double offset = sums.hi[j] / sums.hi[0];
+        const double variance = squares_of(fit.job.model, sums, j) / sums.hi[0] - offset * offset;
+        if (j == 0 || !(offset * offset > allowed * allowed * variance)) continue;
+        sums.shift[j] = on_grid(sums.shift[j] + offset, variance);
+        moved = true;
+    }
+    return team.any(moved);
+}
+
+}  // namespace gramfit

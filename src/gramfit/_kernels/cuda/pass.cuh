@@ -1,0 +1,98 @@
+// The four passes over the rows, each as tasks that one block can do in any order.
+#pragma once
+
+#include "products.cuh"
+
+namespace gramfit {
+
+// Entry `row` of column j of [1, X, Y] * scale - shift, without rounding.
+GF_INLINE Pair<double> shifted(const Fit& fit, const Column& column, Index j, Index row) {
+    return two_sum(column[row] * fit.scale()[j], -fit.shift()[j]);
+}
+
+GF_INLINE Pair<double> residual_of(const Fit& fit, const Pair<double>* beta, Index r, Index row) {
+    const Index q = fit.q(), k = fit.job.model.k;
+    Pair<double> left = shifted(fit, fit.column(q + r), q + r, row) - beta[r];
+    Column x = fit.column(1);
+    for (Index j = 1; j < q; ++j, x.data += fit.job.X.column_stride)
+        left = left - shifted(fit, x, j, row) * beta[j * k + r];
+    return left;
+}
+
+GF_INLINE int residual_groups(const Block& team, const Model& model) {
+    return pieces(int(model.p) + 2, team.size);
+}
+
+// [1, X, r]ᵀ W r in pairs, for one response's residuals r and as many columns as there are threads.
+// Each thread finds one row's residual; then the block reads those rows again, from the cache.
+GF_INLINE void sum_residuals(const Block& team, const Fit& fit, const Pair<double>* beta,
+                             double row_scale, int task, Rows rows, Target to) {
+    const int q = int(fit.q()), groups = residual_groups(team, fit.job.model);
+    const int r = task / groups, first = task % groups * team.size;
+    const Split split(team, least(team.size, q + 1 - first), rows.bottom - rows.top);
+    const int j = first + split.item;
+    const Column column = j > 0 && j < q ? fit.column(j) : Column{};
+    Pair<double>*const plain = team.scratch<Pair<double>>(), *const weighted = plain + team.size;
+    Pair<double> total[1] = {};
+    for (Index top = rows.top; top < rows.bottom; top += team.size) {
+        const int count = int(least<Index>(team.size, rows.bottom - top));
+        const Index row = top + team.rank;
+        const double weight = team.rank < count ? scaled_weight(fit.weight(row), row_scale) : 0;
+        const Pair<double> residual = weight != 0 ? residual_of(fit, beta, r, row) : Pair<double>{};
+        team.sync();
+        plain[team.rank] = residual, weighted[team.rank] = residual * weight;
+        team.sync();
+        Pair<double> sum{};
+        for (int i = split.works() ? split.lane : count; i < count; i += split.lanes) {
+            const Pair<double> z = j == 0 ? Pair<double>{1, 0} : j == q ? plain[i] : shifted(fit, column, j, top + i);
+            if (weighted[i].hi != 0) sum = sum + z * weighted[i];
+        }
+        total[0] = total[0] + sum;
+    }
+    add_lanes(team, split, total);
+    if (split.lane == 0) to.set(j * fit.m() + q + r, total[0]);
+}
+
+// Raise `peaks` to each column's largest |z|·√W, or to NaN if a row that counts holds a bad value.
+// Doubles without a sign are ordered as their bits are, with NaN on top.
+GF_INLINE void find_peaks(const Block& team, const Fit& fit, double row_scale, int task, Rows rows) {
+    const int first = task * team.size;
+    const Split split(team, least(team.size, int(fit.m()) - first), team.size);
+    if (!split.works()) return;
+    const int j = first + split.item;
+    const Column column = fit.column(j);
+    Bits peak = 0;
+    for (Index row = rows.top + split.lane; row < rows.bottom; row += split.lanes) {
+        const double weight = fit.weight(row), z = j ? magnitude(column[row]) : 1.0;
+        const bool good = is_finite(z) && is_finite(weight) && weight > 0;
+        const double size = fit.is_weighted() ? z * (square_root(weight) * row_scale) : z;
+        if (weight != 0) peak = larger(peak, good ? Bits(__double_as_longlong(size)) : ~Bits{} >> 1);
+    }
+    atomicMax(fit.peaks() + j, peak);
+}
+
+template <int STEP>
+GF_INLINE int count_tasks(const Block& team, const Model& model) {
+    if (STEP == FAST) return Panels<double>(team, model).tasks().count();
+    if (STEP == EXACT) return Panels<Pair<double>>(team, model).tasks().count();
+    if (STEP == RESIDUAL) return int(model.k) * residual_groups(team, model);
+    return pieces(int(model.p + 1 + model.k), team.size);
+}
+
+template <int STEP>
+GF_INLINE void do_task(const Block& team, const Fit& fit, const Progress& progress, int task, Rows rows, Target to) {
+    if constexpr (STEP == FAST) {
+        sum_products<double>(team, fit, progress.row_scale, task, rows, to);
+    } else if constexpr (STEP == EXACT) {
+        sum_products<Pair<double>>(team, fit, progress.row_scale, task, rows, to);
+    } else if constexpr (STEP == RESIDUAL) {
+        const Model& model = fit.job.model;
+        const Pair<double>* beta = progress.exact ? Estimate<Pair<double>>(model, fit.estimate_memory()).beta
+                                                  : Estimate<double>(model, fit.estimate_memory()).beta;
+        sum_residuals(team, fit, beta, progress.row_scale, task, rows, to);
+    } else {
+        find_peaks(team, fit, progress.row_scale, task, rows);
+    }
+}
+
+}  // namespace gramfit

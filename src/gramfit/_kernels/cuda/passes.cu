@@ -1,0 +1,57 @@
+// The passes of large fits, with the rows cut into segments and shared over the grid. Each kernel
+// passes over the fits that are not waiting for it, so it can be launched before that is known.
+#include "pass.cuh"
+
+using namespace gramfit;
+
+GF_INLINE Fit fit_of(const Job& job, Index index) { return {job, index, job.work + index * job.room}; }
+
+// Tasks that read the same rows are neighbours in the grid, so that they meet in the L2 cache.
+template <int STEP>
+GF_INLINE void shared_pass(const Job& job) {
+    const Block team;
+    const int tasks = count_tasks<STEP>(team, job.model);
+    for (Index unit = blockIdx.x; unit < job.fits * job.segments * tasks; unit += gridDim.x) {
+        const Fit fit = fit_of(job, unit / tasks / job.segments);
+        if (fit.saved().step != STEP) continue;
+        const Index segment = unit / tasks % job.segments, top = segment * job.segment_rows;
+        const Rows rows{top, least(job.n, top + job.segment_rows)};
+        do_task<STEP>(team, fit, fit.saved(), int(unit % tasks), rows, fit.partial(segment));
+    }
+}
+
+// Two blocks to a multiprocessor leave a thread 168 registers.
+extern "C" __global__ void __launch_bounds__(MOST_THREADS, 2) fast_pass(const Job job) {
+    shared_pass<FAST>(job);
+}
+
+extern "C" __global__ void __launch_bounds__(MOST_THREADS, 2) exact_pass(const Job job) {
+    shared_pass<EXACT>(job);
+}
+
+extern "C" __global__ void __launch_bounds__(MOST_THREADS, 4) residual_pass(const Job job) {
+    shared_pass<RESIDUAL>(job);
+}
+
+extern "C" __global__ void __launch_bounds__(MOST_THREADS, 4) survey_pass(const Job job) {
+    shared_pass<SURVEY>(job);
+}
+
+// Add up the segments' sums in pairs, `width` entries to a block, in an order set by the shapes.
+extern "C" __global__ void __launch_bounds__(MOST_THREADS) gather(const Job job, const Index made, const Index width) {
+    const Block team;
+    const Split split(team, int(width), job.segments);
+    const Index m = job.model.p + 1 + job.model.k, entries = (job.model.p + 2) * m;
+    const Index groups = pieces(entries, width);
+    for (Index unit = blockIdx.x; unit < job.fits * groups; unit += gridDim.x) {
+        const Fit fit = fit_of(job, unit / groups);
+        if (fit.saved().step != made) continue;
+        const Index at = unit % groups * width + split.item;
+        const bool wanted = split.works() && at < entries && fit.fills(int(made), at / m, at % m);
+        Pair<double> sum[1] = {};
+        for (Index segment = split.lane; wanted && segment < job.segments; segment += split.lanes)
+            sum[0] = sum[0] + fit.partial(segment).get(at);
+        add_lanes(team, split, sum);
+        if (wanted && split.lane == 0) fit.target(int(made)).set(at, sum[0]);
+    }
+}

@@ -1,0 +1,214 @@
+// The fused pass: shift, weights, XᵀX and XᵀY in one read of the rows, plainly or in pairs.
+//
+// A block stages some rows of [1, X, Y] in shared memory, and each thread adds their products to a
+// square tile of sums in its registers. Meanwhile the loads of the next rows are in flight.
+#pragma once
+
+#include "job.cuh"
+
+namespace gramfit {
+
+// SIDE² sums and DEPTH waiting loads must fit in a thread's registers. A tile's columns are staged
+// PITCH apart, which for plain sums is odd, so that different tiles read different banks.
+template <class Number>
+struct Tile {
+    static constexpr bool exact = Arithmetic<Number>::exact;
+    static constexpr int SIDE = exact ? 3 : 6, PITCH = SIDE + 1, DEPTH = exact ? 8 : 16;
+};
+
+// The cells of a square that hold wanted sums: from the diagonal on in its first `rows` rows, which
+// belong to the design, and below them the diagonal alone, for the responses' squares.
+struct Wanted {
+    int rows, across;
+
+    GF_INLINE int count() const { return rows * across - rows * (rows - 1) / 2 + across - rows; }
+    GF_INLINE Pair<int> cell(int number) const {
+        int i = 0;
+        for (; i < rows && number >= across - i; ++i) number -= across - i;
+        return {i < rows ? i : i + number, i + number};
+    }
+};
+
+struct Span {
+    int first, count;
+};
+
+// The columns cut into panels. A task is one panel with itself or with a later one, and has no
+// more tiles, and no more columns with the weights, than the block has threads.
+template <class Number>
+struct Panels {
+    static constexpr int SIDE = Tile<Number>::SIDE;
+    int q, m, width;
+
+    GF_INLINE Panels(const Block& team, const Model& model) : q(int(model.p) + 1), m(q + int(model.k)) {
+        const int across = pieces(m, SIDE);
+        int most = across;
+        if (across * SIDE > team.size || across * (across + 1) / 2 > team.size)
+            for (most = (team.size - 1) / (2 * SIDE); most * most > team.size;) --most;
+        width = SIDE * pieces(across, pieces(across, most));
+    }
+    GF_INLINE Wanted tasks() const { return {pieces(q, width), pieces(m, width)}; }
+    GF_INLINE Pair<Span> spans(int task) const {
+        const Pair<int> cell = tasks().cell(task);
+        const int left = cell.hi * width, right = cell.lo * width;
+        return {{left, least(width, (left == right ? m : q) - left)}, {right, least(width, m - right)}};
+    }
+};
+
+// One thread's part in staging. It keeps to one column, and neighbouring threads read neighbouring
+// addresses: along a row in C order, and down a column in Fortran order.
+template <class Number>
+class Loader {
+    using T = Tile<Number>;
+
+  public:
+    int step;  // rows between this thread's loads
+
+    // The right panel is staged from `offset` on, if it is another. The weight has the spare place
+    // after the first tile, and the thread that loads it also writes the ones.
+    GF_INLINE Loader(const Block& team, const Fit& fit, double row_scale, Span left, Span right, int offset) {
+        const int extra = left.first > 0, columns = extra + left.count + (offset ? right.count : 0);
+        const bool in_x = right.first < fit.q();
+        const Index down = in_x ? fit.job.X.row_stride : fit.job.Y.row_stride;
+        const Index along = in_x ? fit.job.X.column_stride : fit.job.Y.column_stride;
+        const bool fortran = larger(down, -down) < larger(along, -along);
+        step = team.size / columns;
+        const bool idle = team.rank >= step * columns;
+        const int own = idle ? 0 : fortran ? team.rank / step : team.rank % columns;
+        row_ = idle ? T::DEPTH * step : fortran ? team.rank % step : team.rank / columns;
+        const bool second = own - extra >= left.count;
+        const int local = own - extra - (second ? left.count : 0);
+        const int j = own == 0 ? 0 : (second ? right.first : left.first) + local;
+        place_ = own == 0 ? T::SIDE : (second ? offset : 0) + local + local / T::SIDE;
+        ones_ = own == 0 && !extra;
+        column_ = own == 0 && !fit.is_weighted() ? Column{} : fit.column(j);
+        scale_ = j ? fit.scale()[j] : row_scale;
+        shift_ = fit.shift()[j];
+    }
+
+    // Start loading `count` rows. Nothing here uses a loaded value, so nothing waits.
+    GF_INLINE void fetch(Index top, int count) {
+        if (!column_.data) return;
+        if (column_.single) fetch_as<unsigned>(top, count);
+        else fetch_as<Bits>(top, count);
+    }
+
+    // Put the fetched rows in place. Returns how many weights this thread saw that are not zero.
+    GF_INLINE int put(Number* stage, int stride, int count) const {
+        using A = Arithmetic<Number>;
+        Number* to = stage + row_ * stride;
+        int live = 0;
+        GF_UNROLL for (int u = 0; u < T::DEPTH; ++u, to += step * stride) {
+            if (row_ + u * step >= count) break;
+            const double x = column_.single ? widened(__uint_as_float(unsigned(raw_[u])))
+                                            : __longlong_as_double(Index(raw_[u]));
+            if (place_ != T::SIDE) {
+                const Pair<double> z = two_sum(x * scale_, -shift_);
+                to[place_] = A::of(z.hi, z.lo);
+                continue;
+            }
+            if (ones_) to[0] = A::of(1.0);
+            if (!column_.data) continue;
+            to[T::SIDE] = A::of(scaled_weight(x, scale_));
+            live += x != 0;
+        }
+        return live;
+    }
+
+  private:
+    template <class Word>
+    GF_INLINE void fetch_as(Index top, int count) {
+        Index at = (top + row_) * column_.stride;
+        GF_UNROLL for (int u = 0; u < T::DEPTH; ++u, at += step * column_.stride)
+            if (row_ + u * step < count) raw_[u] = __ldg(reinterpret_cast<const Word*>(column_.data + at));
+    }
+
+    Column column_;
+    double scale_, shift_;
+    int row_, place_;
+    bool ones_;
+    Bits raw_[T::DEPTH] = {};
+};
+
+// Add one staged row to a tile. A row of zero weight may hold anything, so it is passed over.
+template <class Number, int COUNT>
+GF_INLINE void add_row(Number (&sums)[COUNT], const Number* row, int left, int right, bool weighted) {
+    constexpr int SIDE = Tile<Number>::SIDE;
+    Number a[SIDE];
+    GF_UNROLL for (int i = 0; i < SIDE; ++i) a[i] = row[left + i];
+    if (weighted) {
+        const double weight = high(row[SIDE]);
+        if (weight == 0) return;
+        GF_UNROLL for (int i = 0; i < SIDE; ++i) a[i] = a[i] * weight;
+    }
+    GF_UNROLL for (int j = 0; j < SIDE; ++j) {
+        const Number b = row[right + j];
+        GF_UNROLL for (int i = 0; i < SIDE; ++i) {
+            Number& sum = sums[i * SIDE + j];
+            if constexpr (Tile<Number>::exact) sum = sum + a[i] * b;
+            else sum = fused(a[i], b, sum);
+        }
+    }
+}
+
+// Add the tile whose corner is (top, left) to the pairs of `to`, or start them if `fresh`. Entries
+// that the tile has beyond the wanted ones were made from whatever shared memory held.
+template <class Number, int COUNT>
+GF_INLINE void commit(const Number (&sums)[COUNT], int top, int left, int q, int m, Target to, bool fresh) {
+    constexpr int SIDE = Tile<Number>::SIDE;
+    GF_UNROLL for (int i = 0; i < SIDE; ++i) {
+        const int row = top + i, end = row < q ? m : least(m, row + 1);
+        const Index at = Index(least(row, q)) * m + left;
+        Pair<double> old[SIDE] = {};  // read together, so that their latencies overlap
+        GF_UNROLL for (int j = 0; j < SIDE; ++j)
+            if (!fresh && left + j >= row && left + j < end) old[j] = to.get(at + j);
+        GF_UNROLL for (int j = 0; j < SIDE; ++j)
+            if (left + j >= row && left + j < end)
+                to.set(at + j, old[j] + Arithmetic<Number>::pair(sums[i * SIDE + j]));
+    }
+}
+
+// One task of the pass, over some rows. Task 0 also counts the rows that have a weight.
+template <class Number>
+GF_INLINE void sum_products(const Block& team, const Fit& fit, double row_scale, int task, Rows rows, Target to) {
+    using T = Tile<Number>;
+    const Panels<Number> panels(team, fit.job.model);
+    const auto [left, right] = panels.spans(task);
+    const int down = pieces(left.count, T::SIDE), across = pieces(right.count, T::SIDE);
+    const int offset = left.first == right.first ? 0 : down * T::PITCH;
+    const int stride = (offset + across * T::PITCH) | 1;
+
+    const Wanted wanted{least(down, pieces(larger(panels.q - left.first, 0), T::SIDE)), across};
+    const Split split(team, offset ? down * across : wanted.count(), pieces<Index>(rows.bottom - rows.top, 4));
+    const Pair<int> tile = offset ? Pair<int>{split.item / across, split.item % across} : wanted.cell(split.item);
+
+    Loader<Number> loader(team, fit, row_scale, left, right, offset);
+    Number* const stage = team.scratch<Number>();
+    const int chain = int(fit.job.chain) - 8;  // the tree over the lanes adds the rest
+    const int room = team.size * SCRATCH / int(sizeof(Number) / sizeof(double)) / stride;
+    const int height = least(least(T::DEPTH * loader.step, room), chain * split.lanes);
+    const int period = chain / pieces(height, split.lanes);
+    const auto rows_from = [&](Index top) { return int(least<Index>(height, rows.bottom - top)); };
+
+    loader.fetch(rows.top, rows_from(rows.top));
+    for (Index top = rows.top; top < rows.bottom;) {
+        const bool fresh = top == rows.top;
+        Number sums[T::SIDE * T::SIDE] = {};
+        int live = 0;
+        for (int s = 0; s < period && top < rows.bottom; ++s, top += height) {
+            const int count = rows_from(top);
+            team.sync();
+            live += loader.put(stage, stride, count);
+            team.sync();
+            loader.fetch(top + height, rows_from(top + height));
+            _Pragma("unroll 1") for (int r = split.works() ? split.lane : count; r < count; r += split.lanes)
+                add_row(sums, stage + r * stride, tile.hi * T::PITCH, offset + tile.lo * T::PITCH, fit.is_weighted());
+        }
+        add_lanes(team, split, sums);
+        if (split.lane == 0)
+            commit(sums, left.first + tile.hi * T::SIDE, right.first + tile.lo * T::SIDE, panels.q, panels.m, to, fresh);
+        if (task == 0 && live) atomicAdd(fit.live_rows(), Bits(live));
+    }
+}
+
+}  // namespace gramfit

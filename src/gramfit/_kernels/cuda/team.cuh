@@ -1,0 +1,92 @@
+// A block of threads as the small solve's Team. Barriers are all that its members use to meet, so
+// nothing depends on the width of a warp.
+#pragma once
+
+#include "../solve/small_solve.hpp"
+
+#define GF_UNROLL _Pragma("unroll")
+
+// The launch gives each thread SCRATCH doubles of it. Whoever uses them syncs before writing.
+extern __shared__ double shared_memory[];
+
+namespace gramfit {
+
+constexpr int MOST_THREADS = 192, SCRATCH = 24;
+
+template <class T>
+GF_INLINE T least(T a, T b) {
+    return a < b ? a : b;
+}
+
+template <class T>
+GF_INLINE T pieces(T count, T size) {
+    return (count + size - 1) / size;
+}
+
+struct Block {
+    static constexpr Index strip = 96;
+    const int rank = threadIdx.x, size = blockDim.x;
+
+    GF_INLINE void sync() const { __syncthreads(); }
+    GF_INLINE bool any(bool condition) const { return __syncthreads_or(condition); }
+    template <class T, class Value>
+    GF_INLINE void store(T* to, Index /*stride*/, Value value) const {
+        *to = static_cast<T>(value);
+    }
+    template <class T>
+    GF_INLINE T* scratch() const {
+        return reinterpret_cast<T*>(shared_memory);
+    }
+};
+
+// A block's threads dealt over `items`, no more than it has threads. Each item gets `lanes` of
+// them, and any left over are idle.
+struct Split {
+    int items, lanes, item, lane;
+
+    GF_INLINE Split(const Block& team, int count, Index most_lanes)
+        : items(count), lanes(int(least<Index>(team.size / count, most_lanes))),
+          item(team.rank % count), lane(team.rank / count) {}
+    GF_INLINE bool works() const { return lane < lanes; }
+};
+
+// Leave in lane 0 each item's totals over its lanes, by a fixed tree of at most eight levels.
+template <class Number, int COUNT>
+GF_INLINE void add_lanes(const Block& team, const Split& split, Number (&values)[COUNT]) {
+    static_assert(COUNT * sizeof(Number) <= 2 * SCRATCH * sizeof(double), "half the block writes");
+    Number* const scratch = team.scratch<Number>();
+    const int stride = team.size / 2;
+    for (int live = split.lanes; live > 1;) {
+        const int half = (live + 1) / 2, slot = team.rank - half * split.items;
+        team.sync();
+        if (split.lane >= half && split.lane < live) {
+            GF_UNROLL for (int i = 0; i < COUNT; ++i) scratch[i * stride + slot] = values[i];
+        }
+        team.sync();
+        if (split.lane + half < live) {
+            GF_UNROLL for (int i = 0; i < COUNT; ++i)
+                values[i] = values[i] + scratch[i * stride + team.rank];
+        }
+        live = half;
+    }
+}
+
+// The small solve's cubic work. Its operands come from the L2 cache once a fit outgrows shared
+// memory, so a long, narrow update is shared out by rows too, to keep more loads in flight.
+// Either way, member c % size writes row[c].
+template <class Number>
+GF_INLINE void subtract_rows(const Block& team, Number* row, const Number* by, const Number* rows,
+                             Index stride, Index count, Index width) {
+    using A = Arithmetic<Number>;
+    if (count < 16 || width < 1 || 2 * width > team.size)
+        return subtract_rows<Block, Number>(team, row, by, rows, stride, count, width);
+    const Split split(team, int(width), count / 8);
+    team.sync();
+    Number value[1] = {split.lane == 0 ? row[split.item] : Number{}};
+    for (Index j = split.works() ? split.lane : count; j < count; j += split.lanes)
+        value[0] = A::less_product(value[0], by[j], rows[j * stride + split.item]);
+    add_lanes(team, split, value);
+    if (split.lane == 0) row[split.item] = value[0];
+}
+
+}  // namespace gramfit
