@@ -187,3 +187,15 @@ def test_float32_columns_are_aliased_at_their_own_rounding(make):
     wide = {"y": y.astype(float), "a": a.astype(float), "b": b.astype(float), "g": list("uv") * 25}
     agrees(model.predict(table), gf.lm("y ~ .", wide).fitted)
     agrees(gf.lm("y ~ a:b + I(a^2)", table).coef, gf.lm("y ~ a:b + I(a^2)", wide).coef)
+
+
+@pytest.mark.parametrize("form", ["{}.5 kg", "{}ms", "USD {}.50", "{}.34-", "{} °C", "1,{}00.5"])
+def test_many_numbers_with_a_unit_are_not_categories(form):
+    with pytest.raises(ValueError, match="at row 0, which is not a number"):
+        gf.lm("y ~ x", {"y": range(80), "x": [form.format(i % 40) for i in range(80)]})
+
+
+@pytest.mark.parametrize("form", ["A{}", "site {}", "2020-W{}", "{}-{}"])
+def test_many_identifiers_are_categories(form):
+    table = {"y": range(80), "x": [form.format(i % 40, i % 40) for i in range(80)]}
+    assert len(gf.lm("y ~ x", table).names) == 40

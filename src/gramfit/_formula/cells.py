@@ -13,17 +13,23 @@ from gramfit._formula.values import Factor, NotNumericError
 
 MAX_CODES = 20  # so few distinct whole numbers, kept as text, are taken for category codes
 MANY_NUMBERS = 100  # so many distinct numbers are never categories, whatever else is there
+_LONGEST = 100  # characters in a number; the patterns would be slow on a long passage
 
 _NUMBER = re.compile(r"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?|[iI]nf)")
 # As people write them: 1,234.5 or 1,5 or $12 or 40% or (7) or <0.1.
 _WRITTEN = re.compile(r"\s*[-+−(<>]?\s?[$€£¥]?\s?[-+−]?[.,]?\d[\d.,'\s]*([eE][-+]?\d+)?[%$€£)]?\s*")
+# With a unit: 53.8 kg or 12ms or USD 4.50. A word before a whole number is an identifier: A17.
+_MEASURED = re.compile(r"\s*(?:[-+−]?\d[\d.,]*\D{1,10}|\D{1,5}[\d,]*\d[.,]\d+)\s*")
 
 
 def looks_numeric(labels: Collection[str], rows: int) -> bool:
     """Whether a text column with these distinct values is a numeric one gone wrong."""
     if len(labels) <= min(MAX_CODES, rows // 2) and all(name.isdecimal() for name in labels):
         return False
-    count = sum(1 for name in labels if _WRITTEN.fullmatch(name))
+    # A few doses, such as 10mg and 20mg, are categories.
+    patterns = (_WRITTEN, _MEASURED) if len(labels) > MAX_CODES else (_WRITTEN,)
+    short = (name for name in labels if len(name) <= _LONGEST)
+    count = sum(any(pattern.fullmatch(name) for pattern in patterns) for name in short)
     return 2 * count > len(labels) or count >= MANY_NUMBERS
 
 

@@ -44,6 +44,10 @@ def on_numbers(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+def _same(x: Any) -> Any:
+    return x
+
+
 def _is_text(value: Any) -> bool:
     return isinstance(value, str) or (isinstance(value, Factor) and value.kind != "logical")
 
@@ -185,7 +189,7 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "-": lambda *args: np.subtract(*args) if len(args) > 1 else -args[0],
     "pmin": lambda *args: reduce(np.minimum, args),
     "pmax": lambda *args: reduce(np.maximum, args),
-    "offset": lambda x: x,
+    "offset": _same,
     "!": lambda x: logical(x == 0, np.isnan(x)),
     "as.logical": lambda x: logical(x != 0, np.isnan(x)),
 }
@@ -197,7 +201,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: on_numbers(function) for name, function in _ELEMENTWISE.items()},
     **{name: partial(_compare, test) for name, test in _COMPARISONS.items()},
     **{"&": partial(_connect, False), "|": partial(_connect, True), "%in%": _member},
-    **{"I": lambda x: x, "(": lambda x: x, "c": _combine, "ifelse": _ifelse, "log": _log},
+    **{"I": _same, "(": _same, "c": _combine, "ifelse": _ifelse, "log": _log},
     **{"factor": _factor, "as.factor": _factor, "as.character": _factor, "C": _with_contrasts},
     **{"ordered": partial(_factor, ordered=True), "as.numeric": _as_numeric, "cut": _cut},
     "relevel": _relevel,
