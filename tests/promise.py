@@ -48,7 +48,8 @@ def condition(X, weights, intercept):
     """The promise's condition number: columns scaled, and centred if there is an intercept."""
     w = np.ones(len(X)) if weights is None else weights
     A = _weighted(X, w, intercept)
-    return np.linalg.cond((A / np.hypot.reduce(A, axis=0)).astype(np.float64))
+    norms = np.hypot.reduce(A, axis=0)
+    return np.linalg.cond((A / norms).astype(np.float64)) if norms.all() else np.inf
 
 
 def assert_promise(coef, X, y, weights=None, *, intercept, row=FLOAT64, sigma=None, stderr=None):

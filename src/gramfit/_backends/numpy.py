@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gramfit._backends.records import Array, Options, Problem, Solution, Sums
+from gramfit._backends.records import Array, Options, Problem, Solution, Sums, Windows
 from gramfit._backends.seam import Backend
 from gramfit._kernels import loader, threads
 
@@ -29,8 +29,21 @@ def tuned(kernel: Any) -> Backend:
         plain = (*floats, np.require(sums.nobs, np.int64, "CA"))
         return Solution._make(kernel.solve_sums(plain, ridge, options, threads.count()))
 
+    def grouped(problem: Problem, labels: Array, count: int, options: Options) -> Solution:
+        return Solution._make(kernel.grouped(problem, labels, count, options, threads.count()))
+
+    def rolling(problem: Problem, windows: Windows, options: Options) -> Solution:
+        fields, _unsettled = kernel.rolling(problem, windows, options, threads.count())
+        return Solution._make(fields)
+
     return replace(
-        GENERIC, fit=fit, exact_sums=exact_sums, solve_sums=solve_sums, shortcut=kernel.shortcut
+        GENERIC,
+        fit=fit,
+        exact_sums=exact_sums,
+        solve_sums=solve_sums,
+        grouped=grouped,
+        rolling=rolling,
+        shortcut=kernel.shortcut,
     )
 
 

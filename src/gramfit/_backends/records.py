@@ -71,6 +71,14 @@ class Problem(NamedTuple):
     ridge: Array | None  # (...), in the working dtype; None for no penalty
 
 
+class Windows(NamedTuple):
+    """The windows of a rolling fit, one ending at each row."""
+
+    length: int
+    first: int  # one that ends before this row is EMPTY
+    min_rows: int  # and so is one with fewer rows of positive weight; at least 1
+
+
 class Sums(NamedTuple):
     """Weighted cross products of `Z = [1, X, Y] * scale - shift`, as `hi + lo`.
 

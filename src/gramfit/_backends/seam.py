@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from gramfit._backends.records import Array, Options, Problem, Solution, Sums
+from gramfit._backends.records import Array, Options, Problem, Solution, Sums, Windows
 
 T = TypeVar("T")
 
@@ -137,6 +137,14 @@ class Backend:
     exact_sums: Callable[[Problem, Options], Sums | None] = lambda problem, options: None
     solve_sums: Callable[[Sums, Array | None, Options], Solution | None] = (
         lambda sums, ridge, options: None
+    )
+    # These two give each problem's fits in turn along the one leading axis: a fit for each label
+    # in range(count), where the labels are NumPy's int64 and -1 is none; or one for each row.
+    grouped: Callable[[Problem, Array, int, Options], Solution | None] = (
+        lambda problem, labels, count, options: None
+    )
+    rolling: Callable[[Problem, Windows, Options], Solution | None] = (
+        lambda problem, windows, options: None
     )
     # One small fit straight from the caller's arguments (X, y, weights, ridge, intercept, detail,
     # limits). None unless they are plain float64 arrays and the status is OK. Detail.COEF gives

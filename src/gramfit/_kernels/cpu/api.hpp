@@ -28,12 +28,30 @@ struct Passes {
     Index fast, refine, exact;
 };
 
+// Each row's group. A label outside 0 .. count - 1 leaves its row out.
+struct Groups {
+    const Index* labels;
+    Index count;
+
+    __attribute__((always_inline)) bool has(Index label) const { return 0 <= label && label < count; }
+};
+
+// A window holds `length` rows. It is EMPTY if it ends before row `first`, or if fewer than
+// `min_rows` of them have positive weight.
+struct Windows {
+    Index length, first, min_rows;
+};
+
 struct Kernel {
     const char* name;
     Passes (*fit)(const Problem&, const Model&, const Solutions&, int threads);
     void (*sums)(const Problem&, const Model&, bool exact, const SumsBatch&, int threads);
     void (*solve_sums)(const SumsBatch&, Index fits, const View& ridge, const Model&,
                        const Solutions&, int threads);
+    // These two give each of the Problem's fits a run of Solutions: one a group, or one a row.
+    void (*grouped)(const Problem&, const Groups&, const Model&, const Solutions&, int threads);
+    // Returns how many windows were not settled by plain sums.
+    Index (*rolling)(const Problem&, const Windows&, const Model&, const Solutions&, int threads);
 };
 
 // The kernels that this CPU can run, best first, ending in null.

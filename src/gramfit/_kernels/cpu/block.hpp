@@ -204,7 +204,7 @@ class Block {
         // A lone response is one more column of the triangle: its row is the row of squares.
         const Index side = !design ? 0 : sums.stride == q + 1 ? m_ : q;
         const Index rest = side == m_ ? 0 : panel_.k, across = pieces(side, SIDE);
-        ahead.spread(across * (across + 1) / 2 + pieces(q, SIDE) * pieces(rest, SIDE) + rest,
+        ahead.spread(across + (across * (across - 1) / 2 + pieces(q, SIDE) * pieces(rest, SIDE)) * SIDE / Mode::TALL + rest,
                      rows_ / LANES);
         for (Index i = 0; i < most(side, q); i += GROUP) {
             const Index height = least(GROUP, most(side, q) - i);

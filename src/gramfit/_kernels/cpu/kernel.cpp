@@ -1,5 +1,7 @@
 // The kernel's entry points over a batch. Compiled once for each instruction set, as GF_TARGET.
+#include "grouped.hpp"
 #include "ladder.hpp"
+#include "rolling.hpp"
 
 namespace gramfit {
 namespace {
@@ -80,9 +82,50 @@ void solve_sums(const SumsBatch& batch, Index fits, const View& ridge, const Mod
     });
 }
 
+void grouped(const Problem& problem, const Groups& groups, const Model& model, const Solutions& out,
+             int threads) {
+    if (groups.count == 0) return;
+    const Sorted sorted(groups, problem.n);
+    const double cells = double(problem.fits) * double(problem.n) * double(model.p + model.k);
+    const Index fits = problem.fits * groups.count;
+    // A group with more than its share of the rows uses all the threads. The rest share them out.
+    const auto is_large = [&](Index g) {
+        const Index n = sorted.starts[g + 1] - sorted.starts[g];
+        return 4 * threads * n > problem.fits * problem.n && fit_work(model, n) >= 4.0 * THREAD_WORK;
+    };
+    const auto fit_groups = [&](Index begin, Index end, bool large) {
+        const int inner = large ? threads : 1;
+        Passes passes{};
+        for (Index i = begin; i < end; ++i) {
+            const Index series = i / groups.count, g = i % groups.count;
+            if (is_large(g) != large) continue;
+            with_group(rows_of(problem, series), model, sorted, g, inner, [&](const Rows& rows) {
+                const bool polish = cells <= model.limits.polish_cells;
+                Ladder(rows, model, ridge_of(problem.ridge, series), polish, inner, passes).fit(out, i);
+            });
+        }
+    };
+    fit_groups(0, fits, true);
+    parallel_ranges(fits, 2 * fit_work(model, problem.n / groups.count), threads,
+                    [&](Index begin, Index end) { fit_groups(begin, end, false); });
+}
+
+Index rolling(const Problem& problem, const Windows& windows, const Model& model, const Solutions& out,
+              int threads) {
+    Index exact = 0;
+    over_fits(problem.fits, window_work(model) * double(problem.n), threads, [&](Index begin, Index end, int inner) {
+        for (Index i = begin; i < end; ++i) {
+            const Index own = roll_series(rows_of(problem, i), model, windows, ridge_of(problem.ridge, i),
+                                          out, i * problem.n, inner);
+            __atomic_fetch_add(&exact, own, __ATOMIC_RELAXED);
+        }
+    });
+    return exact;
+}
+
 }  // namespace
 
-#define GF_TABLE(target) extern const Kernel kernel_##target{#target, fit, sums, solve_sums};
+#define GF_TABLE(target) extern const Kernel kernel_##target{#target, fit, sums, solve_sums, grouped, rolling};
 #define GF_EXPANDED_TABLE(target) GF_TABLE(target)
 GF_EXPANDED_TABLE(GF_TARGET)
 

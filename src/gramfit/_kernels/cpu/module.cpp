@@ -48,6 +48,37 @@ nb::object solve_sums(const Kernel& kernel, nb::tuple sums, nb::handle ridge, nb
     return arrays.tuple();
 }
 
+nb::object grouped(const Kernel& kernel, nb::tuple given, nb::handle labels, Index count,
+                   nb::tuple options, int threads) {
+    const Problem problem = problem_of(given);
+    const Model model = model_of(given, options);
+    if (count < 0 || count > problem.n) throw nb::value_error("there cannot be more groups than rows");
+    const Groups groups{data_of<Index>(labels, {problem.n}), count};
+    const SolutionArrays arrays(problem.fits * count, model);
+    {
+        const nb::gil_scoped_release released;
+        kernel.grouped(problem, groups, model, arrays.out, threads);
+    }
+    return arrays.tuple();
+}
+
+// `spans` is a Windows of _backends/records.py.
+nb::tuple rolling(const Kernel& kernel, nb::tuple given, nb::tuple spans, nb::tuple options, int threads) {
+    const Problem problem = problem_of(given);
+    const Model model = model_of(given, options);
+    Windows windows{nb::cast<Index>(spans[0]), nb::cast<Index>(spans[1]), nb::cast<Index>(spans[2])};
+    if (windows.length < 1 || windows.min_rows < 1) throw nb::value_error("a window needs a row");
+    // Every window that reaches back to row 0 is tiled alike, however many rows follow.
+    if (windows.length >= problem.n) windows.length = Index(1) << 60;
+    const SolutionArrays arrays(problem.fits * problem.n, model, false);
+    Index exact;
+    {
+        const nb::gil_scoped_release released;
+        exact = kernel.rolling(problem, windows, model, arrays.out, threads);
+    }
+    return nb::make_tuple(arrays.tuple(), exact);
+}
+
 // The shortcut takes fits of up to about 100 µs. On larger ones Python's share does not show.
 constexpr Index SHORTCUT_COLUMNS = 64, SHORTCUT_WORK = 3000000;
 
@@ -105,6 +136,8 @@ NB_MODULE(_cpu, module) {
         .def_ro("name", &Kernel::name)
         .def("fit", &fit)
         .def("sums", &sums)
+        .def("grouped", &grouped)
+        .def("rolling", &rolling)
         .def("solve_sums", &solve_sums, nb::arg(), any, nb::arg(), nb::arg())
         .def("shortcut", &shortcut, any, any, any, any, any, nb::arg(), nb::arg());
     module.def("kernels", [] {

@@ -30,7 +30,7 @@ struct Target {
 
 // Plain sums, added to `lo` alone; the pass moves them into `hi` before that chain grows long.
 struct Fast {
-    static constexpr int SIDE = GF_REGISTERS == 32 ? 4 : 3;
+    static constexpr int SIDE = GF_REGISTERS == 32 ? 4 : 3, TALL = GF_REGISTERS == 32 ? 6 : 4;
     using Sum = Vec;
 
     static GF_INLINE Sum start(const Columns&, int, const Columns&, int) { return Vec{}; }
@@ -77,7 +77,7 @@ constexpr double HEADROOM = 2.0625;
 // entries are pairs too.
 template <bool LOW>
 struct Exact {
-    static constexpr int SIDE = GF_REGISTERS == 32 ? 3 : 2;
+    static constexpr int SIDE = GF_REGISTERS == 32 ? 3 : 2, TALL = SIDE;
     using Sum = Pair<Vec>;
 
     static GF_INLINE Sum start(const Columns& left, int i, const Columns& right, int j) {
@@ -165,16 +165,19 @@ void multiply(const Columns& left, Index height, const Columns& right, Index wid
     for (Index j = 0; j < width; j += SIDE) {
         with_constant<SIDE>(width - j, [&](auto across) GF_LAMBDA {
             constexpr int J = decltype(across)::value;
-            for (Index i = 0; i < height && (!upper || i <= j); i += SIDE) {
-                if (upper && i == j) {
-                    tile<Mode, J, J, true>(left.from(i), right.from(j), rows, to.at(i, j), ahead.next());
-                    continue;
-                }
-                with_constant<SIDE>(height - i, [&](auto down) GF_LAMBDA {
-                    tile<Mode, decltype(down)::value, J, false>(left.from(i), right.from(j), rows,
-                                                                to.at(i, j), ahead.next());
+            // One column on the right leaves registers for a tile twice as tall.
+            constexpr int TALL = J == 1 ? 2 * SIDE : Mode::TALL;
+            const Columns columns = right.from(j);
+            const Index above = upper ? least(height, j) : height;
+            Index i = 0;
+            for (; i + TALL <= above && (above - i - TALL != 1 || TALL == SIDE); i += TALL)
+                tile<Mode, TALL, J, false>(left.from(i), columns, rows, to.at(i, j), ahead.next());
+            for (; i < above; i += SIDE)
+                with_constant<SIDE>(above - i, [&](auto down) GF_LAMBDA {
+                    tile<Mode, decltype(down)::value, J, false>(left.from(i), columns, rows, to.at(i, j),
+                                                                ahead.next());
                 });
-            }
+            if (above < height) tile<Mode, J, J, true>(left.from(j), columns, rows, to.at(j, j), ahead.next());
         });
     }
 }

@@ -1,0 +1,101 @@
+"""A fit to every group of rows, as a few batches of groups that are alike in size."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from gramfit._backends.records import Array, Options, Problem, Solution
+from gramfit._backends.seam import Backend, each
+from gramfit._core import trust
+from gramfit._core.fitting import _flattened, fit
+
+# A batch is padded to twice its rows at most, or by this many: fewer than one more batch costs.
+_SPARE_ROWS = 2**12
+
+
+def fit_groups(
+    backend: Backend, problem: Problem, labels: Array, count: int, options: Options
+) -> Solution:
+    """One fit for each label in `range(count)`, along a new last leading axis.
+
+    `labels` is a NumPy array of int64 in which each of those occurs. -1 leaves a row out.
+    """
+
+    def flat(problem: Problem) -> Solution:
+        series, n, p = problem.X.shape
+        if series * count == 0:
+            solution = fit_none(backend, problem, options)
+        elif trust.is_wide(n // count, p) or not (
+            tuned := backend.grouped(problem, labels, count, options)
+        ):
+            return _in_batches(backend, problem, labels, options)
+        else:
+            solution = tuned
+        return each(lambda a: backend.xp.reshape(a, (series, count, *a.shape[1:])), solution)
+
+    return _flattened(backend, flat, problem, problem.X.shape[:-2])
+
+
+def fit_none(backend: Backend, problem: Problem, options: Options) -> Solution:
+    """A batch of no fits, with the problem's columns and responses."""
+    device = backend.device(problem.X)
+    X, Y = (
+        backend.xp.zeros((1, 1, a.shape[-1]), dtype=a.dtype, device=device) for a in problem[:2]
+    )
+    return each(lambda a: a[:0, ...], fit(backend, Problem(X, Y, None, None), options))
+
+
+def _in_batches(backend: Backend, problem: Problem, labels: Array, options: Options) -> Solution:
+    xp = backend.xp
+    order = np.argsort(labels.astype(np.min_scalar_type(-labels.max() - 1)), kind="stable")
+    tally = np.bincount(labels + 1)
+    sizes, starts = tally[1:], np.cumsum(tally)[:-1]
+    batches, parts = list(_batches(sizes)), []
+    for members in batches:
+        offsets = np.arange(sizes[members[0]])
+        inside = offsets < sizes[members, None]
+        rows = order[starts[members, None] + offsets * inside]
+        parts.append(fit(backend, _gathered(backend, problem, rows, inside), options))
+    place = xp.asarray(np.argsort(np.concatenate(batches)), device=backend.device(problem.X))
+    return each(lambda *a: xp.take(xp.concat(a, axis=1), place, axis=1), *_alike(backend, parts))
+
+
+def _batches(sizes: Array) -> Iterator[Array]:
+    """The groups from largest to smallest, in runs that need little padding."""
+    rest = np.argsort(-sizes, kind="stable")
+    while len(rest):
+        excess = np.cumsum(sizes[rest[0]] - 2 * sizes[rest]) > _SPARE_ROWS
+        end = int(excess.argmax()) if excess.any() else len(rest)
+        yield rest[:end]
+        rest = rest[end:]
+
+
+def _gathered(backend: Backend, problem: Problem, rows: Array, inside: Array) -> Problem:
+    """The `(groups, length)` rows of each series, with zero weight where not `inside`."""
+    xp, device = backend.xp, backend.device(problem.X)
+    index = xp.asarray(rows.ravel(), device=device)
+    shape = (problem.X.shape[0], *rows.shape)
+    X, Y, weights = each(
+        lambda a: xp.reshape(xp.take(a, index, axis=1), (*shape, *a.shape[2:])), problem[:3]
+    )
+    if not inside.all():
+        weights = xp.ones(shape, dtype=X.dtype, device=device) if weights is None else weights
+        weights = xp.where(xp.asarray(inside, device=device), weights, xp.zeros_like(weights))
+    ridge = each(lambda a: xp.broadcast_to(a[:, None], shape[:2]), problem.ridge)
+    return Problem(X, Y, weights, ridge)
+
+
+def _alike(backend: Backend, parts: list[Solution]) -> list[Solution]:
+    """Solutions that can be joined: those of wide designs have a narrow root and no null space."""
+    if all(part.null is not None for part in parts):
+        return parts
+    xp, roots = backend.xp, [part.root for part in parts if part.root is not None]
+    width = max(root.shape[-1] for root in roots)
+
+    def widened(root: Array) -> Array:
+        shape = (*root.shape[:-1], width - root.shape[-1])
+        return xp.concat([root, xp.broadcast_to(0 * root[..., :1], shape)], axis=-1)
+
+    return [p._replace(null=None, root=widened(r)) for p, r in zip(parts, roots, strict=True)]
