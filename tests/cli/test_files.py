@@ -134,7 +134,7 @@ def test_each_option_settles_its_doubt(read):
     assert read(CLEAN.replace(",", ":"), separator=":") == TABLE
     assert read(CLEAN.encode("utf-16"), encoding="utf-16") == TABLE
     assert read(CLEAN.replace("g\n", "g\nkg,m,\n") + "9,9,Total", skip={2, 7}) == TABLE
-    assert read(CLEAN + "9,9,Total", keep_last=True)["g"][-1] == "Total"
+    assert read(CLEAN + "9,9,Total", keep_totals=True)["g"][-1] == "Total"
     assert read(CLEAN.replace("30", "?"), missing=("?",))["x"] == [10, 2000, None, 45]
     assert read("y,x\n1,NA\n2,\n3,US\n", missing=("",))["x"] == ["NA", None, "US"]
 

@@ -80,6 +80,7 @@ def first_ambiguous(cells: pa.StringArray) -> int | None:
 
 def labels(cells: pa.StringArray, missing: Collection[str]) -> pa.StringArray:
     """Text, with null for a missing cell. An empty marker keeps NA as a label."""
+    cells = pc.utf8_rtrim(cells, "\0 ")  # fixed-width exports pad with NUL
     cells = _blank(cells, missing if "" in missing else (*_MISSING_LABELS, *missing))
     if pc.all(pc.string_is_ascii(cells), min_count=0).as_py():
         return cells

@@ -7,6 +7,7 @@ names and as many cells as the rows below it. Titles and export details above it
 import itertools
 import re
 import unicodedata
+import warnings
 from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -31,6 +32,8 @@ class Layout:
     """The first line below the header."""
     names: tuple[str, ...]
     """One for each cell of a row; empty for row names and other unnamed columns."""
+    spare_cell: bool
+    """Whether the rows end with a separator that the header lacks."""
 
 
 def canonical(name: str) -> str:
@@ -63,7 +66,7 @@ def first_lines(text: Iterator[str]) -> list[str]:
 
 def find(lines: list[str], words: Collection[str], options: ReadOptions) -> Layout:
     """The layout of a file that starts with `lines`, for a formula that has these `words`."""
-    if lines and "\0" in lines[0]:
+    if lines and 4 * lines[0].count("\0") > len(lines[0]):
         raise ValueError("this is not text; if it is UTF-16, pass --encoding utf-16")
     folded = {word.casefold() for word in words}
     best: tuple[tuple[int, bool], str, list[_Row]] | None = None
@@ -78,7 +81,9 @@ def find(lines: list[str], words: Collection[str], options: ReadOptions) -> Layo
     _, separator, (header, *body) = best
     line, cells = header
     names = _names(cells, body, separator, options)
-    return Layout(separator, line, line + 1 + sum(cell.count("\n") for cell in cells), names)
+    _warn_of_unnamed(names, body)
+    first_line = line + 1 + sum(cell.count("\n") for cell in cells)
+    return Layout(separator, line, first_line, names, len(names) > len(cells) and not names[-1])
 
 
 def _sample(lines: list[str], separator: str, skip: Collection[int]) -> list[_Row]:
@@ -135,6 +140,12 @@ def _names(
             _check_row_names(full, separator)
         return ("", *names)
     return ("", *names[1:]) if options.row_names else tuple(names)
+
+
+def _warn_of_unnamed(names: tuple[str, ...], body: list[_Row]) -> None:
+    for at, name in enumerate(names):
+        if not name and any(names[:at]) and any(any(cells[at : at + 1]) for _, cells in body):
+            warnings.warn(f"column {at + 1} has no name, and is left out", stacklevel=1)
 
 
 def _check_row_names(body: list[_Row], separator: str) -> None:

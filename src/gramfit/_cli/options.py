@@ -21,7 +21,7 @@ class ReadOptions:
     skip_option: str = "--skip"
     """The option that sets `skip` for this file, to name in messages."""
     row_names: bool = False
-    keep_last: bool = False
+    keep_totals: bool = False
 
 
 class _Parser(argparse.ArgumentParser):
@@ -52,7 +52,7 @@ def read_options(args: argparse.Namespace, *, test: bool = False) -> ReadOptions
         skip=args.test_skip if test else args.skip,
         skip_option="--test-skip" if test else "--skip",
         row_names=args.row_names,
-        keep_last=args.keep_last,
+        keep_totals=args.keep_totals,
     )
 
 
@@ -79,7 +79,7 @@ def _add_file_options(group: "argparse._ArgumentGroup") -> None:
     add("--skip", type=_lines, default=nothing, metavar="LINES", help="lines to ignore: 2,98-99")
     add("--test-skip", type=_lines, default=nothing, metavar="LINES", help="the same for --test")
     add("--row-names", action="store_true", help="the first column holds row names")
-    add("--keep-last", action="store_true", help="the last rows are data, not totals")
+    add("--keep-totals", action="store_true", help="rows that look like totals are data")
 
 
 def _folds(text: str) -> int:

@@ -28,7 +28,7 @@ def save(model: Model, sample: Any, path: Path) -> None:
 
     figure = plot.overview(model, sample)
     try:
-        if sample is not None:
+        if sample is not None and sample.num_rows < model.nobs:
             figure.suptitle(f"A random sample of {sample.num_rows:,} rows")
         figure.savefig(path)
     finally:

@@ -77,6 +77,8 @@ def split(
     lines: list[str], separator: str, first_line: int, more: Iterator[str]
 ) -> tuple[Rows, int]:
     """Cut lines into cells; also count the lines used, as a quoted cell may run on into `more`."""
+    if separator == WHITESPACE:
+        lines = [line.replace("\u00a0", " ") for line in lines]  # as web pages align their tables
     cells = _split_plain(pa.array(lines, pa.string()), separator)
     if cells is None:
         cells, starts, used = _split_quoted(lines, separator, first_line, more)

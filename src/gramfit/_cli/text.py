@@ -44,11 +44,11 @@ class TextSource:
                 table = pa.table(list(columns), names=list(request.columns))
                 totals.add(block, table)
                 yield table
-            if not self._options.keep_last and (suspect := totals.suspect()):
+            if not self._options.keep_totals and (suspect := totals.suspect()):
                 line, clue = suspect
                 raise ValueError(
                     f"line {line} {clue}, like a row of totals; pass {self._skip(line)} to leave "
-                    "it out, or --keep-last if it is data"
+                    "it out, or --keep-totals if it is data"
                 )
 
     def _survey(self, request: Request, places: list[int], progress: Progress) -> list[str | None]:
@@ -79,16 +79,16 @@ class TextSource:
         width = len(self._names)
         marked = pc.match_substring_regex(block.column(0), "^(#|```)").to_numpy(False)
         block = block.where(~(marked & (block.widths != width)))
-        for index in np.flatnonzero(block.widths != width):
-            row = block.cells[index].as_py()
-            # Empty cells past the header's end hold nothing, nor do absent unnamed ones.
-            if any(row[width:]) or any(self._names[len(row) :]):
-                line = block.lines[index]
-                raise ValueError(
-                    f"line {line} has {len(row)} cells where {width} are expected (header on line "
-                    f"{self._layout.header_line}, separator {self._layout.separator!r}); mend it, "
-                    f"pass {self._skip(line)} to leave it out, or name the separator with --sep"
-                )
+        faulty = block.widths != width
+        if self._layout.spare_cell and not faulty.any():
+            faulty, width = pc.not_equal(block.column(width - 1), "").to_numpy(False), width - 1
+        if faulty.any():
+            line, count = block.lines[faulty][0], block.widths[faulty][0]
+            raise ValueError(
+                f"line {line} has {count} cells where {width} are expected (header on line "
+                f"{self._layout.header_line}, separator {self._layout.separator!r}); mend it, "
+                f"pass {self._skip(line)} to leave it out, or name the separator with --sep"
+            )
         return block
 
     def _column(self, block: Rows, place: int, mark: str | None) -> pa.Array:
@@ -98,17 +98,22 @@ class TextSource:
         try:
             return cells.numbers(column, mark, self._options.missing)
         except cells.BadCell as bad:
-            name, line, cell = self._names[place], block.lines[bad.index], column[bad.index].as_py()
-            if re.fullmatch(r"[-+]?[\d.,]*[.,]\d+", cell):
-                cure = "its marks differ from those of the cells above; mend it, or set --decimal"
-            else:
-                cure = (
-                    f"mend it, pass --na={shlex.quote(cell[:40])} if it means missing or "
-                    f"{self._skip(line)} to leave the line out, or use factor() for labels"
-                )
+            line, cell = block.lines[bad.index], column[bad.index].as_py()[:40]
             raise ValueError(
-                f"line {line}, column {name!r}: {cell[:40]!r} is not a finite number; {cure}"
+                f"line {line}, column {self._names[place]!r}: {cell!r} is not a finite number; "
+                + self._cure(cell, line, block.cells[bad.index].values)
             ) from None
+
+    def _cure(self, cell: str, line: int, row: pa.StringArray) -> str:
+        if re.fullmatch(r"[-+]?[0-9.,]*[.,][0-9]+", cell):
+            return "its marks differ from those of the other cells; mend it, or set --decimal"
+        if re.search(r"\d", cell) and not cell.startswith("#"):
+            mend = "write it as plain digits, pass"
+        elif line == self._layout.first_line and not cells.census(row, ()).numbers:
+            return f"if the line holds units or a second header, pass {self._skip(line)}"
+        else:
+            mend = f"pass --na={shlex.quote(cell)} if it means missing,"
+        return f"{mend} {self._skip(line)} to leave the line out, or use factor() for labels"
 
     def _skip(self, line: int) -> str:
         more = "...," if self._options.skip else ""
