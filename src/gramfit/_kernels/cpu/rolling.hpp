@@ -4,29 +4,11 @@
 // in pairs, and refinement against the third word, so that no window's rows are ever read for it alone.
 #pragma once
 
+#include "lanes.hpp"
 #include "sweep.hpp"
 
 namespace gramfit {
 inline namespace GF_TARGET {
-
-// The small solve's team for one fit in each lane, `gap` fits apart. It writes the `chosen` lanes.
-struct Lanes : Solo {
-    Index gap;
-    unsigned chosen;
-
-    GF_INLINE bool any(VecMask mask) const { return gramfit::any(mask); }
-    template <class T, class Value>
-    GF_INLINE void store(T* to, Index stride, Value value) const {
-        GF_UNROLL for (int l = 0; l < LANES; ++l)
-            if (chosen >> l & 1) to[l * gap * stride] = static_cast<T>(value[l]);
-    }
-};
-
-GF_INLINE unsigned bits_of(VecMask mask) {
-    unsigned bits = 0;
-    GF_UNROLL for (int l = 0; l < LANES; ++l) bits |= unsigned(mask[l] & 1) << l;
-    return bits;
-}
 
 // One thread's work on the windows of a series, whose first is fit number `offset` of `out`.
 class Roller {
