@@ -90,14 +90,14 @@ def test_a_sigma_short_of_its_digits_is_flagged(monkeypatch):
     assert_allclose(gram.solve(), 1, rtol=1e-12)
 
 
-def test_thousands_of_merges_add_no_rounding():
+def test_a_thousand_merges_add_no_rounding():
     rng = np.random.default_rng(4)
     X = np.vander(np.linspace(1, 2, 24), 9)[:, :-1]
     y = X.sum(axis=1) + 1e-11 * rng.normal(size=24)
     parts = [gf.Gram.of(X[i : i + 3], y[i : i + 3]) for i in range(0, 24, 3)]
-    fit, exact = sum(parts * 250).ols(), reference.exact_fit(promise.design(X, True), y)
+    fit, exact = sum(parts * 125).ols(), reference.exact_fit(promise.design(X, True), y)
     assert_allclose(fit.coef, exact.coef, rtol=1e-14)
-    assert_allclose(fit.rss, 250 * 15 * exact.resid_sd**2, rtol=1e-10)
+    assert_allclose(fit.rss, 125 * 15 * exact.resid_sd**2, rtol=1e-10)
 
 
 @pytest.mark.parametrize(

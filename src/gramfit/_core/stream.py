@@ -53,42 +53,47 @@ def tally_rows(backend: Backend, problem: Problem, options: Options) -> Tally:
     """The tally of one chunk. `options` must ask for an intercept and statistics."""
 
     def flat(problem: Problem) -> Tally:
-        sums = exact_sums(backend, problem, options)
+        sums = backend.stage(exact_sums, backend, problem, options)
         tally = Tally.of(backend.xp, sums)
         if 0 in problem.Y.shape or not _deepens(backend, sums, options):
             return tally
-        return _where(backend, _wanting(backend, sums, options), _deep, (problem, tally), options)
+        wanted = backend.stage(_wanting, backend, sums, options)
+        return _where(backend, wanted, _deep, (problem, tally), options)
 
     return _flattened(backend, flat, problem, problem.X.shape[:-2])
 
 
 def solve_tally(backend: Backend, tally: Tally, ridge: Array | None, options: Options) -> Solution:
     """Fit from a tally, whose leading axes `ridge` shares."""
-    xp = backend.xp
 
     def flat(inputs: tuple[Tally, Array | None]) -> Solution:
-        tally, ridge = backend.stage(_for_model, backend, inputs, options), inputs[1]
-        solution = solve_sums(backend, tally.sums, ridge, options)
-        squares = tally.sums.hi[:, -1, :]
-        unsure = solution.status == int(Status.ILL_CONDITIONED)
-        if options.detail >= Detail.STATISTICS:
-            reading = _read(xp, tally.sums, solution, squares)
-            unsure = unsure | _lacks_digits(reading, options, 1)
-            solution = _vouched(xp, solution, reading, options)
+        solution: Solution
+        tally, solution, needed = backend.stage(_in_pairs, backend, inputs, options)
         if not _deepens(backend, tally.sums, options):
             return solution
-        # Where every chunk took the third pass, refining also brings the last digits.
-        helps = xp.any(2 * tally.doubt < squares, axis=-1)
-        needed = helps & (xp.any(unsure, axis=-1) | xp.all(tally.doubt == 0, axis=-1))
-        return _where(backend, needed, _refined, (tally, ridge, solution), options)
+        return _where(backend, needed, _refined, (tally, inputs[1], solution), options)
 
     return _flattened(backend, flat, (tally, ridge), tally.sums.nobs.shape)
 
 
-def _for_model(backend: Backend, inputs: tuple[Tally, Array | None], options: Options) -> Tally:
-    tally, ridge = inputs
-    frame = algebra.model_frame(backend.xp, tally.sums, ridge, intercept=options.intercept)
-    return reframed(backend, tally, frame)
+def _in_pairs(
+    backend: Backend, inputs: tuple[Tally, Array | None], options: Options
+) -> tuple[Tally, Solution, Array]:
+    """The tally in the model's frame, its solution, and the fits that refining would improve."""
+    xp, (tally, ridge) = backend.xp, inputs
+    frame = algebra.model_frame(xp, tally.sums, ridge, intercept=options.intercept)
+    tally = reframed(backend, tally, frame, shifts=not options.intercept)
+    solution = solve_sums(backend, tally.sums, ridge, options)
+    squares = tally.sums.hi[:, -1, :]
+    unsure = solution.status == int(Status.ILL_CONDITIONED)
+    if options.detail >= Detail.STATISTICS:
+        reading = _read(xp, tally.sums, solution, squares)
+        unsure = unsure | _lacks_digits(reading, options, 1)
+        solution = _vouched(xp, solution, reading, options)
+    helps = xp.any(2 * tally.doubt < squares, axis=-1)
+    # Where every chunk took the third pass, refining also brings the last digits.
+    all_deep = xp.all(tally.doubt[:, 1:] == 0, axis=-1)
+    return tally, solution, helps & (xp.any(unsure, axis=-1) | all_deep)
 
 
 def _deepens(backend: Backend, sums: Sums, options: Options) -> bool:

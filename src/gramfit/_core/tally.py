@@ -41,11 +41,11 @@ def merge(backend: Backend, both: tuple[Tally, Tally], options: None = None) -> 
     return Tally(Sums(hi, lo, *frame, a.sums.nobs + b.sums.nobs), guard, a.doubt + b.doubt)
 
 
-def reframed(backend: Backend, tally: Tally, frame: Frame) -> Tally:
-    """The same tally in other units and about another origin."""
+def reframed(backend: Backend, tally: Tally, frame: Frame, *, shifts: bool = True) -> Tally:
+    """The same tally in other units, and about another origin unless `shifts` is false."""
     xp = backend.xp
     by = algebra.change(xp, tally.sums, frame)
-    shifts = not backend.concrete(by.gap.hi) or bool(xp.any(by.gap.hi != 0))
+    shifts = shifts and (not backend.concrete(by.gap.hi) or bool(xp.any(by.gap.hi != 0)))
     hi, lo, guard = algebra.moved(xp, tally.matrix, by, shifts=shifts)
     return Tally(Sums(hi, lo, *frame, tally.sums.nobs), guard, tally.doubt * by.factor * by.factor)
 

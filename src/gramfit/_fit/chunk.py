@@ -14,7 +14,7 @@ from gramfit._core.stream import tally_rows
 from gramfit._core.tally import Tally
 from gramfit._fit import complexes
 from gramfit._fit.inputs import prepare
-from gramfit._fit.missing import drop_missing
+from gramfit._fit.patterns import tally_present
 from gramfit._fit.result import Layout
 from gramfit._fit.verdict import find_fault
 
@@ -60,14 +60,16 @@ def sum_rows(
     )
     xp = backend.xp
     check_width(given)
-    layout = Layout.ONE if one_response else Layout.SHARED
+    is_complex = complexes.holds_complex(xp, given)  # only for `solve`, which drops nothing
+    separate = False
     if missing == "drop":
-        given, separate = drop_missing(backend, given)
-        layout = Layout.SEPARATE if separate else layout
-    is_complex = complexes.holds_complex(xp, given)
-    tally = tally_rows(backend, complexes.as_real(xp, given) if is_complex else given, options)
+        tally, given, separate = tally_present(backend, given, options)
+    else:
+        tally = tally_rows(backend, complexes.as_real(xp, given) if is_complex else given, options)
+    layout = Layout.SEPARATE if separate else Layout.ONE if one_response else Layout.SHARED
     bits = xp.finfo(given.X.dtype).bits, xp.finfo(dtype).bits
-    return Summed(tally, layout, *bits, is_complex), fault_in(backend, given, tally.sums)
+    fault = None if separate else fault_in(backend, given, tally.sums)
+    return Summed(tally, layout, *bits, is_complex), fault
 
 
 def check_width(problem: Problem) -> None:
@@ -82,7 +84,7 @@ def fault_in(backend: Backend, problem: Problem, sums: Sums) -> str | None:
     """Name the cell that spoiled the only design or response, while the rows are at hand."""
     if problem.X.ndim > 2 or not backend.concrete(sums.hi):
         return None
-    if np.isfinite(backend.to_host(sums.hi[-1, :])).all():
+    if np.isfinite(backend_of(sums.hi).to_host(sums.hi[-1, :])).all():
         return None
     return find_fault(backend, problem, problem.Y.shape[-1] == 1)
 

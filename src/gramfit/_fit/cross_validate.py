@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from gramfit._backends import NUMPY, backend_of
 from gramfit._backends.records import Array, Detail, Options, Problem, Status, Sums
 from gramfit._backends.seam import Backend, each
 from gramfit._core import sums as algebra
@@ -17,7 +18,7 @@ from gramfit._fit.chunk import check_width, fault_in, refuse
 from gramfit._fit.columns import checked_columns, positions
 from gramfit._fit.inputs import check_missing, checked_ridge, prepare
 from gramfit._fit.missing import drop_missing
-from gramfit._fit.partition import deal, fold_sums
+from gramfit._fit.partition import deal, fold_sums, moved
 from gramfit._fit.verdict import warn
 
 _MOST_CELLS = 2**25  # in the sums of all folds; working on them then takes about 4 GB
@@ -68,34 +69,55 @@ def cross_validate(
     backend, problem, options, dtype, one_response = prepare(
         X, y, weights, intercept=intercept, detail=Detail.STATISTICS
     )
-    xp = backend.xp
     _check_shapes(problem)
     models, several = _models(columns, problem.X.shape[-1])
     ridge = _penalties(backend, ridge, problem.X, options)
-    separate = False
-    if missing == "drop":
-        problem, separate = drop_missing(backend, problem)
+    problem, separate = drop_missing(backend, problem) if missing == "drop" else (problem, False)
     dealt = deal(folds, seed, _counted(backend, problem))
     _check_size(problem, int(dealt.max()) + 1)
 
-    with backend.scope():
-        test = fold_sums(backend, problem, options._replace(intercept=True), dealt)
+    home = _home(backend, problem, ridge)
+    xp, ridge = home.xp, moved(backend, home, ridge)
+    with backend.scope(), home.scope():
+        test = fold_sums(backend, home, problem, options._replace(intercept=True), dealt)
         train = complements(xp, test)
         for sums in (train, test):  # between them, the first fold's have every row
-            refuse(fault_in(backend, problem, _fold(sums, 0)))
-        scores = [_score(backend, train, test, chosen, ridge, options) for chosen in models]
-        on_train, on_test, status = each(lambda *a: xp.stack(a) if several else a[0], *scores)
-        shares = [weight_shares(xp, s)[..., None] for s in (train, test)]
-        if separate:
-            on_train, on_test, status, *shares = (
-                a[..., 0] for a in (on_train, on_test, status, *shares)
-            )
-        values = [*_pooled(xp, on_train, on_test, *shares), on_train, on_test]
-        values = [*(xp.astype(a, dtype) for a in values), status]
-    _announce(backend, status)
-    values = [a[..., 0] if one_response else a for a in values]
-    values = [a[()] if a.ndim == 0 else a for a in values]
-    return CrossValidation(*values, folds=dealt)  # type: ignore[misc]
+            refuse(fault_in(backend, problem, each(lambda a: a[0, ...], sums)))
+        options = options._replace(dtype=test.hi.dtype)
+        scores = [_score(home, train, test, chosen, ridge, options) for chosen in models]
+        by_fold = each(lambda *a: xp.stack(a) if several else a[0], *scores)
+        values = _results(xp, train, test, by_fold, separate)
+        _announce(home, values[-1])
+        shown = [_shown(backend, problem.X, a, dtype, one_response) for a in values]
+    return CrossValidation(*shown, folds=dealt)  # type: ignore[misc]
+
+
+def _home(backend: Backend, problem: Problem, ridge: Array | None) -> Backend:
+    """Where to work on the folds' sums: the host, unless they are traced.
+
+    That is thousands of operations on small arrays, each a launch or a compilation elsewhere.
+    """
+    arrays = problem.X, problem.Y[..., :0], problem.weights, ridge  # under jit, a slice is traced
+    return NUMPY if all(a is None or backend.concrete(a) for a in arrays) else backend
+
+
+def _results(
+    xp: Any, train: Sums, test: Sums, by_fold: tuple[Array, ...], separate: bool
+) -> list[Array]:
+    """The arrays of a `CrossValidation`, with the responses last."""
+    arrays = [*by_fold, *(weight_shares(xp, sums)[..., None] for sums in (train, test))]
+    on_train, on_test, status, *shares = (a[..., 0] if separate else a for a in arrays)
+    return [*_pooled(xp, on_train, on_test, *shares), on_train, on_test, status]
+
+
+def _shown(backend: Backend, like: Array, values: Array, dtype: Any, one_response: bool) -> Array:
+    """A result in the caller's library, dtype and layout."""
+    is_float = backend_of(values).xp.isdtype(values.dtype, "real floating")
+    values = values[..., 0] if one_response else values
+    values = backend.xp.asarray(
+        values, dtype=dtype if is_float else None, device=backend.device(like)
+    )
+    return values[()] if values.ndim == 0 else values
 
 
 def _score(
@@ -134,10 +156,6 @@ def _pooled(
     count = xp.sum(xp.astype(test_share > 0, test.dtype), axis=-2)
     stderr = xp.sqrt(variance / (count - 1)) * unit[..., 0, :]
     return xp.sum(weighted(on_train, train_share), axis=-2), test[..., 0, :], stderr
-
-
-def _fold(sums: Sums, index: int) -> Sums:
-    return each(lambda a: a[index, ...], sums)
 
 
 def _models(columns: Any, p: int) -> tuple[list[list[int]], bool]:

@@ -1,4 +1,4 @@
-"""A `Gram` on disk: an `.npz` archive of plain arrays. docs/big-data.md specifies it."""
+"""A `Gram` on disk: an `.npz` archive of plain arrays. docs/many-fits.md specifies it."""
 
 from __future__ import annotations
 

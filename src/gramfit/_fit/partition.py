@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from functools import partial, reduce
 from numbers import Integral
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -13,6 +15,8 @@ from gramfit._backends import backend_of
 from gramfit._backends.records import Array, Options, Problem, Sums
 from gramfit._backends.seam import Backend, each
 from gramfit._core import sums as algebra
+
+T = TypeVar("T")
 
 _GATHERED_CELLS = 2**21  # copied out of X at a time
 
@@ -36,53 +40,78 @@ def deal(folds: Any, seed: Any, counted: Array) -> Array:
     return result
 
 
-def fold_sums(backend: Backend, problem: Problem, options: Options, folds: Array) -> Sums:
-    """The sums of each fold, along a new axis 0. Every row is read once."""
-    xp = backend.xp
+def fold_sums(
+    backend: Backend, home: Backend, problem: Problem, options: Options, folds: Array
+) -> Sums:
+    """The sums of each fold, along a new axis 0, as arrays of `home`. Every row is read once."""
+    xp = home.xp
     order = np.argsort(folds.astype(np.min_scalar_type(-folds.max() - 1)), kind="stable")
     skipped, *_ = counts = np.bincount(folds + 1)
     sizes = counts[1:]
     starts = skipped + np.cumsum(sizes) - sizes
+    problem = _compact(backend, problem)
+
+    def summed(members: Array) -> Sums:
+        slabs = (
+            backend.stage(_core.exact_sums, backend, slab, options)
+            for slab in _slabs(backend, problem, order, starts[members], sizes[members])
+        )
+        return reduce(partial(algebra.merge, xp), (moved(backend, home, s) for s in slabs))
+
     # Folds within a factor of two in size are padded to one length and summed as a batch.
     classes = np.frexp(sizes / sizes.max() * 0.75)[1]
     members = [np.flatnonzero(classes == c) for c in np.unique(classes)]
-    parts = [_batch(backend, problem, options, order, starts[m], sizes[m]) for m in members]
-    place = xp.asarray(np.argsort(np.concatenate(members)), device=backend.device(problem.X))
+    parts = [summed(m) for m in members]
+    place = xp.asarray(np.argsort(np.concatenate(members)), device=home.device(parts[0].hi))
     return each(lambda *a: xp.take(xp.concat(a, axis=0), place, axis=0), *parts)
 
 
-def _batch(
-    backend: Backend, problem: Problem, options: Options, order: Array, starts: Array, sizes: Array
-) -> Sums:
-    """The sums of the rows `order[start : start + size]`, for each start and size."""
+def moved(backend: Backend, home: Backend, arrays: T) -> T:
+    """Nested `arrays` of `backend` as those of `home`: itself, or NumPy with floats widened."""
+
+    def widened(array: Array) -> Array:
+        array = backend.to_host(array)
+        return array.astype(np.float64) if array.dtype.kind == "f" else array
+
+    return arrays if home is backend else each(widened, arrays)
+
+
+def _compact(backend: Backend, problem: Problem) -> Problem:
+    """The arrays in row order, and one copy of an X that separate responses share.
+
+    NumPy's `take` would otherwise make such a copy for every slab.
+    """
+    xp = backend.xp
+    X = problem.X[:1, ...] if problem.X.ndim > 2 else problem.X
+    return Problem(*each(lambda a: xp.reshape(xp.reshape(a, (-1,)), a.shape), (X, *problem[1:])))
+
+
+def _slabs(
+    backend: Backend, problem: Problem, order: Array, starts: Array, sizes: Array
+) -> Iterator[Problem]:
+    """The rows `order[start : start + size]` of each fold, a few of every fold at a time."""
     xp, device = backend.xp, backend.device(problem.X)
-    *batch, _, p = problem.X.shape
-    step = max(
-        p + 1, _GATHERED_CELLS // (math.prod(batch) * len(sizes) * (p + problem.Y.shape[-1]))
-    )
-
-    def slab(first: int) -> Sums:
+    *batch, _, k = problem.Y.shape
+    p = problem.X.shape[-1]
+    step = max(p + 1, _GATHERED_CELLS // (math.prod(batch) * len(sizes) * (p + k)))
+    for first in range(0, sizes.max(), step):
         offsets = np.arange(first, min(first + step, sizes.max()))
-        inside = offsets < sizes[:, None]
         rows = order[starts[:, None] + np.minimum(offsets, sizes[:, None] - 1)]
-        index = xp.asarray(rows.ravel(), device=device)
-
-        def gather(array: Array) -> Array:
-            taken = xp.take(array, index, axis=len(batch))
-            shape = (*batch, *rows.shape, *array.shape[len(batch) + 1 :])
-            return xp.moveaxis(xp.reshape(taken, shape), len(batch), 0)
-
+        gather = partial(_gathered, xp, xp.asarray(rows, device=device), len(batch))
         X, Y, weights = each(gather, problem[:3])
+        inside = offsets < sizes[:, None]
         if not inside.all():
             mask = xp.asarray(inside.reshape(len(sizes), *(1 for _ in batch), -1), device=device)
             weights = xp.ones_like(Y[..., 0]) if weights is None else weights
             weights = xp.where(mask, weights, xp.zeros_like(weights))
-        return _core.exact_sums(backend, Problem(X, Y, weights, None), options)
+        yield Problem(xp.broadcast_to(X, (*Y.shape[:-1], p)), Y, weights, None)
 
-    total = slab(0)
-    for first in range(step, sizes.max(), step):
-        total = algebra.merge(xp, total, slab(first))
-    return total
+
+def _gathered(xp: Any, rows: Array, axis: int, array: Array) -> Array:
+    """The `(folds, count)` `rows` of `axis`, with the folds along a new axis 0."""
+    taken = xp.take(array, xp.reshape(rows, (-1,)), axis=axis)
+    shape = (*array.shape[:axis], *rows.shape, *array.shape[axis + 1 :])
+    return xp.moveaxis(xp.reshape(taken, shape), axis, 0)
 
 
 def _generator(seed: Any) -> np.random.Generator:
