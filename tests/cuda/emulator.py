@@ -51,9 +51,12 @@ def leaves(dtype, path="", start=0):
             yield path + name, start + offset, kind
 
 
+def kernel_names(source):
+    return re.findall(r"__global__ void\s+(?:__launch_bounds__\(.*?\)\s+)?(\w+)\(", source)
+
+
 def program():
     kernels = cuda.source(*sorted(set(cuda.FILES.values()))) + (HERE / "faulty.cu").read_text()
-    names = re.findall(r"__global__ void\s+(?:__launch_bounds__\(.*?\)\s+)?(\w+)\(", kernels)
     fields = (
         f"{{offsetof(Job, {path}), code<decltype(Job::{path})>()}}" for path, *_ in leaves(JOB)
     )
@@ -61,7 +64,7 @@ def program():
         [
             '#include "shim.hpp"',
             kernels,
-            *(f"EXPORT({name})" for name in names),
+            *(f"EXPORT({name})" for name in kernel_names(kernels)),
             f'extern "C" const int job_fields[][2] = {{{", ".join(fields)}}};',
             f"static_assert(MOST_THREADS == {MOST_THREADS});",
         ]
@@ -127,7 +130,7 @@ class Emulator:
 
     def address(self, array):
         self.dtypes[array.ctypes.data] = array.dtype, array.flags.c_contiguous
-        return array.ctypes.data
+        return array.ctypes.data if array.size else 0  # as in CuPy
 
     def read(self, array):
         self.log.append("read")

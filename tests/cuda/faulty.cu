@@ -11,6 +11,8 @@ extern "C" __global__ void split_barrier(double* out) {
     if (threadIdx.x) __syncthreads();
 }
 
-extern "C" __global__ void global_overrun(double* out) { out[blockIdx.x * blockDim.x + threadIdx.x + 1] = 1; }
+extern "C" __global__ void global_overrun(double* out) {
+    out[blockIdx.x * blockDim.x + threadIdx.x + 1] = 1;
+}
 
 extern "C" __global__ void shared_overrun(double* out) { shared_memory[threadIdx.x + 1] = 1; }

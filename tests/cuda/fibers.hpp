@@ -83,7 +83,8 @@ UNWATCHED static int barrier(int vote) {
 
 // A fiber serves one block after another for as long as the process lives.
 UNWATCHED static void serve() {
-    IF_ADDRESS(__sanitizer_finish_switch_fiber(nullptr, (const void**)&scheduler.stack, &scheduler.stack_bytes));
+    IF_ADDRESS(__sanitizer_finish_switch_fiber(nullptr, (const void**)&scheduler.stack,
+                                               &scheduler.stack_bytes));
     for (;;) {
         IF_THREAD(__tsan_acquire(&launched));
         kernel(kernel_arguments);
@@ -108,14 +109,17 @@ UNWATCHED static void run_block(Fiber* block) {
     static int turns[2];
     do {
         verdict = votes, votes = 0, turn = turns[blockIdx.x % 2] ^= 1;
-        for (unsigned i = 0; i < blockDim.x; ++i) resume(block[threadIdx.x = turn ? blockDim.x - 1 - i : i]);
+        for (unsigned i = 0; i < blockDim.x; ++i)
+            resume(block[threadIdx.x = turn ? blockDim.x - 1 - i : i]);
         for (unsigned i = 1; i < blockDim.x; ++i)
-            if (block[i].waiting_at != block[0].waiting_at) fail("a block's threads reached different barriers");
+            if (block[i].waiting_at != block[0].waiting_at)
+                fail("a block's threads reached different barriers");
     } while (block[0].waiting_at);
 }
 
 // Shared memory starts as NaN, and ends where the launch said.
-extern "C" UNWATCHED void launch(void (*call)(void**), long blocks, long threads, long shared, void** arguments) {
+extern "C" UNWATCHED void launch(void (*call)(void**), long blocks, long threads, long shared,
+                                 void** arguments) {
     if (blocks < 1 || blocks > 0x7fffffff || threads < 1 || threads > 1024 || shared > 48 * 1024)
         fail("a card would refuse this launch");
     kernel = call, kernel_arguments = arguments, gridDim.x = blocks, blockDim.x = threads;

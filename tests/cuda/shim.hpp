@@ -19,6 +19,10 @@
 
 inline void __trap() { fail("the kernel trapped"); }
 
+struct int2 {
+    int x, y;
+};
+
 // A card faults on a load that is not aligned.
 template <class T>
 T __ldg(const T* at) {
@@ -28,7 +32,8 @@ T __ldg(const T* at) {
 
 inline long long __double_as_longlong(double x) { return std::bit_cast<long long>(x); }
 inline double __longlong_as_double(long long x) { return std::bit_cast<double>(x); }
-inline float __uint_as_float(unsigned x) { return std::bit_cast<float>(x); }
+inline float __int_as_float(int x) { return std::bit_cast<float>(x); }
+inline double __hiloint2double(int hi, int lo) { return std::bit_cast<double>(int2{lo, hi}); }
 
 inline void atomicAdd(unsigned long long* to, unsigned long long x) {
     __atomic_fetch_add(to, x, __ATOMIC_RELAXED);
@@ -45,7 +50,8 @@ constexpr int code() {
     else if constexpr (std::is_class_v<T>) return 'V' + 256 * sizeof(T);
     else if constexpr (std::is_same_v<T, bool>) return 'b' + 256;
     else if constexpr (std::is_same_v<T, char>) return 'S' + 256;
-    else return (std::is_floating_point_v<T> ? 'f' : std::is_signed_v<T> ? 'i' : 'u') + 256 * sizeof(T);
+    else if constexpr (std::is_floating_point_v<T>) return 'f' + 256 * sizeof(T);
+    else return (std::is_signed_v<T> ? 'i' : 'u') + 256 * sizeof(T);
 }
 
 // A kernel as Python sees it: its signature, and a call that takes its arguments as a driver does.

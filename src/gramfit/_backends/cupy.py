@@ -10,7 +10,7 @@ import cupy
 from array_api_compat import cupy as xp
 
 from gramfit._backends.cupy_launch import Launcher
-from gramfit._backends.records import Array
+from gramfit._backends.records import Array, Status
 from gramfit._kernels import cuda
 
 
@@ -29,8 +29,8 @@ class Gpu:
         devices = {array.device.id for array in arrays}
         if len(devices) > 1:
             raise ValueError(
-                f"got CuPy arrays on devices {sorted(devices)}; move them to one, with "
-                "cupy.asarray inside `with X.device:`"
+                f"got CuPy arrays on devices {sorted(devices)}; make the call inside "
+                "`with X.device:`, and move the others there with cupy.asarray"
             )
         device: AbstractContextManager[Any] = cupy.cuda.Device(devices.pop())
         return device
@@ -44,6 +44,13 @@ class Gpu:
     def read(self, array: Array) -> Any:
         return cupy.asnumpy(array)
 
+
+def _on_device(status: Status) -> Array:
+    return cupy.full((), int(status), cupy.int32)
+
+
+# CuPy refuses an enum as an operand, as in `fit.status == Status.OK`, unless it has this method.
+Status.__cupy_get_ndarray__ = _on_device  # type: ignore[attr-defined]
 
 # Each array operation is a launch, so the generic passes take larger chunks than on a CPU.
 BACKEND = Launcher(Gpu()).backend("cupy", xp, chunk=2**22)

@@ -149,11 +149,14 @@ class _Job:
         (fits, n, p), k = problem.X.shape, problem.Y.shape[-1]
         self.shape, self.most_blocks = (fits, n, p, k), 32 * launcher.tuning.wave
         self.plan: Plan = plan(launcher.tuning, fits, n, p, k, problem.X.dtype.itemsize)
-        empty, (_, _, room, workspaces, segments, rows, _) = self.driver.xp.empty, self.plan
+        empty, (_, _, room, workspaces, segments, rows, packed) = self.driver.xp.empty, self.plan
         self.work = empty((workspaces, room), np.float64) if workspaces else None
-        self.partials = self.waiting = None
+        self.partials: Array = None
+        self.waiting: Array = None
         if segments:
-            self.partials = empty((fits, segments, 2, p + 2, 1 + p + k), np.float64)
+            # The segments' sums and cuBLAS's operands take turns in this memory.
+            per_column = max(fits * segments * 2 * (p + 2), packed * (2 * CHAIN + 1 + p + k))
+            self.partials = empty((per_column * (1 + p + k),), np.float64)
             self.waiting = empty((fits, k), np.int32) if out is None else out.status
         polish = fits * n * (p + k) <= options.limits.polish_cells
         fields = (
@@ -211,8 +214,10 @@ class _Job:
     def _through_cublas(self) -> None:
         xp, (_, n, p, k), most = self.driver.xp, self.shape, self.plan.packed_blocks
         m = 1 + p + k
-        left, right = (xp.empty(s, np.float64) for s in ((most, m, CHAIN), (most, CHAIN, m)))
-        products = xp.empty((most, m, m), np.float64)
+        size = most * m * CHAIN
+        left = self.partials[:size].reshape(most, m, CHAIN)
+        right = self.partials[size : 2 * size].reshape(most, CHAIN, m)
+        products = self.partials[2 * size : 2 * size + most * m * m].reshape(most, m, m)
         for top in range(0, n, most * CHAIN):
             count = min(most, pieces(n - top, CHAIN))
             span = np.int64(top), np.int64(count)

@@ -60,11 +60,13 @@ GF_INLINE void sample_shift(const Block& team, const Fit& fit, double row_scale)
         const double offset = sums[1] / sums[0], mean = reference + offset;
         const double variance = sums[2] / sums[0] - offset * offset;
         // A column that looks centred is better left alone than moved by sampling error.
-        if (split.lane == 0) fit.shift()[j] = mean * mean * samples < 4 * variance ? 0 : on_grid(mean, variance);
+        if (split.lane == 0)
+            fit.shift()[j] = mean * mean * samples < 4 * variance ? 0 : on_grid(mean, variance);
     }
 }
 
-GF_INLINE void reset_shift(const Block& team, const Fit& fit, const Model& model, double row_scale) {
+GF_INLINE void reset_shift(const Block& team, const Fit& fit, const Model& model,
+                           double row_scale) {
     GF_SHARE(j, fit.m()) fit.shift()[j] = 0;
     if (is_shifted(model)) sample_shift(team, fit, row_scale);
 }
@@ -97,9 +99,10 @@ GF_INLINE bool rescale(const Block& team, const Fit& fit, const Sums<double>& su
     const double ridge = fit.ridge();
     bool changed = all;
     GF_SHARE(j, fit.m()) {
-        if (j == 0 || (!all && in_range(fit.job.model, sums, ridge, j))) continue;
+        if (j == 0 || (!all && in_range(fit.model(), sums, ridge, j))) continue;
         const double size = __longlong_as_double(Index(fit.peaks()[j]));
-        const double penalty = j < fit.q() && (all || size > 0) ? square_root(ridge) * sums.row_scale : 0;
+        const double penalty =
+            j < fit.q() && (all || size > 0) ? square_root(ridge) * sums.row_scale : 0;
         if (!(size + penalty > 0)) continue;
         sums.scale[j] = 1 / binade(larger(size, penalty));
         changed = true;
@@ -107,12 +110,13 @@ GF_INLINE bool rescale(const Block& team, const Fit& fit, const Sums<double>& su
     return team.any(changed);
 }
 
-// Move to its mean each column whose shift is over `allowed` spreads from it. Returns whether any was.
-GF_INLINE bool recentre(const Block& team, const Fit& fit, const Sums<double>& sums, double allowed) {
+// Move to its mean each column whose shift is over `allowed` spreads from it. True if any moved.
+GF_INLINE bool recentre(const Block& team, const Fit& fit, const Sums<double>& sums,
+                        double allowed) {
     bool moved = false;
     GF_SHARE(j, fit.job.model.intercept ? fit.m() : 0) {
         const double offset = sums.hi[j] / sums.hi[0];
-        const double variance = squares_of(fit.job.model, sums, j) / sums.hi[0] - offset * offset;
+        const double variance = squares_of(fit.model(), sums, j) / sums.hi[0] - offset * offset;
         if (j == 0 || !(offset * offset > allowed * allowed * variance)) continue;
         sums.shift[j] = on_grid(sums.shift[j] + offset, variance);
         moved = true;

@@ -88,9 +88,17 @@ struct Fit {
     const Job& job;
     const Index index;
     double* const work;
+    // Hidden, and hidden anew by `again`, so that a loop does not keep every offset in registers.
+    const int p = afresh(int(job.model.p)), k = afresh(int(job.model.k));
 
-    GF_INLINE Index q() const { return job.model.p + 1; }
-    GF_INLINE Index m() const { return q() + job.model.k; }
+    GF_INLINE Fit again() const { return {job, index, work}; }
+    GF_INLINE Model model(int anchor = 0) const {
+        Model model = job.model;
+        model.p = p, model.k = k, model.anchor = anchor;
+        return model;
+    }
+    GF_INLINE Index q() const { return p + 1; }
+    GF_INLINE Index m() const { return p + 1 + k; }
     GF_INLINE Index entries() const { return (q() + 1) * m(); }
     GF_INLINE bool is_weighted() const { return job.weights.data != nullptr; }
 
@@ -111,7 +119,9 @@ struct Fit {
 
     // Whether a pass fills this entry: the upper triangle and the responses' squares, or for
     // residuals the responses' columns.
-    GF_INLINE bool fills(int step, Index i, Index j) const { return j >= (step == RESIDUAL ? q() : i); }
+    GF_INLINE bool fills(int step, Index i, Index j) const {
+        return j >= (step == RESIDUAL ? q() : i);
+    }
 
     // Column j of [weights, X, Y].
     GF_INLINE Column column(Index j) const {
@@ -123,7 +133,8 @@ struct Fit {
     }
     GF_INLINE double weight(Index row) const { return is_weighted() ? column(0)[row] : 1.0; }
     GF_INLINE double ridge() const {
-        return job.ridge.data ? Column{job.ridge.data, job.ridge.fit_stride, job.ridge.single != 0}[index] : 0.0;
+        const View& all = job.ridge;
+        return all.data ? Column{all.data, all.fit_stride, all.single != 0}[index] : 0.0;
     }
 };
 

@@ -19,9 +19,13 @@ class Ladder {
         const int made = now.step;
         now.fast_passes += made == FAST, now.exact_passes += made == EXACT;
         now.residual_passes += made == RESIDUAL;
-        Next next = made == START ? start() : made == SURVEY ? surveyed() : made == RESIDUAL ? Next::SOLVE : summed();
+        Next next = made == START      ? start()
+                    : made == SURVEY   ? surveyed()
+                    : made == RESIDUAL ? Next::SOLVE
+                                       : summed();
         if (next == Next::CHECK) next = checked();
-        if (next == Next::SOLVE) next = now.exact ? solved<Pair<double>>(made) : solved<double>(made);
+        if (next == Next::SOLVE)
+            next = now.exact ? solved<Pair<double>>(made) : solved<double>(made);
         team.sync();
         prepare(next);
         team.sync();
@@ -31,15 +35,12 @@ class Ladder {
     // RESTART sums again from the data's own units, RESHIFT with new scales, and RESUM as it is.
     enum class Next { RESTART, RESHIFT, RESUM, SURVEY, REFINE, CHECK, SOLVE, END };
 
-    GF_INLINE Model model() const {
-        Model model = job.model;
-        model.anchor = now.anchor;
-        return model;
-    }
+    GF_INLINE Model model() const { return fit.model(now.anchor); }
 
     GF_INLINE Sums<double> sums(int step = FAST) const {
         const Target at = fit.target(step);
-        const double nobs = double(fit.is_weighted() || job.goal == SOLVE ? Index(*fit.live_rows()) : job.n);
+        const double nobs =
+            double(fit.is_weighted() || job.goal == SOLVE ? Index(*fit.live_rows()) : job.n);
         return {at.hi, at.lo, fit.shift(), fit.scale(), now.row_scale, nobs};
     }
 
@@ -56,7 +57,8 @@ class Ladder {
             GF_SHARE(j, fit.m()) fit.scale()[j] = 1;
             now.row_scale = 1, now.range_checked = now.weighed = false;
         }
-        if (next == Next::RESTART || next == Next::RESHIFT) reset_shift(team, fit, model(), now.row_scale);
+        if (next == Next::RESTART || next == Next::RESHIFT)
+            reset_shift(team, fit, model(), now.row_scale);
         if (next == Next::SURVEY) GF_SHARE(j, fit.m()) fit.peaks()[j] = 0;
         if (next <= Next::RESUM && team.rank == 0) *fit.live_rows() = 0;
         now.step = next == Next::END      ? DONE
@@ -70,14 +72,15 @@ class Ladder {
         if (now.range_checked) return Next::CHECK;
         now.range_checked = true;
         bool outside = false;
-        GF_SHARE(j, fit.m()) outside = outside || !in_range(job.model, sums(), fit.ridge(), j);
+        GF_SHARE(j, fit.m()) outside = outside || !in_range(model(), sums(), fit.ridge(), j);
         return team.any(outside) ? Next::SURVEY : Next::CHECK;
     }
 
     // Weights that are out of range are scaled first, and the columns surveyed again under them.
     GF_INLINE Next surveyed() {
-        const bool all = !in_range(job.model, sums(), 0.0, 0);
-        if (!all || now.weighed) return rescale(team, fit, sums(), all) ? Next::RESHIFT : Next::CHECK;
+        const bool all = !in_range(model(), sums(), 0.0, 0);
+        if (!all || now.weighed)
+            return rescale(team, fit, sums(), all) ? Next::RESHIFT : Next::CHECK;
         const double heaviest = __longlong_as_double(Index(fit.peaks()[0]));
         if (!(heaviest > 0)) return Next::CHECK;
         now.row_scale = 1 / binade(heaviest), now.weighed = true;
@@ -87,7 +90,7 @@ class Ladder {
     // Whether sums that are in range were also made in a frame that will do.
     GF_INLINE Next checked() {
         const int anchor = now.anchor;
-        if (anchor && !(squares_of(job.model, sums(), anchor) == 0 && fit.shift()[anchor] != 0)) {
+        if (anchor && !(squares_of(model(), sums(), anchor) == 0 && fit.shift()[anchor] != 0)) {
             now.anchor = 0;
             return Next::RESTART;
         }
@@ -135,8 +138,10 @@ class Ladder {
     GF_INLINE Next take_sums() {
         const SumsBatch& from = job.sums;
         const Index entries = fit.entries(), m = fit.m(), i = fit.index;
-        GF_SHARE(at, entries) fit.target(EXACT).set(at, {from.hi[i * entries + at], from.lo[i * entries + at]});
-        GF_SHARE(j, m) fit.shift()[j] = from.shift[i * m + j], fit.scale()[j] = from.scale[i * m + j];
+        GF_SHARE(at, entries)
+            fit.target(EXACT).set(at, {from.hi[i * entries + at], from.lo[i * entries + at]});
+        GF_SHARE(j, m)
+            fit.shift()[j] = from.shift[i * m + j], fit.scale()[j] = from.scale[i * m + j];
         if (team.rank == 0) *fit.live_rows() = Bits(from.nobs[i]);
         now.row_scale = from.row_scale[i];
         team.sync();
@@ -153,8 +158,10 @@ class Ladder {
                 Target{to.hi, to.lo}.set(first + i * m + j, fit.target(EXACT).get(from));
             }
         }
-        GF_SHARE(j, m) to.shift[fit.index * m + j] = fit.shift()[j], to.scale[fit.index * m + j] = fit.scale()[j];
-        if (team.rank == 0) to.row_scale[fit.index] = now.row_scale, to.nobs[fit.index] = Index(sums().nobs);
+        GF_SHARE(j, m) to.shift[fit.index * m + j] = fit.shift()[j];
+        GF_SHARE(j, m) to.scale[fit.index * m + j] = fit.scale()[j];
+        if (team.rank == 0)
+            to.row_scale[fit.index] = now.row_scale, to.nobs[fit.index] = Index(sums().nobs);
         return Next::END;
     }
 

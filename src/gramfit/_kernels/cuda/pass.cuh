@@ -11,7 +11,7 @@ GF_INLINE Pair<double> shifted(const Fit& fit, const Column& column, Index j, In
 }
 
 GF_INLINE Pair<double> residual_of(const Fit& fit, const Pair<double>* beta, Index r, Index row) {
-    const Index q = fit.q(), k = fit.job.model.k;
+    const Index q = fit.q(), k = fit.k;
     Pair<double> left = shifted(fit, fit.column(q + r), q + r, row) - beta[r];
     Column x = fit.column(1);
     for (Index j = 1; j < q; ++j, x.data += fit.job.X.column_stride)
@@ -27,7 +27,7 @@ GF_INLINE int residual_groups(const Block& team, const Model& model) {
 // Each thread finds one row's residual; then the block reads those rows again, from the cache.
 GF_INLINE void sum_residuals(const Block& team, const Fit& fit, const Pair<double>* beta,
                              double row_scale, int task, Rows rows, Target to) {
-    const int q = int(fit.q()), groups = residual_groups(team, fit.job.model);
+    const int q = int(fit.q()), groups = residual_groups(team, fit.model());
     const int r = task / groups, first = task % groups * team.size;
     const Split split(team, least(team.size, q + 1 - first), rows.bottom - rows.top);
     const int j = first + split.item;
@@ -44,7 +44,9 @@ GF_INLINE void sum_residuals(const Block& team, const Fit& fit, const Pair<doubl
         team.sync();
         Pair<double> sum{};
         for (int i = split.works() ? split.lane : count; i < count; i += split.lanes) {
-            const Pair<double> z = j == 0 ? Pair<double>{1, 0} : j == q ? plain[i] : shifted(fit, column, j, top + i);
+            const Pair<double> z = j == 0   ? Pair<double>{1, 0}
+                                   : j == q ? plain[i]
+                                            : shifted(fit, column, j, top + i);
             if (weighted[i].hi != 0) sum = sum + z * weighted[i];
         }
         total[0] = total[0] + sum;
@@ -55,7 +57,8 @@ GF_INLINE void sum_residuals(const Block& team, const Fit& fit, const Pair<doubl
 
 // Raise `peaks` to each column's largest |z|·√W, or to NaN if a row that counts holds a bad value.
 // Doubles without a sign are ordered as their bits are, with NaN on top.
-GF_INLINE void find_peaks(const Block& team, const Fit& fit, double row_scale, int task, Rows rows) {
+GF_INLINE void find_peaks(const Block& team, const Fit& fit, double row_scale, int task,
+                          Rows rows) {
     const int first = task * team.size;
     const Split split(team, least(team.size, int(fit.m()) - first), team.size);
     if (!split.works()) return;
@@ -66,7 +69,8 @@ GF_INLINE void find_peaks(const Block& team, const Fit& fit, double row_scale, i
         const double weight = fit.weight(row), z = j ? magnitude(column[row]) : 1.0;
         const bool good = is_finite(z) && is_finite(weight) && weight > 0;
         const double size = fit.is_weighted() ? z * (square_root(weight) * row_scale) : z;
-        if (weight != 0) peak = larger(peak, good ? Bits(__double_as_longlong(size)) : ~Bits{} >> 1);
+        if (weight != 0)
+            peak = larger(peak, good ? Bits(__double_as_longlong(size)) : ~Bits{} >> 1);
     }
     atomicMax(fit.peaks() + j, peak);
 }
@@ -80,15 +84,17 @@ GF_INLINE int count_tasks(const Block& team, const Model& model) {
 }
 
 template <int STEP>
-GF_INLINE void do_task(const Block& team, const Fit& fit, const Progress& progress, int task, Rows rows, Target to) {
+GF_INLINE void do_task(const Block& team, const Fit& fit, const Progress& progress, int task,
+                       Rows rows, Target to) {
     if constexpr (STEP == FAST) {
         sum_products<double>(team, fit, progress.row_scale, task, rows, to);
     } else if constexpr (STEP == EXACT) {
         sum_products<Pair<double>>(team, fit, progress.row_scale, task, rows, to);
     } else if constexpr (STEP == RESIDUAL) {
-        const Model& model = fit.job.model;
-        const Pair<double>* beta = progress.exact ? Estimate<Pair<double>>(model, fit.estimate_memory()).beta
-                                                  : Estimate<double>(model, fit.estimate_memory()).beta;
+        const Model model = fit.model();
+        const Pair<double>* beta = progress.exact
+                                       ? Estimate<Pair<double>>(model, fit.estimate_memory()).beta
+                                       : Estimate<double>(model, fit.estimate_memory()).beta;
         sum_residuals(team, fit, beta, progress.row_scale, task, rows, to);
     } else {
         find_peaks(team, fit, progress.row_scale, task, rows);

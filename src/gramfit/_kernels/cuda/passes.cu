@@ -4,7 +4,9 @@
 
 using namespace gramfit;
 
-GF_INLINE Fit fit_of(const Job& job, Index index) { return {job, index, job.work + index * job.room}; }
+GF_INLINE Fit fit_of(const Job& job, Index index) {
+    return {job, index, job.work + index * job.room};
+}
 
 // Tasks that read the same rows are neighbours in the grid, so that they meet in the L2 cache.
 template <int STEP>
@@ -29,7 +31,7 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS, 2) exact_pass(const J
     shared_pass<EXACT>(job);
 }
 
-extern "C" __global__ void __launch_bounds__(MOST_THREADS, 4) residual_pass(const Job job) {
+extern "C" __global__ void __launch_bounds__(MOST_THREADS, 3) residual_pass(const Job job) {
     shared_pass<RESIDUAL>(job);
 }
 
@@ -38,7 +40,8 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS, 4) survey_pass(const 
 }
 
 // Add up the segments' sums in pairs, `width` entries to a block, in an order set by the shapes.
-extern "C" __global__ void __launch_bounds__(MOST_THREADS) gather(const Job job, const Index made, const Index width) {
+extern "C" __global__ void __launch_bounds__(MOST_THREADS)
+    gather(const Job job, const Index made, const Index width) {
     const Block team;
     const Split split(team, int(width), job.segments);
     const Index m = job.model.p + 1 + job.model.k, entries = (job.model.p + 2) * m;

@@ -13,7 +13,7 @@ namespace gramfit {
 template <class Number>
 struct Tile {
     static constexpr bool exact = Arithmetic<Number>::exact;
-    static constexpr int SIDE = exact ? 3 : 6, PITCH = SIDE + 1, DEPTH = exact ? 8 : 16;
+    static constexpr int SIDE = exact ? 3 : 6, PITCH = SIDE + 1, DEPTH = exact ? 8 : 14;
 };
 
 // The cells of a square that hold wanted sums: from the diagonal on in its first `rows` rows, which
@@ -40,10 +40,11 @@ struct Panels {
     static constexpr int SIDE = Tile<Number>::SIDE;
     int q, m, width;
 
-    GF_INLINE Panels(const Block& team, const Model& model) : q(int(model.p) + 1), m(q + int(model.k)) {
+    GF_INLINE Panels(const Block& team, const Model& model)
+        : q(int(model.p) + 1), m(q + int(model.k)) {
         const int across = pieces(m, SIDE);
         int most = across;
-        if (across * SIDE > team.size || across * (across + 1) / 2 > team.size)
+        if (across * SIDE >= team.size || across * (across + 1) / 2 > team.size)
             for (most = (team.size - 1) / (2 * SIDE); most * most > team.size;) --most;
         width = SIDE * pieces(across, pieces(across, most));
     }
@@ -51,7 +52,8 @@ struct Panels {
     GF_INLINE Pair<Span> spans(int task) const {
         const Pair<int> cell = tasks().cell(task);
         const int left = cell.hi * width, right = cell.lo * width;
-        return {{left, least(width, (left == right ? m : q) - left)}, {right, least(width, m - right)}};
+        return {{left, least(width, (left == right ? m : q) - left)},
+                {right, least(width, m - right)}};
     }
 };
 
@@ -60,79 +62,87 @@ struct Panels {
 template <class Number>
 class Loader {
     using T = Tile<Number>;
+    using A = Arithmetic<Number>;
 
   public:
     int step;  // rows between this thread's loads
 
     // The right panel is staged from `offset` on, if it is another. The weight has the spare place
-    // after the first tile, and the thread that loads it also writes the ones.
-    GF_INLINE Loader(const Block& team, const Fit& fit, double row_scale, Span left, Span right, int offset) {
-        const int extra = left.first > 0, columns = extra + left.count + (offset ? right.count : 0);
+    // after the first tile.
+    GF_INLINE Loader(const Block& team, const Fit& fit, double row_scale, Span left, Span right,
+                     int offset, Index top) {
+        const int weights = fit.is_weighted();
+        const int columns = weights + left.count + (offset ? right.count : 0);
         const bool in_x = right.first < fit.q();
         const Index down = in_x ? fit.job.X.row_stride : fit.job.Y.row_stride;
         const Index along = in_x ? fit.job.X.column_stride : fit.job.Y.column_stride;
         const bool fortran = larger(down, -down) < larger(along, -along);
         step = team.size / columns;
         const bool idle = team.rank >= step * columns;
-        const int own = idle ? 0 : fortran ? team.rank / step : team.rank % columns;
+        const int own = (idle ? 0 : fortran ? team.rank / step : team.rank % columns) - weights;
         row_ = idle ? T::DEPTH * step : fortran ? team.rank % step : team.rank / columns;
-        const bool second = own - extra >= left.count;
-        const int local = own - extra - (second ? left.count : 0);
-        const int j = own == 0 ? 0 : (second ? right.first : left.first) + local;
-        place_ = own == 0 ? T::SIDE : (second ? offset : 0) + local + local / T::SIDE;
-        ones_ = own == 0 && !extra;
-        column_ = own == 0 && !fit.is_weighted() ? Column{} : fit.column(j);
+        const bool second = own >= left.count;
+        const int local = second ? own - left.count : own;
+        const int j = own < 0 ? 0 : (second ? right.first : left.first) + local;
+        place_ = own < 0 ? T::SIDE : (second ? offset : 0) + local + local / T::SIDE;
+        // The ones are never loaded: they are the first zeros, less a shift of -1.
+        const bool ones = own == 0 && j == 0;
+        const Column column = ones ? Column{} : fit.column(j);
+        next_ = column.data + (top + row_) * column.stride;
+        jump_ = step * column.stride, single_ = column.single;
         scale_ = j ? fit.scale()[j] : row_scale;
-        shift_ = fit.shift()[j];
+        shift_ = ones ? -1 : fit.shift()[j];
     }
 
-    // Start loading `count` rows. Nothing here uses a loaded value, so nothing waits.
-    GF_INLINE void fetch(Index top, int count) {
-        if (!column_.data) return;
-        if (column_.single) fetch_as<unsigned>(top, count);
-        else fetch_as<Bits>(top, count);
+    // Start loading the next `count` rows, a multiple of `step` unless they are the last. Nothing
+    // here uses a loaded value, so nothing waits.
+    GF_INLINE void fetch(int count) {
+        mine_ = pieces(count - row_, step);
+        if (!next_) return;
+        if (single_) {
+            GF_UNROLL for (int u = 0; u < T::DEPTH; ++u)
+                if (u < mine_) raw_[u].x = __ldg(reinterpret_cast<const int*>(take()));
+        } else {
+            GF_UNROLL for (int u = 0; u < T::DEPTH; ++u)
+                if (u < mine_) raw_[u] = __ldg(reinterpret_cast<const int2*>(take()));
+        }
     }
 
     // Put the fetched rows in place. Returns how many weights this thread saw that are not zero.
-    GF_INLINE int put(Number* stage, int stride, int count) const {
-        using A = Arithmetic<Number>;
-        Number* to = stage + row_ * stride;
+    GF_INLINE int put(Number* stage, int stride) const {
+        Number* to = stage + afresh(row_ * stride + place_);
         int live = 0;
-        GF_UNROLL for (int u = 0; u < T::DEPTH; ++u, to += step * stride) {
-            if (row_ + u * step >= count) break;
-            const double x = column_.single ? widened(__uint_as_float(unsigned(raw_[u])))
-                                            : __longlong_as_double(Index(raw_[u]));
-            if (place_ != T::SIDE) {
-                const Pair<double> z = two_sum(x * scale_, -shift_);
-                to[place_] = A::of(z.hi, z.lo);
-                continue;
+        if (place_ == T::SIDE) {
+            GF_UNROLL for (int u = 0; u < T::DEPTH; ++u, to += step * stride)
+                if (u < mine_) *to = A::of(scaled_weight(value(u), scale_)), live += value(u) != 0;
+        } else {
+            GF_UNROLL for (int u = 0; u < T::DEPTH; ++u, to += step * stride) {
+                const Pair<double> z = two_sum(value(u) * scale_, -shift_);
+                if (u < mine_) *to = A::of(z.hi, z.lo);
             }
-            if (ones_) to[0] = A::of(1.0);
-            if (!column_.data) continue;
-            to[T::SIDE] = A::of(scaled_weight(x, scale_));
-            live += x != 0;
         }
         return live;
     }
 
   private:
-    template <class Word>
-    GF_INLINE void fetch_as(Index top, int count) {
-        Index at = (top + row_) * column_.stride;
-        GF_UNROLL for (int u = 0; u < T::DEPTH; ++u, at += step * column_.stride)
-            if (row_ + u * step < count) raw_[u] = __ldg(reinterpret_cast<const Word*>(column_.data + at));
+    GF_INLINE const char* take() { return (next_ += jump_) - jump_; }
+    GF_INLINE double value(int u) const {
+        return single_ ? widened(__int_as_float(raw_[u].x))
+                       : __hiloint2double(raw_[u].y, raw_[u].x);
     }
 
-    Column column_;
+    const char* next_;
+    Index jump_;
+    bool single_;
     double scale_, shift_;
-    int row_, place_;
-    bool ones_;
-    Bits raw_[T::DEPTH] = {};
+    int row_, place_, mine_;
+    int2 raw_[T::DEPTH] = {};
 };
 
 // Add one staged row to a tile. A row of zero weight may hold anything, so it is passed over.
 template <class Number, int COUNT>
-GF_INLINE void add_row(Number (&sums)[COUNT], const Number* row, int left, int right, bool weighted) {
+GF_INLINE void add_row(Number (&sums)[COUNT], const Number* row, int left, int right,
+                       bool weighted) {
     constexpr int SIDE = Tile<Number>::SIDE;
     Number a[SIDE];
     GF_UNROLL for (int i = 0; i < SIDE; ++i) a[i] = row[left + i];
@@ -154,43 +164,50 @@ GF_INLINE void add_row(Number (&sums)[COUNT], const Number* row, int left, int r
 // Add the tile whose corner is (top, left) to the pairs of `to`, or start them if `fresh`. Entries
 // that the tile has beyond the wanted ones were made from whatever shared memory held.
 template <class Number, int COUNT>
-GF_INLINE void commit(const Number (&sums)[COUNT], int top, int left, int q, int m, Target to, bool fresh) {
+GF_INLINE void commit(Number (&sums)[COUNT], int top, int left, int q, int m, Target to,
+                      bool fresh) {
     constexpr int SIDE = Tile<Number>::SIDE;
-    GF_UNROLL for (int i = 0; i < SIDE; ++i) {
-        const int row = top + i, end = row < q ? m : least(m, row + 1);
+    GF_ROLLED for (int row = top; row < top + SIDE; ++row) {
+        const int end = row < q ? m : least(m, row + 1);
         const Index at = Index(least(row, q)) * m + left;
         Pair<double> old[SIDE] = {};  // read together, so that their latencies overlap
         GF_UNROLL for (int j = 0; j < SIDE; ++j)
             if (!fresh && left + j >= row && left + j < end) old[j] = to.get(at + j);
         GF_UNROLL for (int j = 0; j < SIDE; ++j)
             if (left + j >= row && left + j < end)
-                to.set(at + j, old[j] + Arithmetic<Number>::pair(sums[i * SIDE + j]));
+                to.set(at + j, old[j] + Arithmetic<Number>::pair(sums[j]));
+        // Registers cannot be indexed, so the next row moves up.
+        GF_UNROLL for (int c = SIDE; c < COUNT; ++c) sums[c - SIDE] = sums[c];
     }
 }
 
 // One task of the pass, over some rows. Task 0 also counts the rows that have a weight.
 template <class Number>
-GF_INLINE void sum_products(const Block& team, const Fit& fit, double row_scale, int task, Rows rows, Target to) {
+GF_INLINE void sum_products(const Block& team, const Fit& fit, double row_scale, int task,
+                            Rows rows, Target to) {
     using T = Tile<Number>;
-    const Panels<Number> panels(team, fit.job.model);
+    const Panels<Number> panels(team, fit.model());
     const auto [left, right] = panels.spans(task);
     const int down = pieces(left.count, T::SIDE), across = pieces(right.count, T::SIDE);
     const int offset = left.first == right.first ? 0 : down * T::PITCH;
     const int stride = (offset + across * T::PITCH) | 1;
 
     const Wanted wanted{least(down, pieces(larger(panels.q - left.first, 0), T::SIDE)), across};
-    const Split split(team, offset ? down * across : wanted.count(), pieces<Index>(rows.bottom - rows.top, 4));
-    const Pair<int> tile = offset ? Pair<int>{split.item / across, split.item % across} : wanted.cell(split.item);
+    const Split split(team, offset ? down * across : wanted.count(),
+                      pieces<Index>(rows.bottom - rows.top, 4));
+    const Pair<int> tile =
+        offset ? Pair<int>{split.item / across, split.item % across} : wanted.cell(split.item);
 
-    Loader<Number> loader(team, fit, row_scale, left, right, offset);
+    Loader<Number> loader(team, fit, row_scale, left, right, offset, rows.top);
     Number* const stage = team.scratch<Number>();
     const int chain = int(fit.job.chain) - 8;  // the tree over the lanes adds the rest
     const int room = team.size * SCRATCH / int(sizeof(Number) / sizeof(double)) / stride;
-    const int height = least(least(T::DEPTH * loader.step, room), chain * split.lanes);
+    const int height =
+        loader.step * least(T::DEPTH, least(room, chain * split.lanes) / loader.step);
     const int period = chain / pieces(height, split.lanes);
     const auto rows_from = [&](Index top) { return int(least<Index>(height, rows.bottom - top)); };
 
-    loader.fetch(rows.top, rows_from(rows.top));
+    loader.fetch(rows_from(rows.top));
     for (Index top = rows.top; top < rows.bottom;) {
         const bool fresh = top == rows.top;
         Number sums[T::SIDE * T::SIDE] = {};
@@ -198,15 +215,17 @@ GF_INLINE void sum_products(const Block& team, const Fit& fit, double row_scale,
         for (int s = 0; s < period && top < rows.bottom; ++s, top += height) {
             const int count = rows_from(top);
             team.sync();
-            live += loader.put(stage, stride, count);
+            live += loader.put(stage, stride);
             team.sync();
-            loader.fetch(top + height, rows_from(top + height));
-            _Pragma("unroll 1") for (int r = split.works() ? split.lane : count; r < count; r += split.lanes)
-                add_row(sums, stage + r * stride, tile.hi * T::PITCH, offset + tile.lo * T::PITCH, fit.is_weighted());
+            loader.fetch(rows_from(top + height));
+            GF_ROLLED for (int r = split.works() ? split.lane : count; r < count; r += split.lanes)
+                add_row(sums, stage + r * stride, tile.hi * T::PITCH, offset + tile.lo * T::PITCH,
+                        fit.is_weighted());
         }
         add_lanes(team, split, sums);
         if (split.lane == 0)
-            commit(sums, left.first + tile.hi * T::SIDE, right.first + tile.lo * T::SIDE, panels.q, panels.m, to, fresh);
+            commit(sums, afresh(left.first + tile.hi * T::SIDE),
+                   afresh(right.first + tile.lo * T::SIDE), panels.q, panels.m, to, fresh);
         if (task == 0 && live) atomicAdd(fit.live_rows(), Bits(live));
     }
 }

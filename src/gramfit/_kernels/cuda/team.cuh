@@ -5,6 +5,7 @@
 #include "../solve/small_solve.hpp"
 
 #define GF_UNROLL _Pragma("unroll")
+#define GF_ROLLED _Pragma("unroll 1")
 
 // The launch gives each thread SCRATCH doubles of it. Whoever uses them syncs before writing.
 extern __shared__ double shared_memory[];
@@ -23,9 +24,16 @@ GF_INLINE T pieces(T count, T size) {
     return (count + size - 1) / size;
 }
 
+// `value`, hidden from the compiler, which would otherwise work out all that follows from it ahead
+// of the enclosing loops, and run out of registers to keep it in.
+GF_INLINE int afresh(int value) {
+    asm volatile("" : "+r"(value));
+    return value;
+}
+
 struct Block {
     static constexpr Index strip = 96;
-    const int rank = threadIdx.x, size = blockDim.x;
+    const int rank = afresh(threadIdx.x), size = blockDim.x;
 
     GF_INLINE void sync() const { __syncthreads(); }
     GF_INLINE bool any(bool condition) const { return __syncthreads_or(condition); }
@@ -53,40 +61,45 @@ struct Split {
 // Leave in lane 0 each item's totals over its lanes, by a fixed tree of at most eight levels.
 template <class Number, int COUNT>
 GF_INLINE void add_lanes(const Block& team, const Split& split, Number (&values)[COUNT]) {
-    static_assert(COUNT * sizeof(Number) <= 2 * SCRATCH * sizeof(double), "half the block writes");
+    constexpr int PITCH = COUNT | 1;  // odd, so that neighbours use different banks
+    static_assert(PITCH * sizeof(Number) <= 2 * SCRATCH * sizeof(double), "half the block writes");
     Number* const scratch = team.scratch<Number>();
-    const int stride = team.size / 2;
     for (int live = split.lanes; live > 1;) {
         const int half = (live + 1) / 2, slot = team.rank - half * split.items;
         team.sync();
         if (split.lane >= half && split.lane < live) {
-            GF_UNROLL for (int i = 0; i < COUNT; ++i) scratch[i * stride + slot] = values[i];
+            GF_UNROLL for (int i = 0; i < COUNT; ++i) scratch[slot * PITCH + i] = values[i];
         }
         team.sync();
         if (split.lane + half < live) {
             GF_UNROLL for (int i = 0; i < COUNT; ++i)
-                values[i] = values[i] + scratch[i * stride + team.rank];
+                values[i] = values[i] + scratch[team.rank * PITCH + i];
         }
         live = half;
     }
 }
 
 // The small solve's cubic work. Its operands come from the L2 cache once a fit outgrows shared
-// memory, so a long, narrow update is shared out by rows too, to keep more loads in flight.
-// Either way, member c % size writes row[c].
+// memory, so many loads must be in flight: the loop is unrolled, and a long, narrow update is
+// shared out by rows too. Either way, member c % size writes row[c].
 template <class Number>
 GF_INLINE void subtract_rows(const Block& team, Number* row, const Number* by, const Number* rows,
                              Index stride, Index count, Index width) {
     using A = Arithmetic<Number>;
-    if (count < 16 || width < 1 || 2 * width > team.size)
-        return subtract_rows<Block, Number>(team, row, by, rows, stride, count, width);
-    const Split split(team, int(width), count / 8);
-    team.sync();
-    Number value[1] = {split.lane == 0 ? row[split.item] : Number{}};
-    for (Index j = split.works() ? split.lane : count; j < count; j += split.lanes)
-        value[0] = A::less_product(value[0], by[j], rows[j * stride + split.item]);
-    add_lanes(team, split, value);
-    if (split.lane == 0) row[split.item] = value[0];
+    [[maybe_unused]] constexpr int AT_ONCE = A::exact ? 2 : 8;
+    for (int first = 0; first < int(width); first += team.size) {
+        const Split split(team, least(team.size, int(width) - first), larger<Index>(count / 8, 1));
+        const int c = first + split.item;
+        const int turns = split.works() ? pieces(int(count) - split.lane, split.lanes) : 0;
+        if (split.lanes > 1) team.sync();
+        Number value[1] = {split.lane == 0 ? row[c] : Number{}};
+        _Pragma("unroll AT_ONCE") for (int turn = 0; turn < turns; ++turn) {
+            const int j = split.lane + turn * split.lanes;
+            value[0] = A::less_product(value[0], by[j], rows[j * stride + c]);
+        }
+        add_lanes(team, split, value);
+        if (split.lane == 0) row[c] = value[0];
+    }
 }
 
 }  // namespace gramfit

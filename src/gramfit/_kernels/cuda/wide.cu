@@ -8,7 +8,8 @@ constexpr int PATCH = 32;
 
 // Entry (row, j) of Z, and its row's weight. Both are 0 past the end and where the weight is.
 GF_INLINE Pair<double> entry_and_weight(const Fit& fit, Index row, Index j) {
-    const double weight = row < fit.job.n ? scaled_weight(fit.weight(row), fit.saved().row_scale) : 0;
+    const double weight =
+        row < fit.job.n ? scaled_weight(fit.weight(row), fit.saved().row_scale) : 0;
     if (weight == 0) return {};
     return {j ? fit.column(j)[row] * fit.scale()[j] - fit.shift()[j] : 1.0, weight};
 }
@@ -21,7 +22,8 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS)
     const Block team;
     const Fit fit{job, 0, job.work};
     const Index m = fit.m(), rows = blocks * job.chain, across = pieces<Index>(m, PATCH);
-    for (Index patch = blockIdx.x; patch < pieces<Index>(rows, PATCH) * across; patch += gridDim.x) {
+    for (Index patch = blockIdx.x; patch < pieces<Index>(rows, PATCH) * across;
+         patch += gridDim.x) {
         const Index first_row = patch / across * PATCH, first_column = patch % across * PATCH;
         Bits live = 0;
         for (int cell = team.rank; cell < PATCH * PATCH; cell += team.size) {
@@ -46,11 +48,13 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS)
     const Fit fit{job, 0, job.work};
     const Target to = fit.target(FAST);
     const Index m = fit.m(), threads = Index(gridDim.x) * blockDim.x;
-    for (Index at = Index(blockIdx.x) * blockDim.x + threadIdx.x; at < fit.entries(); at += threads) {
+    for (Index at = Index(blockIdx.x) * blockDim.x + threadIdx.x; at < fit.entries();
+         at += threads) {
         const Index i = at / m, j = at % m, from = i < fit.q() ? at : j * m + j;
         if (!fit.fills(FAST, i, j)) continue;
         Pair<double> sum = top ? to.get(at) : Pair<double>{};
-        for (Index block = 0; block < blocks; ++block) sum = sum + Pair<double>{products[block * m * m + from], 0};
+        for (Index block = 0; block < blocks; ++block)
+            sum = sum + Pair<double>{products[block * m * m + from], 0};
         to.set(at, sum);
     }
 }
