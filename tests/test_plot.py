@@ -38,7 +38,7 @@ def test_the_curve_and_band_are_the_model_s(interval):
 
 
 def test_each_level_has_its_curve():
-    model = gf.lm("y ~ relevel(factor(k), ref = 6)*x", TABLE)
+    model = gf.lm("y ~ relevel(factor(k), ref = '6')*x", TABLE)
     ax = plot.fit(model)
     assert [text.get_text().strip() for text in ax.get_legend().texts] == ["4", "6", "8", "10"]
     for k, curve in zip([4, 6, 8, 10], ax.lines, strict=True):

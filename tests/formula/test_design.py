@@ -19,6 +19,7 @@ STATEFUL = [
     "y ~ poly(scale(z), 2) + I((x - mean(x))/sd(x)) + I(age > median(age))",
     "y ~ ns(z, 3) + bs(x, df = 5) + cut(age, quantile(age, c(0, .5, 1)), include.lowest = TRUE)",
     "y ~ relevel(g, 'c') + offset(z) + ifelse(x > 1, 'hi', 'lo')",
+    "y ~ factor(g, labels = c('C', 'B', 'A')) + relevel(factor(k), 2) + (x > 0)",
 ]
 
 

@@ -1,6 +1,7 @@
 """Reading formulas. What they mean is checked against R in test_against_r.py."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -47,6 +48,10 @@ from tests.formula.r import agrees
         ("y ~ scale(x, center = z)", r"cannot compute scale"),
         ("y ~ x + offset(poly(z, 2))", "one column"),
         ("y ~ relevel(g, 'q')", "no level 'q'"),
+        ("y ~ relevel(factor(k), 6)", 'by position; write ref = "6"'),
+        ("y ~ factor(g, labels = c('A', 'B'))", "has 3 levels"),
+        ("y ~ I(factor(h, labels = c('A', 'B')) == 'A')", "labels need levels"),
+        ("y ~ as.Date(g)", "'a' is not a date"),
         ("y ~ as.numeric(factor(k))", "codes depend on the table"),
         ("y ~ as.integer(factor(k))", "needs numbers"),
         ("y ~ cut(x, 3)", "breaks"),
@@ -122,3 +127,16 @@ def test_a_column_hides_a_constant_or_a_value_of_the_same_name():
 def test_a_transform_that_makes_nan_warns_and_drops(data):
     with pytest.warns(RuntimeWarning, match="invalid value encountered in sqrt"):
         assert gf.lm("y ~ sqrt(x)", data).dropped == (data.x < 0).sum()
+
+
+def test_dates_count_days_however_they_are_stored():
+    days = np.array([0, 19_000, 19_031, 19_400])
+    dates = pd.Series(pd.to_datetime(days, unit="D"))
+    for term, column in [
+        ("as.Date(d)", dates + pd.Timedelta(hours=20)),
+        ("as.Date(d)", dates.dt.date),
+        ("base::as.Date(d)", dates.dt.strftime("%Y-%m-%d")),
+        ("as.Date(d, '%d/%m/%Y')", dates.dt.strftime("%d/%m/%Y")),
+        ("as.Date(d, format = '%Y%m%d')", dates.dt.strftime("%Y%m%d").astype(float)),
+    ]:
+        agrees(gf.lm(f"y ~ {term}", {"y": 1 + 2 * days, "d": column}).coef, [1, 2])

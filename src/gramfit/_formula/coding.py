@@ -36,6 +36,7 @@ class Levels:
     labels: tuple[str, ...]
     contrasts: str = "treatment"
     logical: bool = False
+    titles: tuple[str, ...] | None = None  # shown in place of the labels
 
     @classmethod
     def of(cls, seen: dict[str, Any], like: Factor, name: str) -> Levels:
@@ -46,16 +47,19 @@ class Levels:
         if not like.declared:
             by_value = len({isinstance(level, str) for level in seen.values()}) == 1
             labels.sort(key=seen.__getitem__ if by_value else None)
+        titles = list(labels if like.titles is None else like.titles)
+        if len(titles) != len(labels):
+            raise ValueError(f"{name} has {len(labels)} levels in its complete rows; label each")
         if like.reference is not None:
-            if like.reference not in seen:
-                raise ValueError(f"{name} has no level {like.reference!r} to be its reference")
-            labels.sort(key=lambda level: level != like.reference)
+            at = _position(like.reference, titles, name)
+            for sequence in (labels, titles):
+                sequence.insert(0, sequence.pop(at))
         if like.contrasts == "poly" and len(labels) > MAX_ORDERED:
             raise ValueError(
                 f"{name} has {len(labels)} ordered levels, and polynomial contrasts stop at "
                 f"{MAX_ORDERED}; use factor({name}, ordered = FALSE)"
             )
-        return cls(tuple(labels), like.contrasts)
+        return cls(tuple(labels), like.contrasts, titles=tuple(titles))
 
     @cached_property
     def _positions(self) -> dict[str, int]:
@@ -69,10 +73,11 @@ class Levels:
 
     def names(self, full: bool) -> tuple[str, ...]:
         # A lone level keeps its dummy, so it is reported as aliased, like a constant number.
-        if full or len(self.labels) == 1:
-            return self.labels
+        shown = self.titles or self.labels
+        if full or len(shown) == 1:
+            return shown
         if self.contrasts == "treatment":
-            return self.labels[1:]
+            return shown[1:]
         degrees = range(1, len(self.labels))
         if self.contrasts == "poly":
             return tuple((".L", ".Q", ".C")[k - 1] if k < 4 else f"^{k}" for k in degrees)
@@ -96,6 +101,19 @@ class Levels:
 
 Coding = Numeric | Levels
 Layout = tuple[tuple[tuple[int, bool], ...], ...]  # for each term: (variable, full)
+
+
+def _position(reference: str | int, titles: list[str], name: str) -> int:
+    if isinstance(reference, str):
+        if reference not in titles:
+            raise ValueError(f"{name} has no level {reference!r} to be its reference")
+        return titles.index(reference)
+    if not 1 <= reference <= len(titles):
+        raise ValueError(
+            f"{name} has {len(titles)} levels, and a number picks one by position; "
+            f'write ref = "{reference}" for the level of that name'
+        )
+    return reference - 1
 
 
 @lru_cache(maxsize=16)

@@ -57,7 +57,7 @@ def _labels(value: Any) -> Any:
     if np.isscalar(value):
         return None if pd.isna(value) else label(value)
     factor = as_factor(value)
-    return factor.spread(factor.labels, None)
+    return factor.spread(factor.final_labels, None)
 
 
 def _compare(test: Callable[[Any, Any], Any], a: Any, b: Any) -> Factor:
@@ -83,7 +83,7 @@ def _connect(decisive: bool, *args: Any) -> Factor:
 
 def _member(x: Any, candidates: Any) -> Factor:
     factor, wanted = as_factor(x), {label(item) for item in _items(candidates)}
-    return logical(factor.spread([name in wanted for name in factor.labels], False))
+    return logical(factor.spread([name in wanted for name in factor.final_labels], False))
 
 
 def _items(vector: Any) -> list[Any]:
@@ -127,22 +127,49 @@ def _factor(x: Any, levels: Any = None, labels: Any = None, ordered: Any = None)
     if ordered is not None:
         factor = replace(factor, contrasts="poly" if ordered else "treatment")
     if levels is None:
-        if labels is not None:
-            raise ValueError("labels need levels too, to say which label is whose")
-        return factor
+        if labels is None:
+            return factor
+        titles = tuple(map(label, _items(labels)))
+        if len(set(titles)) < len(titles) or factor.reference is not None:
+            raise ValueError("these labels need levels too, to say which label is whose")
+        return replace(factor, titles=titles)
     position = {label(level): i for i, level in enumerate(_items(levels))}
     names = tuple(_items(levels if labels is None else labels))
     if len(names) != len(position):
         raise ValueError("levels must be distinct, with one label each")
-    codes = factor.spread([position.get(name, -1) for name in factor.labels], -1)
-    return replace(factor, codes=codes, levels=names, declared=True)
+    codes = factor.spread([position.get(name, -1) for name in factor.final_labels], -1)
+    return replace(factor, codes=codes, levels=names, declared=True, reference=None)
+
+
+def _as_character(x: Any) -> Factor:
+    factor = as_factor(x)
+    return Factor(factor.codes, tuple(factor.final_labels), "factor")
+
+
+def _as_date(x: Any, format: str = "ISO8601") -> Floats:
+    """Days since 1970."""
+    factor = as_factor(x)
+    labels = factor.final_labels
+    times = pd.to_datetime(labels, format=format, errors="coerce", utc=True)
+    if times.hasnans:
+        raise ValueError(
+            f"{labels[times.isna().argmax()]!r} is not a date in the format {format}; "
+            'correct it, or name the format, as in as.Date(x, "%d/%m/%Y")'
+        )
+    return factor.spread((times - pd.Timestamp(0, tz="UTC")).days, np.nan)
 
 
 def _relevel(x: Any, ref: Any) -> Factor:
-    return replace(_factor(x), reference=label(ref))
+    factor = _factor(x)
+    if isinstance(ref, str | bool):
+        return replace(factor, reference=label(ref))
+    if factor.declared and factor.titles is None and 1 <= ref <= len(factor.levels):
+        return replace(factor, reference=factor.labels[int(ref) - 1])  # unused levels count
+    return replace(factor, reference=int(ref))
 
 
 def _with_contrasts(x: Any, contr: str | None = None) -> Factor:
+    contr = contr.removeprefix("contr.") if isinstance(contr, str) else contr
     if contr not in (None, *CONTRASTS):
         raise ValueError(f"the contrasts must be one of contr.{', contr.'.join(CONTRASTS)}")
     factor = _factor(x)
@@ -181,7 +208,8 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in ("abs", "sqrt", "exp", "expm1", "sign", "floor")},
     **{name: getattr(np, name) for name in ("log2", "log10", "log1p", "trunc")},
     **{name: getattr(np, name) for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
-    **{name: getattr(np, name) for name in ("asin", "acos", "atan", "atan2", "asinh", "atanh")},
+    **{name: getattr(np, name) for name in ("asin", "acos", "atan", "atan2")},
+    **{name: getattr(np, name) for name in ("asinh", "acosh", "atanh")},
     **{"ceiling": np.ceil, "as.integer": np.trunc, "lgamma": special.gammaln},
     **{"qlogis": special.logit, "plogis": special.expit, "qnorm": special.ndtri},
     **{"*": np.multiply, "/": np.divide, "^": np.power, "%%": np.mod, "%/%": np.floor_divide},
@@ -202,7 +230,8 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: partial(_compare, test) for name, test in _COMPARISONS.items()},
     **{"&": partial(_connect, False), "|": partial(_connect, True), "%in%": _member},
     **{"I": _same, "(": _same, "c": _combine, "ifelse": _ifelse, "log": _log},
-    **{"factor": _factor, "as.factor": _factor, "as.character": _factor, "C": _with_contrasts},
+    **{"factor": _factor, "as.factor": _factor, "droplevels": _factor, "C": _with_contrasts},
+    **{"as.character": _as_character, "as.Date": _as_date},
     **{"ordered": partial(_factor, ordered=True), "as.numeric": _as_numeric, "cut": _cut},
     "relevel": _relevel,
     "round": _round,
@@ -210,4 +239,4 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     ":": lambda a, b: range(int(a), int(b) + 1) if a <= b else range(int(a), int(b) - 1, -1),
 }
 # Their first argument is read as categories, not as float64.
-CATEGORICAL = {"factor", "as.factor", "as.character", "ordered", "C"}
+CATEGORICAL = {"factor", "as.factor", "as.character", "as.Date", "ordered", "C"}

@@ -70,7 +70,7 @@ def quantiles(probabilities: Any, keep: Callable[[Floats], Floats] = np.asarray)
     return np.asarray(np.quantile(values, probabilities, overwrite_input=True))
 
 
-def _quantile(probs: Any) -> Learner:
+def _quantile(probs: Any = (0, 0.25, 0.5, 0.75, 1)) -> Learner:
     return partial(_constant, (yield from quantiles(probs)).tolist())
 
 

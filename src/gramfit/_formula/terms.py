@@ -21,6 +21,7 @@ Term = tuple[int, ...]  # positions in Terms.variables, ascending
 # What readers call a first column of row names, which has no header; and Arrow a pandas index.
 _ROW_NAMES = re.compile(r"\s*|Unnamed: 0")
 _INDEX = re.compile(r"__index_level_\d+__")
+_PACKAGE = re.compile(r"\b(?:base|stats|splines)::")
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,7 +97,7 @@ def _sides(formula: str) -> tuple[str, Any]:
     if len(right) != 1 or not left.strip() or not right[0].strip():
         raise ValueError(f"a formula reads 'response ~ terms', which {formula!r} does not")
     try:
-        tokens = list(tokenize(right[0]))
+        tokens = list(tokenize(_brace_conditions(_PACKAGE.sub("", right[0]))))
         for token in tokens:
             token.token = _unmask(token.token)
         if (tree := tokens_to_ast(tokens, operator_resolver=_Operators())) is None:
@@ -108,6 +109,23 @@ def _sides(formula: str) -> tuple[str, Any]:
             "Names with spaces or symbols go in backticks, and arithmetic goes in I()"
         ) from None
     return _unmask(left), tree
+
+
+def _brace_conditions(text: str) -> str:
+    """To R `(x > 0)` is a variable, which formulaic takes it for once it reads `{x > 0}`."""
+    opened: list[re.Match[str]] = []
+    conditions = set()  # where the brackets of the comparisons open
+    braced = text
+    for mark in re.finditer(r"[\w.]\s*\(|[(){}<>!]|==", text):
+        if mark[0][-1] in "({":
+            opened.append(mark)
+        elif opened and mark[0] in ")}":
+            start, end = opened.pop().start(), mark.start()
+            if start in conditions:
+                braced = f"{braced[:start]}{{{text[start + 1 : end]}}}{braced[end + 1 :]}"
+        elif opened and all(bracket[0] == "(" for bracket in opened):  # not within a call
+            conditions.add(opened[-1].start())
+    return braced
 
 
 def _unmask(text: str) -> str:

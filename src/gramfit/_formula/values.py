@@ -43,12 +43,20 @@ class Factor:
     kind: Literal["text", "logical", "factor"]  # "text" was not declared categorical by anyone
     declared: bool = False  # the levels' order was given; otherwise they are sorted
     contrasts: str = "treatment"
-    reference: str | None = None
+    reference: str | int | None = None  # the baseline's label, or its position from 1
+    titles: tuple[str, ...] | None = None  # new labels, for the levels of all the rows in order
     column: str | None = None  # where text came from, to name a faulty cell
 
     @property
     def labels(self) -> list[str]:
         return [label(level) for level in self.levels]
+
+    @property
+    def final_labels(self) -> list[str]:
+        """`labels`, for comparing with what the user wrote."""
+        if self.titles is not None:
+            raise ValueError("labels need levels too here, to say which label is whose")
+        return self.labels
 
     def spread(self, per_level: Sequence[Any], missing: Any) -> NDArray[Any]:
         """One entry per row, from one per level."""

@@ -33,6 +33,11 @@ formulas <- c(
   "y ~ cut(age, c(0, 35, 60, Inf))", "y ~ cut(k, c(4, 6, 10), right = FALSE, include.lowest = TRUE)",
   "y ~ Sepal.Length + `my var` + größe + `print(1)` + class",
   "y ~ log(Sepal.Length) + I(`my var`^2) + g:`print(1)` + I(class^2)",
+  "y ~ (x > 0)*z", "y ~ (g == 'a') + (log(z) >= 1 & !flag) + x", "y ~ ((x > 0) + (z < 5))^2",
+  "y ~ ((x > 0) != (z < 5)) + I((x > 1)*z)", "y ~ as.character(k)", "y ~ relevel(factor(k), 4)",
+  "y ~ factor(k, labels = c('d', 'c', 'b', 'a'))*x", "y ~ C(factor(g), 'contr.sum')",
+  "y ~ relevel(factor(g, labels = c('U', 'V', 'W')), 'V')", "y ~ droplevels(factor(g))",
+  "y ~ relevel(factor(k, levels = c(2, 10, 8, 6, 4)), 3)",
   "y ~ x + I(2*x) + z", "y ~ g + I(g == 'b') + x")
 
 brief <- function(f) {
