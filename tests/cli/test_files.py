@@ -157,6 +157,11 @@ def test_long_codes_stay_distinct_in_a_factor(read):
     assert read(f"y,x\n1,{codes[0]}\n2,{codes[1]}\n", factors={"x"})["x"] == codes
 
 
+def test_text_that_looks_the_same_is_the_same(read):
+    table = read("y,my\u00a0x\n1,a b\n2,a\u00a0b\n3,\u200ba\u202fb\n", words=["y", "my x"])
+    assert table["my x"] == ["a b"] * 3
+
+
 def test_one_column(read):
     assert read("y\n1,5\n2,25\n", words=["y"]) == {"y": [1.5, 2.25]}
 

@@ -20,6 +20,8 @@ from gramfit._cli.rows import WHITESPACE
 _SEPARATORS = ("\t", ";", "|", ",", WHITESPACE)
 _SAMPLE_LINES = 100
 _SAMPLE_CHARACTERS = 1 << 20
+# Text copied from web pages: no-break and thin spaces, then zero-width ones and the soft hyphen.
+_AS_SEEN = str.maketrans("\u00a0\u2007\u2009\u202f", "    ", "\u200b\u2060\ufeff\u00ad")
 
 _Row = tuple[int, list[str]]
 
@@ -37,8 +39,8 @@ class Layout:
 
 
 def canonical(name: str) -> str:
-    """A name or label as it looks, however its accents are stored."""
-    return unicodedata.normalize("NFC", name)
+    """A name or label as it looks, however its accents and spaces are stored."""
+    return unicodedata.normalize("NFC", name.translate(_AS_SEEN))
 
 
 def formula_words(formula: str) -> list[str]:

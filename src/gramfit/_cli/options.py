@@ -2,9 +2,12 @@
 
 import argparse
 import codecs
+import io
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
+
+from gramfit._backends import TUNED
 
 _SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";"}
 
@@ -65,7 +68,7 @@ def _add_model_options(parser: argparse.ArgumentParser) -> None:
     add("--cv", type=_folds, metavar="K", help="also report the K-fold cross-validation error")
     add("--plot", type=Path, metavar="OUT.png", help="draw the fit and its residuals")
     add("--json", action="store_true", help="print JSON in place of the summary")
-    add("--backend", choices=("numpy", "cupy", "jax"), default="numpy", help="where to fit")
+    add("--backend", choices=TUNED, default="numpy", help="where to fit (default: numpy)")
     add("--stream", action="store_true", help="read in chunks, as large files always are")
 
 
@@ -97,6 +100,7 @@ def _separator(text: str) -> str:
 
 def _encoding(text: str) -> str:
     try:
+        io.TextIOWrapper(io.BytesIO(), text)  # unlike a look-up, refuses codecs such as hex
         name = codecs.lookup(text).name
     except LookupError:
         raise argparse.ArgumentTypeError(f"unknown encoding {text!r}") from None

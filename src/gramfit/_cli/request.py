@@ -9,10 +9,9 @@ from gramfit._formula import Design, columns_used
 from gramfit._formula.design import MAX_COLUMNS
 from gramfit._formula.expression import Call, Name, Node
 from gramfit._formula.frame import columns_of
+from gramfit._formula.functions import CATEGORICAL
 from gramfit._formula.table import unknown_column
 from gramfit._formula.terms import parse
-
-_FACTORS = {"factor", "as.factor", "as.character", "ordered", "C"}
 
 
 def for_training(formula: str, weights: str | None, names: Sequence[str]) -> Request:
@@ -50,7 +49,7 @@ def _is_text(kind: pa.DataType) -> bool:
 
 def _factors(node: Node) -> Iterator[str]:
     if isinstance(node, Call):
-        if node.function in _FACTORS and node.args and isinstance(node.args[0], Name):
+        if node.function in CATEGORICAL and node.args and isinstance(node.args[0], Name):
             yield node.args[0].name
         for argument in node.args:
             yield from _factors(argument)

@@ -1,0 +1,140 @@
+"""A file read in many chunks gives the model of the whole table."""
+
+import io
+import sys
+import weakref
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+import gramfit as gf
+from gramfit._cli import chunks, parquet, rows, stream
+from gramfit._cli.text import TextSource
+from tests import reference
+from tests.formula.r import ANSWERS, TABLE, agrees
+
+R = {case["formula"]: case for case in [*ANSWERS["brief"], ANSWERS["summaries"]]}
+
+
+@pytest.fixture(autouse=True)
+def small_memory(monkeypatch):
+    """Every file is too large to hold, and data.csv makes about four chunks."""
+    monkeypatch.setattr(chunks, "HELD_BYTES", 0)
+    monkeypatch.setattr(rows, "BLOCK_CHARACTERS", 1500)
+    monkeypatch.setattr(parquet, "CHUNK_CELLS", 60)
+
+
+@pytest.fixture
+def blocks(monkeypatch):
+    """A weak reference to each chunk of text that is read, with how many were still held then."""
+    seen, original = [], TextSource.chunks
+
+    def watched(*arguments):
+        for table in original(*arguments):
+            seen.append((weakref.ref(table), sum(ref() is not None for ref, _ in seen)))
+            yield table
+
+    monkeypatch.setattr(TextSource, "chunks", watched)
+    return seen
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        *("y ~ .", "y ~ g*h", "y ~ factor(k)", "y ~ ordered(firm)", "y ~ 0 + g/x", "y ~ 1"),
+        *("y ~ poly(x, 2)*g", "y ~ poly(big, degree = 5)", "y ~ scale(holes)", "y ~ ns(z, 4)"),
+        *("y ~ g + offset(2*x) + offset(log(z))", ANSWERS["summaries"]["formula"]),
+    ],
+)
+def test_levels_and_learned_terms_come_from_all_chunks(fit, formula):
+    # Sorted, so that the baseline level and the smallest values come last.
+    TABLE[:60].sort_values(["g", "k", "z"], ascending=False).to_csv("data.csv", index=False)
+    found, case = fit.json("data.csv", formula), R[formula]
+    assert (found["names"], found["dropped"]) == (case["names"], case["dropped"])
+    agrees([found["coef"], found["stderr"]], [case["coef"], case["stderr"]], atol=0)
+
+
+def test_parquet(fit):
+    table = TABLE[:60].sort_values("g", ascending=False)
+    table.astype({"g": "category"}).to_parquet("data.parquet", row_group_size=7)
+    agrees(fit.json("data.parquet", "y ~ poly(x, 2)*g")["coef"], R["y ~ poly(x, 2)*g"]["coef"])
+
+
+def test_chunks_are_let_go(fit, blocks):
+    Path("long.csv").write_text(TABLE.iloc[np.arange(240) % 60].to_csv(index=False))
+    fit.text("long.csv", "y ~ poly(x, 2) + g", "--cv", 2, "--test", "long.csv")
+    assert len(blocks) > 50
+    assert max(held for _, held in blocks) <= 3
+
+
+def test_timestamps_keep_their_digits(fit):
+    i = np.arange(300)
+    x, y = 1.7e9 + i, 10 + 0.5 * i + np.resize([1, -1, -1, 1], 300)
+    np.savetxt("times.txt", np.column_stack([x, y]), "%.1f", header="x y", comments="")
+    exact, found = reference.exact_fit(np.column_stack([x**0, x]), y), fit.json("times.txt", "y~x")
+    agrees([found["coef"], found["stderr"]], [exact.coef, exact.se], rtol=1e-11, atol=0)
+
+
+def test_chunks_with_nothing_to_fit(fit):
+    table = TABLE[:60].copy()
+    table.loc[:24, ["x", "g"]] = None
+    table.loc[25:44, "w"] = 0
+    table.to_csv("data.csv", index=False)
+    found, model = fit.json("data.csv", "y ~ x + g", "--weights", "w"), gf.lm("y ~ x + g", table)
+    assert (found["nobs"], found["dropped"]) == (15, model.dropped)
+    agrees(found["coef"], gf.lm("y ~ x + g", table[45:], weights="w").coef)
+    table.assign(w=0).to_csv("data.csv", index=False)
+    assert "weight 0" in fit.error("data.csv", "y ~ x", "--weights", "w")
+
+
+def test_a_late_fault_is_placed_in_the_whole_file(fit):
+    TABLE.assign(x=TABLE.x.where(TABLE.index != 65, "1.2.3")).to_csv("data.csv", index=False)
+    assert "line 67, column 'x'" in fit.error("data.csv", "y ~ x")
+    TABLE.assign(z=TABLE.z.where(TABLE.index != 65, 0)).to_csv("data.csv", index=False)
+    assert "log(z) is -inf at row 66" in fit.error("data.csv", "y ~ log(z)")
+
+
+def test_a_wide_design_is_refused_before_the_rest_is_read(fit, blocks):
+    Path("ids.csv").write_text("y,id\n" + "".join(f"{i % 7},user-{i}\n" for i in range(50_000)))
+    assert "too wide" in (message := fit.error("ids.csv", "y ~ ."))
+    assert "id alone makes" in message
+    assert len(blocks) < 30  # of 400
+
+
+def test_cross_validation_is_that_of_its_folds(fit, monkeypatch):
+    labels, original = np.full(60, -1), stream._parts
+
+    def watched(*arguments):
+        for fold, (X, y, weights) in original(*arguments):
+            labels[TABLE.y[:60].isin(y)] = fold
+            yield fold, (X, y, weights)
+
+    monkeypatch.setattr(stream, "_parts", watched)
+    found = fit.json("data.csv", "y ~ x + g", "--weights", "w", "--cv", 5)
+    assert np.bincount(labels).tolist() == [12] * 5
+    expected = gf.lm("y ~ x + g", TABLE[:60], weights="w").cross_validate(labels)
+    agrees([found["cv_mse"], found["cv_stderr"]], [expected.test_mse, expected.test_stderr])
+
+
+def test_the_sample_for_plots_spans_the_file(monkeypatch):
+    monkeypatch.setattr(stream, "SAMPLE_ROWS", 1000)
+    tables = [pa.table({"i": np.arange(start, start + 2000)}) for start in range(0, 10_000, 2000)]
+    drawn = np.unique(stream.sample(tables, 1)["i"])
+    assert len(drawn) == 1000
+    assert np.abs(np.bincount(drawn // 2000) - 200).max() < 50
+
+
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+
+def test_progress_shows_on_a_terminal_only(fit, monkeypatch):
+    monkeypatch.setattr(chunks, "BAR_DELAY", 0)
+    quiet = fit.text("data.csv", "y ~ x")
+    assert fit.stderr == ""
+    monkeypatch.setattr(sys, "stderr", terminal := Terminal())
+    assert fit.text("data.csv", "y ~ x") == quiet
+    assert "data.csv, pass 1:   0%" in terminal.getvalue()
