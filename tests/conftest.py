@@ -6,6 +6,9 @@ import pytest
 
 from tests.libraries import VARIANTS, opened
 
+# The tests' arrays are small, and torch's idle threads spin on cores that other workers need.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 BACKENDS = sorted({backend for backend, _ in VARIANTS.values()})
 
 

@@ -6,13 +6,17 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
+from numpy import ndarray
+
 from gramfit._backends.numpy import BACKEND as NUMPY
+from gramfit._backends.records import Array, Solution
 from gramfit._backends.seam import Backend
 
-__all__ = ["NUMPY", "TUNED", "backend_named", "backend_of", "is_dask"]
+__all__ = ["NUMPY", "TUNED", "backend_named", "backend_of", "is_dask", "plain_coef"]
 
 TUNED = ("numpy", "cupy", "jax", "torch")
 _by_type: dict[type, Backend] = {}
+_OK = bytes(4)  # a single int32 status
 
 
 def backend_of(*arrays: Any) -> Backend:
@@ -27,6 +31,14 @@ def backend_of(*arrays: Any) -> Backend:
                 )
             found = backend
     return found
+
+
+def plain_coef(solution: Solution) -> Array | None:
+    """A copy of the coefficients of one OK fit of one response in NumPy; None for any other."""
+    coef, status = solution[0], solution[1]
+    if type(coef) is ndarray and status.ndim == 1 and status.tobytes() == _OK:
+        return coef.ravel().copy()
+    return None
 
 
 def is_dask(*values: Any) -> bool:

@@ -14,7 +14,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.sharding import NamedSharding, PartitionSpec, auto_axes
 
-from gramfit._backends import jax_rows, seam
+from gramfit._backends import jax_fit, jax_rows, seam
 from gramfit._backends.records import Array
 from gramfit._backends.seam import Backend, each
 
@@ -31,7 +31,7 @@ def _scope() -> AbstractContextManager[Any]:
 
 @partial(jax.jit, static_argnums=(0, 1, 3))
 def _stage(function: Callable[..., T], backend: Backend, inputs: Any, options: Any) -> T:
-    """Explicit mesh axes become Auto, where the compiler places each sum; results are replicated."""
+    """Explicit mesh axes become Auto, so the compiler places each sum. Results are replicated."""
 
     def run(inputs: Any) -> T:
         with _scope():
@@ -67,10 +67,9 @@ def _derive(
 
         def smooth(changed: dict[int, Array]) -> T:
             inputs = tree.unflatten(changed.get(i, leaf) for i, leaf in enumerate(leaves))
-            return surrogate(backend, inputs, result, options)
+            return surrogate(backend, inputs, options)
 
         with _scope():  # the rule is traced whenever the caller differentiates
-            result = function(backend, lax.stop_gradient(primals[0]), options)
             return jax.jvp(smooth, ({i: leaves[i] for i in moving},), (moving,))
 
     plain.defjvp(rule, symbolic_zeros=True)
@@ -107,11 +106,13 @@ BACKEND = Backend(
     concrete=_concrete,
     to_host=np.asarray,
     scope=_scope,
+    host_tails=False,
     reduce_rows=jax_rows.reduce_rows,
     sample_rows=jax_rows.sample_rows,
     loop=jax_rows.loop,
     redo=_redo,
     stage=_stage,
     derive=_derive,
+    route=jax_fit.route,
     hold=lax.stop_gradient,
 )

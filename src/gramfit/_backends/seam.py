@@ -90,16 +90,26 @@ def stage(
 
 def derive(
     function: Callable[[Backend, Any, Any], T],
-    surrogate: Callable[[Backend, Any, T, Any], T],
+    surrogate: Callable[[Backend, Any, Any], T],
     backend: Backend,
     inputs: Any,
     options: Any,
 ) -> T:
-    """`result = function(backend, inputs, options)`, which is never differentiated.
+    """`function(backend, inputs, options)`, which is never differentiated.
 
-    When a derivative is wanted, `surrogate(backend, inputs, result, options)` takes its place.
+    When a derivative is wanted, `surrogate` takes its place.
     """
     return function(backend, inputs, options)
+
+
+def route(
+    generic: Callable[[Backend, Problem, Options], Solution],
+    backend: Backend,
+    problem: Problem,
+    options: Options,
+) -> Solution:
+    """The tuned kernel's fit, or else the generic one."""
+    return backend.fit(problem, options) or generic(backend, problem, options)
 
 
 def _to_host(array: Array) -> Any:
@@ -121,6 +131,8 @@ class Backend:
     scope: Callable[[], AbstractContextManager[Any]] = lambda: np.errstate(all="ignore")
     # How many numbers of [1, X, Y] the generic passes handle at a time.
     chunk: int = 2**18
+    # Whether p-values come from SciPy, which is quicker but takes the values to the host.
+    host_tails: bool = True
 
     reduce_rows: Callable[..., Any] = reduce_rows
     # About one row in every `step`.
@@ -129,6 +141,7 @@ class Backend:
     redo: Callable[..., Any] = redo
     stage: Callable[..., Any] = stage
     derive: Callable[..., Any] = derive
+    route: Callable[..., Solution] = route
     # The same values, as a constant to differentiation.
     hold: Callable[[Array], Array] = lambda array: array
 

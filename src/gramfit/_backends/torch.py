@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from array_api_compat import torch as xp
 from torch.autograd import forward_ad
@@ -28,6 +29,9 @@ def _scope() -> Iterator[None]:
 
 
 def _to_host(array: Array) -> Any:
+    if torch.func.debug_unwrap(array) is not array:  # inside torch.func, where it has no memory
+        dtype = str(array.dtype).removeprefix("torch.")
+        return np.array(array.tolist(), dtype).reshape(array.shape)
     return array.numpy(force=True)
 
 
@@ -40,8 +44,7 @@ def _derive(
 ) -> Any:
     tracked: list[bool] = []
     each(lambda array: tracked.append(_tracked(array)), inputs)
-    result = function(backend, each(torch.Tensor.detach, inputs), options)
-    return surrogate(backend, inputs, result, options) if any(tracked) else result
+    return (surrogate if any(tracked) else function)(backend, inputs, options)
 
 
 def _tracked(array: Array) -> bool:
@@ -51,5 +54,11 @@ def _tracked(array: Array) -> bool:
 
 
 BACKEND = Backend(
-    "torch", xp, to_host=_to_host, scope=_scope, hold=torch.Tensor.detach, derive=_derive
+    "torch",
+    xp,
+    to_host=_to_host,
+    scope=_scope,
+    host_tails=False,
+    hold=torch.Tensor.detach,
+    derive=_derive,
 )

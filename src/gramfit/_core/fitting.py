@@ -6,9 +6,10 @@ import math
 from collections.abc import Callable
 from typing import TypeVar
 
-from gramfit._backends.records import Array, Options, Problem, Solution, Sums
+from gramfit._backends.records import Array, Detail, Options, Problem, Solution, Sums
 from gramfit._backends.seam import Backend, each
 from gramfit._core import passes, trust, wide
+from gramfit._core.derivative import follow
 from gramfit._core.estimate import estimate
 from gramfit._core.ladder import climb
 from gramfit._core.report import report
@@ -20,14 +21,8 @@ U = TypeVar("U")
 
 def fit(backend: Backend, problem: Problem, options: Options) -> Solution:
     """Fit every problem in the batch. An aliased column's coefficient is 0."""
-
-    def flat_fit(problem: Problem) -> Solution:
-        problem = _with_a_row(backend, problem, options)
-        if trust.is_wide(*problem.X.shape[-2:]):
-            return wide.fit(_staged_fit, backend, problem, options)
-        return _staged_fit(backend, problem, options)
-
-    return _flattened(backend, flat_fit, problem, problem.X.shape[:-2])
+    solution: Solution = backend.stage(_fit, backend, problem, options)
+    return solution
 
 
 def minimum_norm(
@@ -35,20 +30,9 @@ def minimum_norm(
 ) -> Array:
     """The coefficients with the shortest slopes among all that fit equally well.
 
-    `problem` is needed only for a wide design, whose solution has no null space.
+    `problem` is needed for derivatives, and for a wide design, whose solution has no null space.
     """
-
-    def flat(inputs: tuple[Solution, Problem | None]) -> Array:
-        solution, problem = inputs
-        if solution.null is not None:
-            return along_null_space(_staged_fit, backend, solution, options)
-        assert problem is not None
-        if problem.ridge is not None:
-            return solution.coef
-        problem = _with_a_row(backend, problem, options)
-        return wide.in_row_space(_staged_fit, backend, problem, options).coef
-
-    return _flattened(backend, flat, (solution, problem), solution.nobs.shape)
+    return backend.stage(_minimum_norm, backend, (solution, problem), options)
 
 
 def exact_sums(backend: Backend, problem: Problem, options: Options) -> Sums:
@@ -72,12 +56,72 @@ def solve_sums(backend: Backend, sums: Sums, ridge: Array | None, options: Optio
     return _flattened(backend, flat, (sums, ridge), sums.nobs.shape)
 
 
-def _staged_fit(backend: Backend, problem: Problem, options: Options) -> Solution:
-    return backend.stage(_fit, backend, problem, options)
-
-
 def _fit(backend: Backend, problem: Problem, options: Options) -> Solution:
-    return backend.fit(problem, options) or climb(backend, problem, options)
+    def flat(problem: Problem) -> Solution:
+        problem = _with_a_row(backend, problem, options)
+        if trust.is_wide(*problem.X.shape[-2:]):
+            return wide.fit(_narrow, backend, problem, options)
+        return _narrow(backend, problem, options)
+
+    return _flattened(backend, flat, problem, problem.X.shape[:-2])
+
+
+def _narrow(backend: Backend, problem: Problem, options: Options) -> Solution:
+    solution: Solution = backend.derive(_plain, _followed, backend, problem, options)
+    return solution
+
+
+def _plain(backend: Backend, problem: Problem, options: Options) -> Solution:
+    return backend.route(climb, backend, problem, options)
+
+
+def _held(backend: Backend, problem: Problem, options: Options) -> Solution:
+    """The fit as a constant, with the statistics that its derivative needs."""
+    detailed = options._replace(detail=max(options.detail, Detail.STATISTICS))
+    return _plain(backend, each(backend.hold, problem), detailed)
+
+
+def _followed(backend: Backend, problem: Problem, options: Options) -> Solution:
+    solution = follow(backend, problem, _held(backend, problem, options), options)
+    if options.detail < Detail.STATISTICS:
+        return solution._replace(root=None, residual=None, total=None)
+    return solution
+
+
+def _minimum_norm(
+    backend: Backend, inputs: tuple[Solution, Problem | None], options: Options
+) -> Array:
+    def flat(inputs: tuple[Solution, Problem | None]) -> Array:
+        solution, problem = inputs
+        if problem is None or (options.intercept and solution.null is not None):
+            return _shortened(backend, inputs, options)
+        problem = _with_a_row(backend, problem, options)
+        if solution.null is not None:
+            return backend.derive(_shortened, _kept_short, backend, (solution, problem), options)
+        if problem.ridge is not None:
+            return solution.coef
+        return wide.in_row_space(_narrow, backend, problem, options).coef
+
+    return _flattened(backend, flat, inputs, inputs[0].nobs.shape)
+
+
+def _shortened(
+    backend: Backend, inputs: tuple[Solution, Problem | None], options: Options
+) -> Array:
+    return along_null_space(_narrow, backend, inputs[0], options)
+
+
+def _kept_short(backend: Backend, inputs: tuple[Solution, Problem], options: Options) -> Array:
+    """Shortening is linear: it turns `I - null`, whose aliased rows are 0, into the projector."""
+    xp, problem = backend.xp, inputs[1]
+    solution = _held(backend, problem, options)
+    p, k = solution.coef.shape[1:]
+    identity = xp.eye(p, dtype=options.dtype, device=backend.device(solution.coef))
+    both = xp.concat([solution.coef, identity - solution.null], axis=-1)
+    both = along_null_space(_plain, backend, solution._replace(coef=both), options)
+    shortest = solution._replace(coef=both[..., :k], aliased=xp.zeros_like(solution.aliased))
+    options = options._replace(detail=Detail.COEF)
+    return follow(backend, problem, shortest, options, both[..., k:]).coef
 
 
 def _flattened(

@@ -3,16 +3,24 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 from gramfit._backends.records import Array, Solution, Status
 from gramfit._backends.seam import Backend
+from gramfit._core.tails import f_tail
+from gramfit._core.tails import two_sided_p as two_sided_p
 
 
 def blank(xp: Any, undefined: Array, values: Array) -> Array:
     """`values`, with NaN where `undefined`."""
     return xp.where(undefined, xp.full_like(values, xp.nan), values)
+
+
+def _product(xp: Any, a: Array, b: Array) -> Array:
+    """`a * b`, where a NaN in one entry does not spoil the gradient of a factor that it shares."""
+    a_nan, b_nan = xp.isnan(a), xp.isnan(b)
+    known = xp.where(a_nan, xp.zeros_like(a), a) * xp.where(b_nan, xp.zeros_like(b), b)
+    return blank(xp, a_nan | b_nan, known)
 
 
 def row_norms(xp: Any, A: Array) -> Array:
@@ -71,13 +79,8 @@ def fvalue(xp: Any, solution: Solution) -> Array:
 
 
 def f_pvalue(backend: Backend, solution: Solution) -> Array:
-    from scipy.special import fdtrc
-
     xp = backend.xp
-    f = fvalue(xp, solution)
-    parts = _df_model(xp, solution), df_resid(xp, solution), f
-    p = fdtrc(*(backend.to_host(part).astype(float) for part in parts))
-    return xp.asarray(p, dtype=f.dtype, device=backend.device(f))
+    return f_tail(backend, fvalue(xp, solution), _df_model(xp, solution), df_resid(xp, solution))
 
 
 def _count(xp: Any, solution: Solution) -> Array:
@@ -107,8 +110,8 @@ def coef_root(solution: Solution, xp: Any) -> Array:
 
 
 def stderr(xp: Any, solution: Solution) -> Array:
-    errors = row_norms(xp, coef_root(solution, xp))[..., None] * sigma(xp, solution)[..., None, :]
-    return blank(xp, solution.aliased[..., None], errors)
+    lengths = blank(xp, solution.aliased, row_norms(xp, coef_root(solution, xp)))
+    return _product(xp, lengths[..., None], sigma(xp, solution)[..., None, :])
 
 
 def tvalues(xp: Any, solution: Solution, errors: Array | None = None) -> Array:
@@ -124,7 +127,8 @@ def covariance(xp: Any, solution: Solution) -> Array:
     norms = row_norms(xp, root)[..., None]
     unit = root / xp.where(norms == 0, xp.ones_like(norms), norms)
     errors = stderr(xp, solution)
-    return (unit @ unit.mT)[..., None] * errors[..., :, None, :] * errors[..., None, :, :]
+    scaled = _product(xp, (unit @ unit.mT)[..., None], errors[..., :, None, :])
+    return _product(xp, scaled, errors[..., None, :, :])
 
 
 def condition(backend: Backend, solution: Solution) -> Array:
@@ -159,20 +163,6 @@ def predict(xp: Any, solution: Solution, X: Array) -> Array:
     return (X - solution.origin[..., None, :]) @ slopes + solution.level[..., None, :]
 
 
-def two_sided_p(backend: Backend, t: Array, df: Array) -> Array:
-    """P(|T| > |t|) under Student's distribution."""
-    from scipy.special import stdtr
-
-    return _on_host(backend, lambda t, df: 2 * stdtr(df, -abs(t)), t, df)
-
-
-def t_quantile(backend: Backend, df: Array, tail: float, like: Array) -> Array:
-    """The value that T exceeds with probability `tail`."""
-    from scipy.special import stdtrit
-
-    return _on_host(backend, lambda df: -stdtrit(df, tail), backend.xp.astype(df, like.dtype))
-
-
-def _on_host(backend: Backend, function: Callable[..., Any], like: Array, *others: Array) -> Array:
-    values = function(*(backend.to_host(a) for a in (like, *others)))
-    return backend.xp.asarray(values, dtype=like.dtype, device=backend.device(like))
+def pvalues(backend: Backend, solution: Solution) -> Array:
+    xp = backend.xp
+    return two_sided_p(backend, tvalues(xp, solution), df_resid(xp, solution)[..., None, :])

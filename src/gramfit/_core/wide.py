@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from gramfit._backends.records import Array, Detail, Options, Problem, Solution, Status
-from gramfit._backends.seam import Backend
+from gramfit._backends.seam import Backend, each
 from gramfit._core import trust
 from gramfit._core.shortest import Fitter
 
@@ -16,7 +16,7 @@ def fit(narrow: Fitter, backend: Backend, problem: Problem, options: Options) ->
         return in_row_space(narrow, backend, problem, options)
     xp, X = backend.xp, problem.X
     first = int(options.intercept)
-    chosen = _independent_columns(narrow, backend, problem, options)
+    chosen = _independent_columns(narrow, backend, each(backend.hold, problem), options)
     picked = xp.take_along_axis(
         X, xp.broadcast_to(chosen[:, None, :], _picked_shape(X, chosen)), axis=-1
     )

@@ -43,7 +43,8 @@ def lstsq(a: Any, b: Any, rcond: float | None = None) -> tuple[Array, Array, Arr
     clean = status is not None and not status.any()
     x = solution.coef if clean else _core.minimum_norm(backend, solution, options, problem)
     with backend.scope():
-        x, rss, rank, s = spectrum.lstsq_results(backend, problem, options, solution, x, rcond)
+        inputs, choices = (problem, solution, x), (options, None if rcond is None else float(rcond))
+        x, rss, rank, s = backend.stage(spectrum.lstsq_results, backend, inputs, choices)
         x, rss, s = (xp.astype(value, dtype, copy=False) for value in (x, rss, s))
         if is_complex:
             x, rank, s = complexes.complex_coef(xp, x), rank // 2, s[::2]

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import pickle
 from collections.abc import Callable, Sequence
 from enum import Enum
 from typing import Any
 
-from gramfit._backends import backend_of
+from gramfit._backends import backend_of, plain_coef, trees
 from gramfit._backends.records import Array, Limits, Solution, Status
 from gramfit._backends.seam import Backend
-from gramfit._core import inference, rowwise, trust
+from gramfit._core import inference, rowwise, tails, trust
 from gramfit._fit.arrays import as_floats
 from gramfit._fit.diagnostics import Diagnostics
 from gramfit._fit.display import Summary
@@ -24,8 +25,11 @@ class Layout(Enum):
     SEPARATE = 2  # each response is its own fit, along the last batch axis
 
 
+_ONE = Layout.ONE  # looking a member up would be a tenth of the cost of `coef`
+
+
 class Fit:
-    """The result of one fit or of many. It is immutable and holds no rows.
+    """The result of one fit or of many. It is immutable, holds no rows, and is a JAX pytree.
 
     With leading axes `...`, `q` coefficients (intercept first) and `k` responses, per-coefficient
     values are `(..., q)` or `(..., q, k)`, and the others `(...)` or `(..., k)`.
@@ -40,7 +44,8 @@ class Fit:
     _state: tuple[Solution, Layout, int, Any]
 
     def __init__(self, solution: Solution, layout: Layout, bits: int, groups: Any = None) -> None:
-        object.__setattr__(self, "_state", (solution, layout, bits, groups))
+        _set_state(self, (solution, layout, bits, groups))
+        trees.register()
 
     def __setattr__(self, name: str, value: Any) -> None:
         raise AttributeError(f"a {type(self).__name__} is immutable")
@@ -75,6 +80,12 @@ class Fit:
         with backend.scope():
             return self._shown(function(backend.xp, self._solution), axes)
 
+    def _staged(self, function: Callable[[Any, Solution], Array], axes: int = 0) -> Array:
+        """`_statistic` of a module's own function, compiled whole where the backend compiles."""
+        backend = self._backend
+        with backend.scope():
+            return self._shown(backend.stage(_applied, backend, self._solution, function), axes)
+
     def _each_response(self, values: Array) -> Array:
         xp = self._backend.xp
         return self._shown(
@@ -84,7 +95,9 @@ class Fit:
     @property
     def coef(self) -> Array:
         """The coefficients, intercept first; NaN for an aliased column."""
-        solution = self._state[0]
+        solution, layout, bits, _ = self._state
+        if layout is _ONE and bits == 64 and (coef := plain_coef(solution)) is not None:
+            return coef
         xp = backend_of(solution.coef).xp
         return self._shown(xp.where(solution.aliased[..., None], xp.nan, solution.coef), 1)
 
@@ -101,22 +114,17 @@ class Fit:
     @property
     def stderr(self) -> Array:
         """The coefficients' standard errors."""
-        return self._statistic(inference.stderr, 1)
+        return self._staged(inference.stderr, 1)
 
     @property
     def tvalues(self) -> Array:
         """Each coefficient over its standard error."""
-        return self._statistic(inference.tvalues, 1)
+        return self._staged(inference.tvalues, 1)
 
     @property
     def pvalues(self) -> Array:
         """Two-sided p-values of `tvalues`."""
-
-        def pvalues(xp: Any, solution: Solution) -> Array:
-            df = inference.df_resid(xp, solution)[..., None, :]
-            return inference.two_sided_p(self._backend, inference.tvalues(xp, solution), df)
-
-        return self._statistic(pvalues, 1)
+        return self._statistic(lambda _, solution: inference.pvalues(self._backend, solution), 1)
 
     @property
     def rss(self) -> Array:
@@ -126,42 +134,42 @@ class Fit:
     @property
     def sigma(self) -> Array:
         """The residual standard deviation; NaN with no degrees of freedom."""
-        return self._statistic(inference.sigma)
+        return self._staged(inference.sigma)
 
     @property
     def r2(self) -> Array:
         """R²: uncentred without an intercept, and NaN for a constant response."""
-        return self._statistic(inference.r2)
+        return self._staged(inference.r2)
 
     @property
     def adj_r2(self) -> Array:
         """R² adjusted for the degrees of freedom."""
-        return self._statistic(inference.adj_r2)
+        return self._staged(inference.adj_r2)
 
     @property
     def fvalue(self) -> Array:
         """F for the hypothesis that all coefficients but the intercept are zero."""
-        return self._statistic(inference.fvalue)
+        return self._staged(inference.fvalue)
 
     @property
     def f_pvalue(self) -> Array:
-        """The p-value of `fvalue`. It is computed on the host, so not under jit."""
+        """The p-value of `fvalue`."""
         return self._statistic(lambda _, solution: inference.f_pvalue(self._backend, solution))
 
     @property
     def loglik(self) -> Array:
         """The Gaussian log-likelihood. Having no rows, it omits the weights' constant ½Σ log w."""
-        return self._statistic(inference.loglik)
+        return self._staged(inference.loglik)
 
     @property
     def aic(self) -> Array:
         """Akaike's criterion, counting σ as a parameter as R does."""
-        return self._statistic(inference.aic_penalty) - 2 * self.loglik
+        return self._staged(inference.aic_penalty) - 2 * self.loglik
 
     @property
     def bic(self) -> Array:
         """Schwarz's criterion, counting σ as a parameter as R does."""
-        return self._statistic(inference.bic_penalty) - 2 * self.loglik
+        return self._staged(inference.bic_penalty) - 2 * self.loglik
 
     @property
     def nobs(self) -> Array:
@@ -171,22 +179,23 @@ class Fit:
     @property
     def rank(self) -> Array:
         """The number of coefficients that are not aliased."""
-        return self._statistic(inference.rank)
+        return self._staged(inference.rank)
 
     @property
     def df_resid(self) -> Array:
         """`nobs - rank`."""
-        return self._statistic(inference.df_resid)
+        return self._staged(inference.df_resid)
 
     @property
     def cond(self) -> Array:
         """The kept columns' condition number: scaled, and centred if there is an intercept."""
-        with self._backend.scope():
-            return self._each_response(inference.condition(self._backend, self._solution))
+        backend = self._backend
+        with backend.scope():
+            return self._each_response(backend.stage(_condition, backend, self._solution, None))
 
     def cov(self) -> Array:
         """σ²(XᵀWX + ridge)⁻¹: `(..., q, q)` or `(..., q, q, k)`."""
-        return self._statistic(inference.covariance, 2)
+        return self._staged(inference.covariance, 2)
 
     def conf_int(self, level: float = 0.95) -> Array:
         """Confidence intervals: `coef`'s shape with a last axis of (lower, upper)."""
@@ -254,7 +263,7 @@ class Fit:
             raise ValueError(f"level must lie between 0 and 1, not {level}")
         backend, solution = self._backend, self._solution
         df = inference.df_resid(backend.xp, solution) if df is None else df
-        t = inference.t_quantile(backend, df, (1 - level) / 2, solution.coef)
+        t = tails.t_quantile(backend, df, (1 - level) / 2, solution.coef)
         ends = [self._shown(centre + sign * t[..., None, :] * errors, 1) for sign in (-1, 1)]
         return backend.xp.stack(ends, axis=-1)
 
@@ -299,3 +308,25 @@ class Fit:
         if backend.concrete(w) and bool(backend.xp.any(w < 0)):
             raise ValueError("weights has a negative value; pass numbers that are zero or more")
         return w[..., None, :, None] if self._state[1] is Layout.SEPARATE else w[..., None]
+
+
+def _applied(backend: Backend, solution: Solution, function: Callable[..., Array]) -> Array:
+    return function(backend.xp, solution)
+
+
+def _condition(backend: Backend, solution: Solution, _: None) -> Array:
+    return inference.condition(backend, solution)
+
+
+def _flatten(fit: Fit) -> tuple[tuple[Solution], tuple[Layout, int, bytes]]:
+    """The groups' keys may be text, so they are static: as bytes, which compare and hash."""
+    solution, layout, bits, groups = fit._state
+    return (solution,), (layout, bits, pickle.dumps(groups))
+
+
+def _unflatten(static: tuple[Layout, int, bytes], children: Sequence[Solution]) -> Fit:
+    return Fit(children[0], static[0], static[1], pickle.loads(static[2]))
+
+
+_set_state = vars(Fit)["_state"].__set__  # past `__setattr__`, which refuses
+trees.declare(Fit, _flatten, _unflatten)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from gramfit._backends.records import Array, Problem, Solution, Status
-from gramfit._backends.seam import Backend
+from gramfit._backends.seam import Backend, each
 
 _PACKAGE = str(Path(__file__).parent.parent / "_")[:-1]
 _MOST_NAMED = 12
@@ -83,7 +83,9 @@ def announce(
 
 def find_fault(backend: Backend, problem: Problem, with_y: bool = True) -> str | None:
     """Describe the first bad value in the rows of one fit that count."""
-    X, Y, weights, _ = problem
+    X, Y, weights = each(backend.hold, problem[:3])
+    if not all(backend.concrete(a) for a in (X, Y, weights)):
+        return None
     n = X.shape[0]
     rows = max(1, _SEARCH_CELLS // (1 + X.shape[1] + Y.shape[1]))
     for start in range(0, n, rows):
