@@ -32,14 +32,11 @@ if AVAILABLE and platform.machine() == "x86_64":
     FLAGS += ["-fcf-protection=none"]
     FLAGS += ["-mfma"] * (" fma " in Path("/proc/cpuinfo").read_text())
 
-# Small fits take the routes of large ones: as the product has it, cut into segments, and with
-# the fast pass given to the library's matrix product.
+# Small fits take the routes of large ones. The whole suite runs on ROUTES: as the product has it,
+# and cut into segments. The third differs in one pass, so only this folder's tests take it.
 SEGMENTS = Tuning(wave=2, solo_work=0, segment_rows=97)
-ROUTES = {
-    "whole": Tuning(wave=2),
-    "segments": SEGMENTS,
-    "cublas": SEGMENTS._replace(widest_fused=0, spare_bytes=2**16),
-}
+ROUTES = {"whole": Tuning(wave=2), "segments": SEGMENTS}
+ALL_ROUTES = {**ROUTES, "cublas": SEGMENTS._replace(widest_fused=0, spare_bytes=2**16)}
 
 
 def leaves(dtype, path="", start=0):
@@ -110,9 +107,10 @@ class Emulator:
 
     _turn = threading.Lock()  # the fibers are the process's
 
-    def __init__(self, library=None):
-        self.library = ctypes.CDLL(str(library or build()))
+    def __init__(self):
+        self.library = ctypes.CDLL(str(build(os.environ.get("GRAMFIT_TEST_SANITIZER"))))
         self.log, self.dtypes = [], {}
+        self.first_blocks = {}  # by kernel: the blocks before are left out
         self.xp = SimpleNamespace(
             empty=dirty, ascontiguousarray=np.ascontiguousarray, matmul=self._matmul
         )
@@ -145,7 +143,7 @@ class Emulator:
         assert threads <= MOST_THREADS, "more threads than the kernel's launch bounds"
         self.log.append(name)
         places = (ctypes.c_void_p * len(values))(*(value.ctypes.data for value in values))
-        sizes = map(ctypes.c_long, (blocks, threads, shared))
+        sizes = map(ctypes.c_long, (self.first_blocks.get(name, 0), blocks, threads, shared))
         with self._turn:
             self.library.launch(ctypes.c_void_p(entry.call), *sizes, places)
 
@@ -153,7 +151,8 @@ class Emulator:
         """The type that CuPy would pass, and an array that holds the value."""
         if isinstance(argument, np.ndarray) and argument.dtype.names:
             assert argument.size == 1
-            self._check_pointers(argument)
+            if argument.dtype == JOB:
+                self._check_pointers(argument)
             return code(argument.dtype), argument
         if isinstance(argument, np.ndarray):
             assert argument.flags.c_contiguous, "a kernel does not see an array's strides"
@@ -173,11 +172,12 @@ class Emulator:
     def _matmul(self, left, right, out):
         assert all(a.flags.c_contiguous for a in (left, right, out)), "CuPy would copy it"
         self.log.append("matmul")
-        return np.matmul(left, right, out=out)
+        with np.errstate(all="ignore"):
+            return np.matmul(left, right, out=out)
 
 
-def launcher(route="whole", library=None):
-    return Launcher(Emulator(library), ROUTES[route])
+def launcher(route="whole"):
+    return Launcher(Emulator(), ALL_ROUTES[route])
 
 
 def backend(launcher):

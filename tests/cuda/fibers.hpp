@@ -118,15 +118,15 @@ UNWATCHED static void run_block(Fiber* block) {
 }
 
 // Shared memory starts as NaN, and ends where the launch said.
-extern "C" UNWATCHED void launch(void (*call)(void**), long blocks, long threads, long shared,
-                                 void** arguments) {
+extern "C" UNWATCHED void launch(void (*call)(void**), long first, long blocks, long threads,
+                                 long shared, void** arguments) {
     if (blocks < 1 || blocks > 0x7fffffff || threads < 1 || threads > 1024 || shared > 48 * 1024)
         fail("a card would refuse this launch");
     kernel = call, kernel_arguments = arguments, gridDim.x = blocks, blockDim.x = threads;
     void* const memory[2] = {std::malloc(shared), std::malloc(shared)};
     for (void* own : memory) std::memset(own, 0xff, shared);
     IF_THREAD(scheduler.thread = __tsan_get_current_fiber(), __tsan_release(&launched));
-    for (blockIdx.x = blocks; blockIdx.x-- > 0;) {
+    for (blockIdx.x = blocks; blockIdx.x-- > first;) {
         block_memory = static_cast<double(*)[]>(memory[blockIdx.x % 2]);
         run_block(fibers[blockIdx.x % 2]);
     }

@@ -1,0 +1,55 @@
+"""NVRTC compiles every kernel as CuPy would ask it to. No driver is needed."""
+
+import re
+
+import pytest
+
+from gramfit._backends.cupy_job import JOB
+from gramfit._kernels import cuda
+
+nvrtc = pytest.importorskip("cupy_backends.cuda.libs.nvrtc")
+
+ADDED_BY_CUPY = ["-ftz=true", "--device-as-default-execution-space"]
+REPORT = re.compile(r"properties for (\w+)\n.*?(\d+) bytes stack.*?(\d+) bytes spill.*?(\d+) bytes")
+
+
+def compiled(source, architecture):
+    """The log, the PTX, and each function's bytes of stack, spill stores and spill loads."""
+    program = nvrtc.createProgram(source, "kernels.cu", [], [])
+    options = [*cuda.OPTIONS, *ADDED_BY_CUPY, f"-arch={architecture}", "--ptxas-options=-v"]
+    try:
+        nvrtc.compileProgram(program, options)
+    except nvrtc.NVRTCError:
+        pytest.fail(nvrtc.getProgramLog(program))
+    log, ptx = nvrtc.getProgramLog(program), nvrtc.getPTX(program).decode()
+    nvrtc.destroyProgram(program)
+    return log, ptx, {name: sum(map(int, sizes)) for name, *sizes in REPORT.findall(log)}
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
+@pytest.mark.parametrize("file", sorted(set(cuda.FILES.values())))
+def test_kernels_compile_without_spills(file, architecture):
+    log, ptx, local_bytes = compiled(cuda.source(file), architecture)
+    kernels = [name for name, home in cuda.FILES.items() if home == file]
+    assert local_bytes == dict.fromkeys(kernels, 0), log
+    assert "warning" not in log
+    assert "smem" not in log, "the launches count on all of a block's 48 KiB"
+    for name in kernels:
+        assert f"{name}_param_0[{JOB.itemsize}]" in ptx
+
+    # What the emulation could not show.
+    assert "add.rn.f64" in ptx
+    assert not re.search(r"\b(add|sub|mul)\.f64", ptx), "without .rn, ptxas may fuse it"
+    assert not re.search(r"\.ftz\.", ptx), "float32 subnormals would be lost"
+    assert not re.search(r"\b(atom|red)\.\S*f64", ptx), "the order of summation would vary"
+    assert not re.search(r"\b(shfl|vote|match|activemask)\.", ptx), "warps are not emulated"
+
+
+def test_a_spill_is_noticed():
+    source = """
+    extern "C" __global__ void __launch_bounds__(1024, 2) greedy(volatile double* x) {
+        double held[40];
+        for (int i = 0; i < 40; ++i) held[i] = x[i];
+        for (int i = 0; i < 40; ++i) x[i] = held[39 - i];
+    }"""
+    assert compiled(source, "sm_90")[2]["greedy"] > 0

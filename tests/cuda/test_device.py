@@ -1,0 +1,145 @@
+"""CuPy arrays through every entry point, with `--backend cupy`: on a card, or on the stand-in."""
+
+import pickle
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import gramfit as gf
+from tests.promise import assert_promise
+
+rng = np.random.default_rng(0)
+X, w, keys = rng.normal(3, size=(60, 3)), rng.random(60), rng.integers(0, 3, 60)
+y = X @ [1, 2, 3] + rng.normal(size=60)
+STATISTICS = "coef stderr tvalues pvalues rss sigma r2 adj_r2 fvalue f_pvalue aic bic cond"
+
+
+@pytest.fixture
+def cupy(request):
+    if "cupy" not in (request.config.getoption("backend") or ()):
+        pytest.skip("needs --backend cupy")
+    import cupy
+
+    return cupy
+
+
+@pytest.fixture
+def card(cupy):
+    if not hasattr(cupy.cuda, "Stream"):
+        pytest.skip("needs a real GPU")
+    return cupy
+
+
+def statistics(fit):
+    values = [getattr(fit, name) for name in [*STATISTICS.split(), "nobs", "rank", "df_resid"]]
+    return [*values, fit.cov(), fit.conf_int(), fit.status == gf.Status.OK]
+
+
+def diagnostics(X, y, w):
+    fit = gf.ols(X, y, weights=w)
+    return [fit.diagnose(X, y, weights=w).leverage, fit.predict(X, interval="prediction")]
+
+
+def with_gaps(X, y, w):
+    return statistics(gf.ols(X, y * (y > 15) / (y > 15), missing="drop"))
+
+
+def sums(X, y, w):
+    total = gf.Gram.of(X[:25], y[:25]) + gf.Gram.of(X[25:], y[25:])
+    return [total.xtx, total.xty, total.solve(), *statistics(total.ols())]
+
+
+CALLS = {
+    "solve": lambda X, y, w: [gf.solve(X, y, weights=w, ridge=0.5), gf.solve(X[::-1, 1], y)],
+    "host arguments": lambda X, y, w: [gf.solve(X, list(range(60)), weights=np.ones(60))],
+    "integers": lambda X, y, w: [gf.solve(X.astype(np.int32), y > 18)],
+    "complex": lambda X, y, w: [gf.solve(X + 1j * w[:, None], y)],
+    "no columns": lambda X, y, w: [gf.ols(X[:, :0], y).coef, gf.solve(X[:, :0], y)],
+    "lstsq": lambda X, y, w: [*gf.lstsq(X, y), *gf.lstsq(X, y, 0.5), *gf.lstsq(X.T, y[:3])],
+    "ols": lambda X, y, w: statistics(pickle.loads(pickle.dumps(gf.ols(X, y, weights=w)))),
+    "batch": lambda X, y, w: statistics(gf.ols(X.reshape(2, 3, 10, 3), y[:10])),
+    "diagnostics": diagnostics,
+    "missing": with_gaps,
+    "grouped": lambda X, y, w: statistics(gf.grouped(X, y, keys)),
+    "keys on the device": lambda X, y, w: [(fit := gf.grouped(X, y, w > 0.5)).coef, fit.groups],
+    "rolling": lambda X, y, w: statistics(gf.rolling(X[:12], y[:12], 7)),
+    "Gram": sums,
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_cupy_agrees_with_numpy(cupy, name):
+    with np.errstate(invalid="ignore"):
+        wanted = CALLS[name](X, y, w)
+    for got, want in zip(CALLS[name](*map(cupy.asarray, (X, y, w))), wanted, strict=True):
+        assert (type(got), got.dtype) == (cupy.ndarray, want.dtype)
+        assert_allclose(got.get().astype(complex), want.astype(complex), rtol=1e-8, atol=1e-12)
+
+
+def test_messages_and_reports(cupy, tmp_path):
+    A, b = cupy.asarray(X), cupy.asarray(y)
+    assert str(gf.ols(A, b).summary()) == str(gf.ols(X, y).summary())
+    gf.Gram.of(A, b).save(tmp_path / "sums.gram")
+    assert_promise(gf.Gram.load(tmp_path / "sums.gram").ols().coef, X, y, intercept=True)
+    with pytest.warns(gf.FitWarning, match="column 1 is aliased"):
+        assert_allclose(gf.solve(A[:, [0, 0]], A[:, 0]).get(), [0.5, 0.5])
+    A[17, 2] = np.nan
+    with pytest.raises(ValueError, match="X has NaN at row 17, column 2"):
+        gf.ols(A, b)
+
+
+def test_a_formula(cupy):
+    model = gf.lm("y ~ a + b + c", dict(zip("abcy", [*X.T, y], strict=True)), backend="cupy")
+    assert type(model.coef) is np.ndarray
+    assert_promise(model.coef, X, y, intercept=True, sigma=model.sigma, stderr=model.stderr)
+
+
+def test_a_second_device(cupy):
+    if cupy.cuda.runtime.getDeviceCount() < 2:
+        pytest.skip("needs two GPUs")
+    with cupy.cuda.Device(1):
+        A, b = cupy.asarray(X), cupy.asarray(y)
+        assert gf.ols(A, b, ridge=1.0).stderr.device.id == 1
+    coef = gf.solve(A, b)
+    assert (coef.device.id, cupy.cuda.runtime.getDevice()) == (1, 0)
+    assert_promise(coef.get(), X, y, intercept=False)
+    with pytest.raises(ValueError, match=r"devices \[0, 1\]"):
+        gf.solve(A, cupy.asarray(y))
+
+
+def test_work_is_queued_on_the_current_stream(card):
+    A, b = card.asarray(X), card.zeros(60)
+    square = card.ones((4096, 4096))
+    gf.solve(A, b)  # compile first
+    with card.cuda.Stream(non_blocking=True):
+        # A kernel on any other stream would read b before this long product let it be filled.
+        b[...] = card.asarray(y) + 0 * (square @ square)[0, 0]
+        assert_promise(gf.solve(A, b).get(), X, y, intercept=False)
+
+
+@pytest.mark.parametrize("p", [4, 16, 64, 256, 300])
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_large_fits_are_right_and_repeatable(card, p, order):
+    A = card.random.default_rng(p).integers(-99, 99, (20_000_000 // p, p)).astype(float, order)
+    beta = np.arange(1.0, p + 2)
+    b = beta[0] + A @ card.asarray(beta[1:])
+    coef = gf.ols(A, b).coef.get()
+    assert_allclose(coef, beta, rtol=1e-11)
+    assert_array_equal(gf.ols(A, b).coef.get(), coef)
+
+
+def test_more_rows_than_32_bits_count(card):
+    n = 2**31 + 1000
+    if card.cuda.Device().mem_info[0] < 5 * n:
+        pytest.skip("needs 11 GB free on the card")
+    x = card.zeros(n, np.float32)
+    x[-50:] = card.arange(50)
+    fit = gf.ols(x, x)
+    assert int(fit.nobs) == n
+    assert_allclose(fit.coef.get(), [0, 1], atol=1e-7)
+
+
+def test_float32_subnormals_are_read(card):
+    tiny = np.float32(1e-42) * np.arange(1, 9, dtype=np.float32)
+    assert_allclose(gf.solve(card.asarray(tiny), card.asarray(2 * tiny)).get(), [2])

@@ -1,0 +1,40 @@
+"""Designs too wide for the fused pass."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import gramfit as gf
+from gramfit._backends.cupy_launch import Launcher
+from tests.cuda import emulator
+from tests.fit import test_promise as promise
+from tests.kernels import test_contract as contract
+from tests.promise import FLOAT32, FLOAT64, design
+
+
+@pytest.mark.parametrize("row", [FLOAT64, FLOAT32], ids=["float64", "float32"])
+def test_the_contract_through_cublas(cublas, row):
+    contract.test_every_layout_gives_the_same_fit(cublas, (530, 9, 5), row)
+    contract.test_a_callers_own_constant_column(cublas, 2, row is FLOAT64)
+
+
+def test_the_promise_through_cublas(cublas):
+    promise.test_ols_keeps_the_promise(cublas, 23, 3, True)
+    contract.test_repeated_values_do_not_build_up_rounding(cublas)
+
+
+def test_a_wide_design_goes_to_cublas_in_blocks(emulate):
+    log = emulate(Launcher(emulator.Emulator(), emulator.Tuning(spare_bytes=0))).driver.log
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(5, size=(700, 263)), rng.normal(size=700)
+    assert_allclose(gf.ols(X, y).coef, np.linalg.lstsq(design(X, True), y)[0], atol=1e-11)
+    assert log[:10] == ["climb", *["pack", "matmul", "collect"] * 3]
+    assert ("fast_pass" not in log, log.count("read")) == (True, 1)
+
+
+def test_the_widest_designs_take_the_generic_core(emulate):
+    log = emulate(Launcher(emulator.Emulator(), emulator.Tuning(widest=2))).driver.log
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(400, 3)), rng.normal(size=400)
+    assert_allclose(gf.solve(X, y), np.linalg.lstsq(X, y)[0], rtol=1e-11)
+    assert log == ["read"]
