@@ -58,12 +58,17 @@ def test_harder_data_take_only_what_they_need(kernel):
 
 @pytest.mark.parametrize(
     "problem",
-    [sample(120_000, 5), sample(9000, 40, 1e7), sample(9000, 3, noise=0, k=(210,))],
-    ids=["fast", "exact", "responses"],
+    [
+        sample(120_000, 5),
+        sample(9000, 40, 1e7),
+        sample(9000, 3, noise=0, k=(210,)),
+        sample(1100, 170, k=(30,)),
+    ],
+    ids=["fast", "exact", "responses", "slices"],
 )
 def test_the_thread_count_changes_no_bit(kernel, problem):
     X, y = problem
-    alone, shared = (run(kernel, X, y, count=count)[0] for count in (1, 3))
+    alone, shared = (run(kernel, X, y, count=count)[0] for count in (1, 7))
     for a, b in zip(alone, shared, strict=True):
         assert_array_equal(a, b)
     D = np.c_[np.ones(len(X)), X]

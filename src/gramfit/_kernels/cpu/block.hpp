@@ -21,13 +21,16 @@ class Block {
     static constexpr Index GROUP = 12;
     static constexpr Index UNROLL = 4;
 
+    // As many as leave the packed columns, or GROUP of them, in the first-level cache.
     static Index rows_for(Index width) {
-        const Index rows = LANES == 8 ? MOST_ROWS / 2 : MOST_ROWS;
-        return width <= 6 ? MOST_ROWS : rows;
+        return least(MOST_ROWS, width <= 8 ? 512 : width <= 24 ? 128 : 256);
     }
 
-    Block(Pass pass, const Rows& rows, Panel panel, const Sums<double>& frame)
-        : pass_(pass), source_(rows), panel_(panel), frame_(frame), m_(panel.q + panel.k),
+    // For a residual pass, `beta` holds the coefficients of all `k` responses.
+    Block(Pass pass, const Rows& rows, Panel panel, const Sums<double>& frame,
+          const Pair<double>* beta, Index k)
+        : pass_(pass), source_(rows), panel_(panel), frame_(frame), beta_(beta), k_(k),
+          m_(panel.q + panel.k), design_(panel.first == 0 && pass != Pass::RESIDUAL),
           capacity_(least(rows_for(m_), round_up(rows.n, UNROLL * LANES))),
           stride_(capacity_ + 8),  // columns a power of two apart would share cache sets
           group_(rows.weights.data ? least(GROUP, m_) : 0),
@@ -47,56 +50,67 @@ class Block {
     }
 
     Index capacity() const { return capacity_; }
+    Patch patch() const {
+        return {{0, panel_.q + 1}, {design_ ? 0 : panel_.q + panel_.first, m_ + panel_.first}};
+    }
 
-    // Load `count` rows from `top`, and return how many have positive weight. For a residual pass,
-    // `beta` holds this panel's coefficients in rows `k` apart.
-    Index load_rows(Index top, Index count, const Pair<double>* beta, Index k) {
+    // Add `count` rows from `top` to the sums, and return how many have positive weight.
+    Index add(Index top, Index count, const Target& sums, Lookahead& ahead) {
+        rows_ = round_up(count, pass_ == Pass::FAST ? LANES : UNROLL * LANES);
+        ahead.spread(turns());
+        const Index live = load_rows(top, count, ahead);
+        if (pass_ == Pass::FAST) products<Fast>(sums, ahead);
+        else if (z_.lo) products<Exact<true>>(sums, ahead);
+        else products<Exact<false>>(sums, ahead);
+        return live;
+    }
+
+  private:
+    // The side of the triangle of products. A lone response is one more column of it: its row is
+    // the row of squares.
+    Index side() const { return !design_ ? 0 : k_ == 1 ? m_ : panel_.q; }
+
+    // Roughly how many times the loops over this block will fetch.
+    Index turns() const {
+        const bool fast = pass_ == Pass::FAST;
+        const Index wide = fast ? Fast::SIDE : Exact<true>::SIDE, tall = fast ? Fast::TALL : wide;
+        const Index rest = side() == m_ ? 0 : panel_.k, across = pieces(side(), wide);
+        const Index squares = across * (across - 1) / 2 + pieces(panel_.q, wide) * pieces(rest, wide);
+        return (across + squares * wide / tall + rest + m_ / 2) * (rows_ / LANES);
+    }
+
+    Index load_rows(Index top, Index count, Lookahead& ahead) {
         const bool fast = pass_ == Pass::FAST;
         const Index q = panel_.q, y = q + panel_.first;
-        rows_ = round_up(count, fast ? LANES : UNROLL * LANES);
         pack(moved(source_.X, 0, top), count, rows_, q - 1,
-             {z_.hi + stride_, stride_, frame_.scale + 1, fast ? frame_.shift + 1 : no_shift_});
+             {z_.hi + stride_, stride_, frame_.scale + 1, fast ? frame_.shift + 1 : no_shift_},
+             ahead);
         pack(moved(source_.Y, 0, top, panel_.first), count, rows_, panel_.k,
-             {z_.hi + q * stride_, stride_, frame_.scale + y, fast ? frame_.shift + y : no_shift_});
+             {z_.hi + q * stride_, stride_, frame_.scale + y, fast ? frame_.shift + y : no_shift_},
+             ahead);
         if (ones_ != count) {
             for (Index i = 0; i < rows_; i += LANES) store(z_.hi + i, splat(1));
             for (Index i = count; i < rows_; ++i) z_.hi[i] = 0;
             ones_ = count;
         }
-        const Index live = group_ ? load_weights(top, count) : count;
+        const Index live = group_ ? load_weights(top, count, ahead) : count;
         if (fast) return live;
         shift_exactly();
-        for (Index r = 0; beta && r < panel_.k; ++r) {
-            if (z_.lo) subtract_fitted<true>(r, beta + r, k);
-            else subtract_fitted<false>(r, beta + r, k);
+        for (Index r = 0; beta_ && r < panel_.k; ++r) {
+            if (z_.lo) subtract_fitted<true>(r);
+            else subtract_fitted<false>(r);
         }
-        if (beta || group_) need_lows();
+        if (beta_ || group_) need_lows();
         for (Index j = 0; j < m_; ++j) z_.bounds[j] = bound(z_.hi + j * stride_);
         return live;
     }
 
-    // Add this block's products to `sums`, which starts at column 0; with XᵀX if `design`.
-    void add_to(const Target& sums, bool design, Lookahead& ahead) {
-        if (pass_ == Pass::FAST) products<Fast>(sums, design, ahead);
-        else if (z_.lo) products<Exact<true>>(sums, design, ahead);
-        else products<Exact<false>>(sums, design, ahead);
-    }
-
-  private:
-    Index load_weights(Index top, Index count) {
-        const double scale = frame_.row_scale, none = 0;
-        pack(moved(source_.weights, 0, top), count, rows_, 1, {weights_, stride_, &scale, &none});
+    Index load_weights(Index top, Index count, Lookahead& ahead) {
         double* const weights = weights_;
-        VecMask zeros{};
-        for (Index i = 0, rows = rows_; i < rows; i += LANES) {
-            const Vec w = load(weights + i);
-            zeros -= w == 0.0;
-            store(weights + i, w < 0.0 ? splat(not_a_number()) : w * scale);
-        }
-        Index live = rows_;
-        for (int l = 0; l < LANES; ++l) live -= zeros[l];
+        const Index live = pack_weights(moved(source_.weights, 0, top), count, rows_,
+                                        frame_.row_scale, weights, ahead);
         if (live == count) return live;
-        ones_ = -1;  // a row of zero weight may hold anything, so blank it
+        ones_ = -1;
         for (Index j = 0; j < m_; ++j) {
             double* const z = z_.hi + j * stride_;
             for (Index i = 0, rows = rows_; i < rows; i += LANES)
@@ -133,8 +147,9 @@ class Block {
 
     // Replace response r by its residual.
     template <bool LOW>
-    void subtract_fitted(Index r, const Pair<double>* beta, Index k) {
-        const Index q = panel_.q, stride = stride_;
+    void subtract_fitted(Index r) {
+        const Pair<double>* const beta = beta_ + panel_.first + r;
+        const Index q = panel_.q, k = k_, stride = stride_;
         const bool shifted = frame_.shift[q + panel_.first + r] != 0;
         for (Index i = 0, rows = rows_; i < rows; i += UNROLL * LANES) {
             const double *const x_hi = z_.hi + i, *const x_lo = lows_ + i;
@@ -198,14 +213,9 @@ class Block {
     }
 
     template <class Mode>
-    GF_INLINE void products(const Target& sums, bool design, Lookahead& ahead) const {
-        constexpr Index SIDE = Mode::SIDE;
+    GF_INLINE void products(const Target& sums, Lookahead& ahead) const {
         const Index q = panel_.q, y = q + panel_.first;
-        // A lone response is one more column of the triangle: its row is the row of squares.
-        const Index side = !design ? 0 : sums.stride == q + 1 ? m_ : q;
-        const Index rest = side == m_ ? 0 : panel_.k, across = pieces(side, SIDE);
-        ahead.spread(across + (across * (across - 1) / 2 + pieces(q, SIDE) * pieces(rest, SIDE)) * SIDE / Mode::TALL + rest,
-                     rows_ / LANES);
+        const Index side = this->side(), rest = side == m_ ? 0 : panel_.k;
         for (Index i = 0; i < most(side, q); i += GROUP) {
             const Index height = least(GROUP, most(side, q) - i);
             const Columns left = weighted(i, height);
@@ -220,7 +230,10 @@ class Block {
     const Rows& source_;
     const Panel panel_;
     const Sums<double>& frame_;
-    const Index m_, capacity_, stride_, group_;
+    const Pair<double>* const beta_;
+    const Index k_, m_;
+    const bool design_;  // whether XᵀX is among its sums
+    const Index capacity_, stride_, group_;
     Buffer<double, 3584> memory_;
     Columns z_, weighted_;
     double *weights_, *lows_ = nullptr, *no_shift_ = nullptr;

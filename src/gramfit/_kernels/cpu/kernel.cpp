@@ -1,4 +1,5 @@
 // The kernel's entry points over a batch. Compiled once for each instruction set, as GF_TARGET.
+#include "batch.hpp"
 #include "grouped.hpp"
 #include "ladder.hpp"
 #include "rolling.hpp"
@@ -33,11 +34,16 @@ Passes fit(const Problem& problem, const Model& model, const Solutions& out, int
     Passes all{};
     over_fits(problem.fits, fit_work(model, problem.n), threads, [&](Index begin, Index end, int inner) {
         Passes own{};
-        for (Index i = begin; i < end; ++i) {
+        Index settled = 0;
+        const auto climb = [&](Index i) {
             const Rows rows = rows_of(problem, i);
             Ladder(rows, model, ridge_of(problem.ridge, i), polish, inner, own).fit(out, i);
-        }
-        __atomic_fetch_add(&all.fast, own.fast, __ATOMIC_RELAXED);
+        };
+        if (!polish && SmallFits::suits(problem, model))
+            settled = SmallFits(problem, model).fit({begin, end}, out, climb);
+        else
+            for (Index i = begin; i < end; ++i) climb(i);
+        __atomic_fetch_add(&all.fast, own.fast + settled, __ATOMIC_RELAXED);
         __atomic_fetch_add(&all.refine, own.refine, __ATOMIC_RELAXED);
         __atomic_fetch_add(&all.exact, own.exact, __ATOMIC_RELAXED);
     });

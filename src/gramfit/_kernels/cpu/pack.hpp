@@ -1,7 +1,7 @@
 // Copy a block of rows, in any layout and either dtype, into scaled and shifted columns of doubles.
 #pragma once
 
-#include "work.hpp"
+#include "lookahead.hpp"
 
 namespace gramfit {
 inline namespace GF_TARGET {
@@ -35,13 +35,17 @@ struct Packing {
     const double *scale, *shift;
 };
 
+// The loops below take whole vectors of rows, and fetch ahead once for two vectors that they store.
+
 // Rows of at least LANES neighbouring values. The last group of columns overlaps the one before.
 template <class T>
-GF_INLINE void pack_transposed(const View view, Index rows, Index width, const Packing out) {
+GF_INLINE void pack_transposed(const View view, Index rows, Index width, const Packing out,
+                               Lookahead& ahead) {
     // Whole cache lines of each column at a time, while reading the rows in their own order.
     const Index band = width > 32 ? 8 : 32;
     for (Index top = 0; top < rows; top += band) {
         const Index bottom = least(rows, top + band);
+        Lookahead::Loop loop(ahead);
         for (Index next = 0; next < width; next += LANES) {
             const Index j = least(next, width - LANES);
             const Vec scale = load(out.scale + j), shift = -load(out.shift + j);
@@ -50,6 +54,7 @@ GF_INLINE void pack_transposed(const View view, Index rows, Index width, const P
                 Vec tile[LANES];
                 GF_UNROLL for (int l = 0; l < LANES; ++l)
                     tile[l] = fused(load_as<T>(from + l * view.row_stride), scale, shift);
+                GF_UNROLL for (int l = 0; l < HALF; ++l) loop.fetch();
                 transpose(tile);
                 GF_UNROLL for (int l = 0; l < LANES; ++l)
                     store(out.to + (j + l) * out.stride + i, tile[l]);
@@ -58,56 +63,92 @@ GF_INLINE void pack_transposed(const View view, Index rows, Index width, const P
     }
 }
 
-// Gapless rows of WIDTH values, a power of two below LANES.
-template <class T, int WIDTH>
-GF_INLINE void pack_interleaved(const View view, Index rows, const Packing out) {
-    Vec scale[WIDTH], shift[WIDTH];
-    for (int j = 0; j < WIDTH; ++j) scale[j] = splat(out.scale[j]), shift[j] = splat(-out.shift[j]);
-    for (Index i = 0; i < rows; i += LANES) {
-        Vec mixed[WIDTH], sorted[WIDTH];
-        GF_UNROLL for (int j = 0; j < WIDTH; ++j)
-            mixed[j] = load_as<T>(view.data + (i * WIDTH + j * LANES) * Index(sizeof(T)));
-        GF_UNROLL for (int round = 1; round < WIDTH; round *= 2) {
-            GF_UNROLL for (int j = 0; j < WIDTH / 2; ++j) {
-                sorted[j] = shuffled<Alternate<0>>(mixed[2 * j], mixed[2 * j + 1]);
-                sorted[WIDTH / 2 + j] = shuffled<Alternate<1>>(mixed[2 * j], mixed[2 * j + 1]);
+// Rows of at least HALF neighbouring values, two rows to a vector.
+template <class T>
+GF_INLINE void pack_halves(const View view, Index rows, Index width, const Packing out,
+                           Lookahead& ahead) {
+    const auto twice = [](const double* values) GF_LAMBDA {
+        return from_lanes([&](int l) GF_LAMBDA { return values[l % HALF]; });
+    };
+    for (Index next = 0; next < width; next += HALF) {
+        const Index j = least(next, width - HALF), step = view.row_stride;
+        const Vec scale = twice(out.scale + j), shift = -twice(out.shift + j);
+        const char* from = view.data + j * Index(sizeof(T));
+        Lookahead::Loop loop(ahead);
+        for (Index i = 0; i < rows; i += LANES, from += LANES * step) {
+            Vec tile[HALF];
+            GF_UNROLL for (int l = 0; l < HALF; ++l) {
+                const Vec x = load_halves<T>(from + l * step, from + (l + HALF) * step);
+                tile[l] = fused(x, scale, shift);
+                if (l % 2) loop.fetch();
             }
-            GF_UNROLL for (int j = 0; j < WIDTH; ++j) mixed[j] = sorted[j];
+            transpose(tile);
+            GF_UNROLL for (int l = 0; l < HALF; ++l)
+                store(out.to + (j + l) * out.stride + i, tile[l]);
         }
-        GF_UNROLL for (int j = 0; j < WIDTH; ++j)
-            store(out.to + j * out.stride + i, fused(mixed[j], scale[j], shift[j]));
+    }
+}
+
+// Column J of two or three, from the first two vectors of gapless rows; then from the third.
+template <int WIDTH, int J>
+struct FromFirstTwo {
+    static constexpr int from(int l) { return (l * WIDTH + J) % (2 * LANES); }
+};
+template <int J>
+struct FromThird {
+    static constexpr int from(int l) { return l * 3 + J < 2 * LANES ? l : l * 3 + J - LANES; }
+};
+
+template <class T, int... J>
+GF_INLINE void pack_gapless(const View view, Index rows, const Packing out, Lookahead& ahead) {
+    constexpr int WIDTH = sizeof...(J);
+    const Vec scale[] = {splat(out.scale[J])...}, shift[] = {splat(-out.shift[J])...};
+    Lookahead::Loop loop(ahead);
+    for (Index i = 0; i < rows; i += LANES) {
+        loop.fetch();
+        const Vec mixed[] = {load_as<T>(view.data + (i * WIDTH + J * LANES) * Index(sizeof(T)))...};
+        Vec x[] = {shuffled<FromFirstTwo<WIDTH, J>>(mixed[0], mixed[1])...};
+        if constexpr (WIDTH == 3) ((x[J] = shuffled<FromThird<J>>(x[J], mixed[2])), ...);
+        (store(out.to + J * out.stride + i, fused(x[J], scale[J], shift[J])), ...);
     }
 }
 
 template <class T>
-GF_INLINE void pack_columns(const View view, Index rows, Index width, const Packing out) {
+GF_INLINE void pack_columns(const View view, Index rows, Index width, const Packing out,
+                            Lookahead& ahead) {
     const Index step = view.row_stride;
     for (Index j = 0; j < width; ++j) {
         const Vec scale = splat(out.scale[j]), shift = splat(-out.shift[j]);
-        const char* from = view.data + j * view.column_stride;
-        double* to = out.to + j * out.stride;
+        const char* const from = view.data + j * view.column_stride;
+        double* const to = out.to + j * out.stride;
+        Lookahead::Loop loop(ahead);
         if (step == sizeof(T)) {
-            for (Index i = 0; i < rows; i += LANES)
+            for (Index i = 0; i < rows; i += LANES) {
+                if (i & LANES) loop.fetch();
                 store(to + i, fused(load_as<T>(from + i * Index(sizeof(T))), scale, shift));
+            }
             continue;
         }
         for (Index i = 0; i < rows; i += LANES) {
-            const char* at = from + i * step;
-            const Vec x = from_lanes([&](int l) GF_LAMBDA { return double(read<T>(at + l * step)); });
-            store(to + i, fused(x, scale, shift));
+            const auto at = [&](int l) GF_LAMBDA { return double(read<T>(from + (i + l) * step)); };
+            loop.fetch();
+            store(to + i, fused(from_lanes(at), scale, shift));
         }
     }
 }
 
 template <class T>
-void pack_as(const View& view, Index rows, Index padded, Index width, const Packing& out) {
+void pack_as(const View& view, Index rows, Index padded, Index width, const Packing& out,
+             Lookahead& ahead) {
     constexpr Index SIZE = sizeof(T);
     const Index whole = rows - rows % LANES;
-    const bool by_rows = view.column_stride == SIZE, gapless = by_rows && view.row_stride == width * SIZE;
-    if (by_rows && width >= LANES) pack_transposed<T>(view, whole, width, out);
-    else if (LANES > 2 && gapless && width == 2) pack_interleaved<T, 2>(view, whole, out);
-    else if (LANES > 4 && gapless && width == 4) pack_interleaved<T, 4>(view, whole, out);
-    else pack_columns<T>(view, whole, width, out);
+    const bool by_rows = view.column_stride == SIZE;
+    const bool gapless = by_rows && view.row_stride == width * SIZE;
+    if (by_rows && width >= LANES) pack_transposed<T>(view, whole, width, out, ahead);
+    else if (HALF > 1 && by_rows && width >= HALF) pack_halves<T>(view, whole, width, out, ahead);
+    else if (HALF > 2 && gapless && width == 2) pack_gapless<T, 0, 1>(view, whole, out, ahead);
+    else if (HALF > 3 && gapless && width == 3) pack_gapless<T, 0, 1, 2>(view, whole, out, ahead);
+    else pack_columns<T>(view, whole, width, out, ahead);
     for (Index j = 0; j < width && whole < padded; ++j) {
         double* to = out.to + j * out.stride;
         for (Index i = whole; i < padded; i += LANES) store(to + i, Vec{});
@@ -117,60 +158,28 @@ void pack_as(const View& view, Index rows, Index padded, Index width, const Pack
 }
 
 // Pack `rows` rows of `width` columns, followed by zeros up to `padded`, a multiple of LANES.
-GF_INLINE void pack(const View& view, Index rows, Index padded, Index width, const Packing& out) {
-    if (view.single) pack_as<float>(view, rows, padded, width, out);
-    else pack_as<double>(view, rows, padded, width, out);
+GF_INLINE void pack(const View& view, Index rows, Index padded, Index width, const Packing& out,
+                    Lookahead& ahead) {
+    if (view.single) pack_as<float>(view, rows, padded, width, out, ahead);
+    else pack_as<double>(view, rows, padded, width, out, ahead);
 }
 
-// The memory of the next block, handed out in stretches for the arithmetic on this one to
-// prefetch. Without it the memory bus would idle while the arithmetic runs, and the reverse.
-class Lookahead {
-  public:
-    struct Stretch {
-        const char* at;
-        Index step;  // bytes for each turn of the loop
-    };
-
-    void add(const View& view, Index rows, Index width) {
-        if (!view.data || rows <= 0 || width <= 0) return;
-        const Index size = view.single ? 4 : 8, across = width > 1 ? view.column_stride : size;
-        if (across < 0 || view.row_stride <= 0) return;
-        const bool by_rows = across <= view.row_stride;
-        const Index length = by_rows ? (width - 1) * across + size : rows * view.row_stride;
-        Region& region = regions_[count_++];
-        if (!by_rows) region = {view.data, length, across, width};
-        else if (view.row_stride <= length + 128) region = {view.data, rows * view.row_stride, 0, 1};
-        else region = {view.data, length, view.row_stride, rows};
-        bytes_ += region.length * region.runs;
+// Likewise the weights, times `scale` squared, with NaN for a negative one. Returns how many are
+// not zero. A row of zero weight may hold anything, so the caller must blank it.
+inline Index pack_weights(const View& view, Index rows, Index padded, double scale, double* to,
+                          Lookahead& ahead) {
+    const double none = 0;
+    pack(view, rows, padded, 1, {to, 0, &scale, &none}, ahead);
+    VecMask zeros{};
+    for (Index i = 0; i < padded; i += LANES) {
+        const Vec w = load(to + i);
+        zeros -= w == 0.0;
+        store(to + i, w < 0.0 ? splat(not_a_number()) : w * scale);
     }
-
-    // Spread it over about `loops` loops of `turns` turns, at a cache line a turn or less.
-    void spread(Index loops, Index turns) {
-        if (count_ == 0) return;
-        step_ = least(64, pieces(bytes_ + bytes_ / 4, loops * turns));
-        stretch_ = step_ * turns;
-    }
-
-    GF_INLINE Stretch next() {
-        if (current_ == count_) return {reinterpret_cast<const char*>(this), 0};
-        Region& region = regions_[current_];
-        const Stretch stretch{region.start + done_, step_};
-        if ((done_ += stretch_) >= region.length) {
-            done_ = 0;
-            if (--region.runs == 0) ++current_;
-            else region.start += region.gap;
-        }
-        return stretch;
-    }
-
-  private:
-    struct Region {
-        const char* start;
-        Index length, gap, runs;
-    } regions_[3];
-    int count_ = 0, current_ = 0;
-    Index bytes_ = 0, done_ = 0, step_ = 0, stretch_ = 0;
-};
+    Index live = padded;
+    for (int l = 0; l < LANES; ++l) live -= zeros[l];
+    return live;
+}
 
 }  // namespace GF_TARGET
 }  // namespace gramfit

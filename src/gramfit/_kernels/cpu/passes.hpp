@@ -1,16 +1,14 @@
 // A pass over all the rows of one fit, split into tasks.
 //
-// The split depends on the shape alone, and the segments' sums are added in order, so the result
+// The segments of rows depend on the shape alone, and their sums are added in order, so the result
 // does not depend on the number of threads.
 #pragma once
 
 #include "block.hpp"
+#include "strips.hpp"
 
 namespace gramfit {
 inline namespace GF_TARGET {
-
-constexpr Index PANEL = 96;      // responses in one task
-constexpr Index FAST_CHAIN = 64;  // blocks added plainly before their sum moves into a pair
 
 // Roughly, in multiply-adds. Reading a number from memory costs about as much as eight.
 GF_INLINE double row_work(const Model& model) {
@@ -20,88 +18,145 @@ GF_INLINE double row_work(const Model& model) {
 
 GF_INLINE Index sums_size(const Model& model) { return (model.p + 2) * (model.p + 1 + model.k); }
 
-// Move the fast tiles' plain sums from `lo` into the pairs, in columns `from` to `to`.
-inline void settle(const Target& sums, Index rows, Index from, Index to) {
-    for (Index i = 0; i < rows; ++i) {
-        double *const hi = sums.hi + i * sums.stride, *const lo = sums.lo + i * sums.stride;
-        for (Index j = from; j < to; ++j) {
-            const Pair<double> sum = two_sum(hi[j], lo[j]);
-            hi[j] = sum.hi, lo[j] = sum.lo;
+// A task takes one segment of the rows, and makes one patch of their sums.
+class Summation {
+  public:
+    Summation(Pass pass, const Rows& rows, const Model& model, Sums<double>& sums,
+              const Pair<double>* beta)
+        : pass_(pass), rows_(rows), model_(model), sums_(sums), beta_(beta), q_(model.p + 1),
+          m_(q_ + model.k), by_strips_(pass == Pass::FAST && Strips::suits(model)),
+          width_(most(PANEL, q_)), slicing_(model) {}
+
+    void run(int threads) {
+        const Index segments = count_segments();
+        if (by_strips_) slicing_.offer(pieces(threads, segments));
+        const Index patches = count_patches();
+        if (segments * patches == 1) {
+            sums_.nobs = double(sum_patch(0, {0, rows_.n}, sums_.hi, sums_.lo));
+            return;
+        }
+        const Index size = round_up(sums_size(model_) + 8, 8);  // segments share no cache line
+        const Index length = round_up(pieces(rows_.n, segments), 32);
+        const Buffer<double, 8> others((segments - 1) * 2 * size);
+        const Buffer<Index, 64> live(segments);
+        const auto own = [&](Index segment) { return others + (segment - 1) * 2 * size; };
+        const double work = row_work(model_) * double(rows_.n) * (pass_ == Pass::FAST ? 1 : 2);
+        parallel(segments * patches, work, threads, [&](Index task) {
+            const Index segment = task / patches, patch = task % patches;
+            const Span rows{segment * length, least(rows_.n, (segment + 1) * length)};
+            const Index count = segment ? sum_patch(patch, rows, own(segment), own(segment) + size)
+                                        : sum_patch(patch, rows, sums_.hi, sums_.lo);
+            if (patch == 0) live[segment] = count;
+        });
+        sums_.nobs = double(live[0]);
+        for (Index segment = 1; segment < segments; ++segment) {
+            add_segment(own(segment), own(segment) + size);
+            sums_.nobs += double(live[segment]);
         }
     }
-}
 
-// Rows `top` to `bottom` of one panel. Returns how many have positive weight.
-inline Index sum_rows(Pass pass, const Rows& rows, Index top, Index bottom, Panel panel,
-                      const Sums<double>& frame, const Pair<double>* beta, const Target& sums) {
-    Block block(pass, rows, panel, frame);
-    const Index q = panel.q, k = sums.stride - q, step = block.capacity();
-    const bool design = panel.first == 0 && pass != Pass::RESIDUAL;
-    Index live = 0, chain = 0;
-    for (; top < bottom; top += step) {
-        live += block.load_rows(top, least(step, bottom - top), beta ? beta + panel.first : beta, k);
-        const Index next = top + step, count = least(step, bottom - next);
-        Lookahead ahead;
-        if (count > 0 && rows.n * sums.stride > 32768) {  // less than that is likely in cache
-            ahead.add(moved(rows.X, 0, next), count, panel.first ? 0 : q - 1);
-            ahead.add(moved(rows.Y, 0, next, panel.first), count, panel.k);
-            ahead.add(moved(rows.weights, 0, next), count, 1);
-        }
-        block.add_to(sums, design, ahead);
-        if (pass == Pass::FAST && (count <= 0 || ++chain % FAST_CHAIN == 0))
-            settle(sums, q + 1, panel.first ? q + panel.first : 0, sums.room);
+  private:
+    static constexpr Index PANEL = 96;       // responses in one task
+    static constexpr Index FAST_CHAIN = 64;  // blocks added plainly before moving into a pair
+
+    Index count_patches() const {
+        if (by_strips_) return slicing_.patches();
+        return model_.k <= width_ ? 1 : pieces(model_.k, width_);
     }
-    return live;
-}
 
-inline Index segments_for(const Model& model, Index n, Index panels) {
-    const double work = row_work(model) * double(n);
-    if (work < 2 * THREAD_WORK) return 1;
-    // Each segment keeps its own sums: about 12 MB in all, or a thirty-second of the data.
-    const Index memory = most(12 << 20, n * (model.p + model.k) / 8);
-    const Index affordable = most(2, memory / (16 * sums_size(model)));
-    const Index wanted = least(pieces(64, panels), Index(work / (THREAD_WORK / 4)));
-    return most(1, least(least(wanted, affordable), n / Block::MOST_ROWS));
-}
+    // A power of two, which shares out evenly.
+    Index count_segments() const {
+        const double work = row_work(model_) * double(rows_.n);
+        if (work < THREAD_WORK) return 1;
+        // Each segment keeps its own sums: about 12 MB in all, or an eighth of a byte for each
+        // number read. Clearing and adding them costs about as much as 256 rows of a fast pass.
+        const Index affordable = most(12 << 20, rows_.n * m_ / 8) / (16 * sums_size(model_));
+        const Index long_enough = rows_.n / (pass_ == Pass::EXACT ? 512 : 2048);
+        const Index patches = count_patches(), fewest = patches == 1 && rows_.n >= 512 ? 2 : 1;
+        const Index wanted = least(pieces(64, patches), Index(work / (THREAD_WORK / 4)));
+        const Index limit = most(fewest, least(wanted, least(affordable, long_enough)));
+        Index segments = 1;
+        while (2 * segments <= limit) segments *= 2;
+        return segments;
+    }
 
-// Fill `sums.hi`, `sums.lo` and `sums.nobs`, in the frame that `sums` holds.
+    Index sum_patch(Index patch, Span rows, double* hi, double* lo) const {
+        if (by_strips_) {
+            Strips strips(rows_, model_, slicing_.patch(patch), sums_);
+            return sum_blocks(strips, rows, hi, lo);
+        }
+        const Panel panel{q_, patch * width_, least(width_, model_.k - patch * width_)};
+        Block block(pass_, rows_, panel, sums_, beta_, model_.k);
+        return sum_blocks(block, rows, hi, lo);
+    }
+
+    // Returns how many of the rows have positive weight.
+    template <class Blocks>
+    Index sum_blocks(Blocks& blocks, Span rows, double* hi, double* lo) const {
+        const Patch patch = blocks.patch();
+        const Target target{hi, lo, m_, patch.columns.end};
+        const Index step = blocks.capacity();
+        // A tile on the diagonal also adds to the entries just below it.
+        each_entry(patch, LANES, [=](Index at) { hi[at] = lo[at] = 0; });
+        Index live = 0, chain = 0;
+        for (Index top = rows.begin; top < rows.end; top += step) {
+            const Index next = top + step;
+            Lookahead ahead;
+            if (next < rows.end && rows_.n * m_ > 32768)  // less than that is likely in cache
+                look_at(ahead, next, least(step, rows.end - next), patch);
+            live += blocks.add(top, least(step, rows.end - top), target, ahead);
+            if (pass_ != Pass::FAST || (next < rows.end && ++chain % FAST_CHAIN)) continue;
+            each_entry(patch, 0, [=](Index at) {
+                const Pair<double> sum = two_sum(hi[at], lo[at]);
+                hi[at] = sum.hi, lo[at] = sum.lo;
+            });
+        }
+        return live;
+    }
+
+    void look_at(Lookahead& ahead, Index top, Index count, const Patch& patch) const {
+        const auto add = [&](const View& view, Index origin, Index begin, Index end) {
+            ahead.add(moved(view, 0, top, most(0, begin - origin)), count, end - most(begin, origin));
+        };
+        const auto [left, right] = patch;
+        add(rows_.X, 1, left.begin, least(least(left.end, right.begin), q_));
+        add(rows_.X, 1, right.begin, least(right.end, q_));
+        add(rows_.Y, q_, right.begin, right.end);
+        add(rows_.weights, 0, 0, 1);
+    }
+
+    void add_segment(const double* own_hi, const double* own_lo) const {
+        double *const hi = sums_.hi, *const lo = sums_.lo;
+        each_entry({{0, q_ + 1}, {pass_ == Pass::RESIDUAL ? q_ : 0, m_}}, 0, [=](Index at) {
+            const auto sum = Pair<double>{hi[at], lo[at]} + Pair<double>{own_hi[at], own_lo[at]};
+            hi[at] = sum.hi, lo[at] = sum.lo;
+        });
+    }
+
+    // The entries of the patch, down to `below` under the diagonal.
+    template <class Visit>
+    GF_INLINE void each_entry(const Patch patch, Index below, Visit visit) const {
+        for (Index i = patch.rows.begin, m = m_; i < patch.rows.end; ++i)
+            for (Index j = most(patch.columns.begin, i - below); j < patch.columns.end; ++j)
+                visit(i * m + j);
+    }
+
+    const Pass pass_;
+    const Rows& rows_;
+    const Model& model_;
+    Sums<double>& sums_;
+    const Pair<double>* const beta_;
+    const Index q_, m_;
+    const bool by_strips_;
+    const Index width_;
+    Slicing slicing_;
+};
+
+// Fill `sums.hi`, `sums.lo` and `sums.nobs`, in the frame that `sums` holds. A residual pass takes
+// the coefficients `beta`.
 inline void sum_all(Pass pass, const Rows& rows, const Model& model, Sums<double>& sums,
                     int threads, const Pair<double>* beta = nullptr) {
-    const Index q = model.p + 1, m = q + model.k, size = sums_size(model);
-    const Index width = most(PANEL, q), panels = model.k <= width ? 1 : pieces(model.k, width);
-    const Index segments = segments_for(model, rows.n, panels);
-    fill(sums.hi, size, 0.0), fill(sums.lo, size, 0.0);
-    if (segments * panels == 1) {
-        const Target target{sums.hi, sums.lo, m, m};
-        sums.nobs = double(sum_rows(pass, rows, 0, rows.n, {q, 0, model.k}, sums, beta, target));
-        return;
-    }
-    const Index length = round_up(pieces(rows.n, segments), Block::MOST_ROWS);
-    const Index span = round_up(2 * size + 8, 8);  // segments do not share cache lines
-    const Buffer<double, 8> others((segments - 1) * span);
-    const Buffer<Index, 64> live(segments);
-    if (panels > 1) fill<double>(others, (segments - 1) * span, 0.0);
-    const double work = row_work(model) * double(rows.n) * (pass == Pass::FAST ? 1 : 2);
-    parallel(segments * panels, work, threads, [&](Index task) {
-        const Index segment = task / panels, first = task % panels * width;
-        const Panel panel{q, first, least(width, model.k - first)};
-        double* const own = segment ? others + (segment - 1) * span : nullptr;
-        if (own && panels == 1) fill(own, 2 * size, 0.0);
-        const Target target{own ? own : sums.hi, own ? own + size : sums.lo, m, q + first + panel.k};
-        const Index top = segment * length, bottom = least(rows.n, top + length);
-        const Index count = sum_rows(pass, rows, top, bottom, panel, sums, beta, target);
-        if (first == 0) live[segment] = count;
-    });
-    sums.nobs = double(live[0]);
-    for (Index segment = 1; segment < segments; ++segment) {
-        const double* const own = others + (segment - 1) * span;
-        for (Index i = 0; i <= q; ++i)
-            for (Index at = i * m + i; at < (i + 1) * m; ++at) {
-                const auto sum = Pair<double>{sums.hi[at], sums.lo[at]} + Pair<double>{own[at], own[size + at]};
-                sums.hi[at] = sum.hi, sums.lo[at] = sum.lo;
-            }
-        sums.nobs += double(live[segment]);
-    }
+    Summation(pass, rows, model, sums, beta).run(threads);
 }
 
 }  // namespace GF_TARGET

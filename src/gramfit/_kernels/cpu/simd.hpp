@@ -37,7 +37,7 @@
 namespace gramfit {
 inline namespace GF_TARGET {
 
-constexpr int LANES = GF_LANES;
+constexpr int LANES = GF_LANES, HALF = LANES / 2;
 typedef double Vec __attribute__((vector_size(8 * LANES)));
 typedef float Floats __attribute__((vector_size(4 * LANES)));
 using VecMask = decltype(Vec{} < Vec{});
@@ -105,6 +105,20 @@ GF_INLINE Vec load_as(const char* from) {
     else return read<Vec>(from);
 }
 
+// HALF neighbouring values from each of two places.
+template <class T>
+GF_INLINE Vec load_halves(const char* a, const char* b) {
+#if defined(__AVX512F__)
+    if constexpr (sizeof(T) == 4) return widened(_mm256_set_m128(read<__m128>(b), read<__m128>(a)));
+    else return _mm512_insertf64x4(_mm512_zextpd256_pd512(read<__m256d>(a)), read<__m256d>(b), 1);
+#elif defined(__AVX2__) && GF_LANES == 4
+    if constexpr (sizeof(T) == 4) return widened((Floats)__m128d{read<double>(a), read<double>(b)});
+    else return _mm256_set_m128d(read<__m128d>(b), read<__m128d>(a));
+#else
+    return from_lanes([&](int l) { return double(read<T>((l < HALF ? a : b) + l % HALF * sizeof(T))); });
+#endif
+}
+
 // Lane l of the result is lane Pick::from(l) of a and b laid end to end.
 template <class Pick, int... L>
 GF_INLINE Vec shuffled(Vec a, Vec b, std::integer_sequence<int, L...>) {
@@ -120,21 +134,17 @@ template <int RUN, int ODD>
 struct Butterfly {
     static constexpr int from(int l) { return (l & RUN ? LANES + l - RUN : l) + ODD * RUN; }
 };
-// Every other lane of a, then of b.
-template <int ODD>
-struct Alternate {
-    static constexpr int from(int l) { return 2 * l + ODD; }
-};
 
 template <class Pick>
 GF_INLINE Vec shuffled(Vec a, Vec b) {
     return shuffled<Pick>(a, b, EachLane{});
 }
 
-template <int RUN = 1>
-GF_INLINE void transpose(Vec (&rows)[LANES]) {
-    if constexpr (RUN < LANES) {
-        GF_UNROLL for (int i = 0; i < LANES; ++i) {
+// Transpose each square of SIDE lanes.
+template <int RUN = 1, int SIDE>
+GF_INLINE void transpose(Vec (&rows)[SIDE]) {
+    if constexpr (RUN < SIDE) {
+        GF_UNROLL for (int i = 0; i < SIDE; ++i) {
             if (i & RUN) continue;
             const Vec a = rows[i], b = rows[i + RUN];
             rows[i] = shuffled<Butterfly<RUN, 0>>(a, b);

@@ -1,7 +1,7 @@
 // The small solve's team on the CPU: one thread, with vectors along the rows of the matrix.
 #pragma once
 
-#include "simd.hpp"
+#include "outer.hpp"
 #include "../solve/small_solve.hpp"
 
 namespace gramfit {
@@ -56,6 +56,41 @@ GF_INLINE void subtract_rows(const Core&, Number* row, const Number* by, const N
     if (count == 0) return;
     const Index done = width < 2 * LANES ? 0 : subtract_vectors(row, by, rows, stride, count, width);
     subtract_rows(Solo{}, row + done, by, rows + done, stride, count, width - done);
+}
+
+// Rows that take the earlier ones together, as matrix products, which reads those only once.
+constexpr Index BATCH = 16;
+
+__attribute__((noinline)) inline void subtract_from_batch(Estimate<double>& e, Index top, Index first,
+                                                          Index end) {
+    const Index q = e.q, m = e.m, depth = end - first, batch = least(BATCH, q - top);
+    const Buffer<double> by(BATCH * depth);  // in strips of LANES rows
+    for (Index j = first; j < end; ++j)
+        for (Index i = 0; i < batch; i += LANES)
+            for (Index l = 0; l < LANES; ++l)
+                by[i * depth + (j - first) * LANES + l] =
+                    i + l < batch ? -e.pivot_rows[j * m + top + i + l] * e.inverse[j] : 0;
+    Lookahead idle;
+    const auto subtract = [&](double* matrix, Index stride, Index from, Span columns) {
+        const Index count = least(ACROSS, pieces(columns.end - columns.begin, LANES));
+        const Vectors rows{matrix + from * stride + columns.begin, stride, LANES, count};
+        for (Index i = 0; i < batch; i += LANES)
+            add_outer(by + i * depth + (from - first) * LANES, rows, end - from,
+                      matrix + (top + i) * stride + columns.begin, stride, batch - i, idle);
+    };
+    // Whole vectors reach below the diagonal, where nothing is read.
+    for (Index c = m - round_up(m - top, LANES); c < m; c += ACROSS * LANES)
+        subtract(e.pivot_rows, m, first, {c, m});
+    for (Index c = 0; c < end; c += ACROSS * LANES)
+        subtract(e.directions, q, most(c, first), {c, end});
+}
+
+GF_INLINE Index subtract_ahead(const Core&, Estimate<double>& e, Index i, Index first, Index begin,
+                               Index end) {
+    if (i % BATCH) return begin;
+    if (end - first < BATCH - 1) return first;
+    subtract_from_batch(e, i, first, end);
+    return end;
 }
 
 }  // namespace GF_TARGET

@@ -28,6 +28,11 @@ struct Target {
     }
 };
 
+// The entries of the sums that one task makes, so far as they are on or above the diagonal.
+struct Patch {
+    Span rows, columns;
+};
+
 // Plain sums, added to `lo` alone; the pass moves them into `hi` before that chain grows long.
 struct Fast {
     static constexpr int SIDE = GF_REGISTERS == 32 ? 4 : 3, TALL = GF_REGISTERS == 32 ? 6 : 4;
@@ -123,7 +128,7 @@ GF_INLINE void commit_tile(const typename Mode::Sum (&sums)[I][J], const Target&
 // I columns of `left` against J of `right`; only the upper triangle if UPPER.
 template <class Mode, int I, int J, bool UPPER>
 GF_INLINE void tile(const Columns left, const Columns right, Index rows, const Target to,
-                    Lookahead::Stretch ahead) {
+                    Lookahead& ahead) {
     typename Mode::Sum sums[I][J];
     const auto each = [](auto&& visit) GF_LAMBDA {
         GF_UNROLL for (int i = 0; i < I; ++i)
@@ -131,8 +136,9 @@ GF_INLINE void tile(const Columns left, const Columns right, Index rows, const T
                 if (!UPPER || j >= i) visit(i, j);
     };
     each([&](int i, int j) GF_LAMBDA { sums[i][j] = Mode::start(left, i, right, j); });
-    for (Index row = 0; row < rows; row += LANES, ahead.at += ahead.step) {
-        __builtin_prefetch(ahead.at, 0, 2);
+    Lookahead::Loop loop(ahead);
+    for (Index row = 0; row < rows; row += LANES) {
+        loop.fetch();
         typename Mode::Sum a[I], b[J];
         GF_UNROLL for (int j = 0; j < J; ++j) b[j] = Mode::entry(right, j, row);
         each([&](int i, int j) GF_LAMBDA {
@@ -145,15 +151,6 @@ GF_INLINE void tile(const Columns left, const Columns right, Index rows, const T
         sums[i][j] = Mode::finish(sums[i][j], Mode::start(left, i, right, j));
     });
     commit_tile<Mode, I, J, UPPER>(sums, to);
-}
-
-// Calls visit with `count`, from 1 to MOST, as a compile-time constant.
-template <int MOST, class Visit>
-GF_INLINE void with_constant(Index count, Visit visit) {
-    if constexpr (MOST > 1) {
-        if (count < MOST) return with_constant<MOST - 1>(count, visit);
-    }
-    visit(std::integral_constant<int, MOST>{});
 }
 
 // `height` columns of `left` against `width` of `right`. If `upper`, they start at the same
@@ -171,13 +168,13 @@ void multiply(const Columns& left, Index height, const Columns& right, Index wid
             const Index above = upper ? least(height, j) : height;
             Index i = 0;
             for (; i + TALL <= above && (above - i - TALL != 1 || TALL == SIDE); i += TALL)
-                tile<Mode, TALL, J, false>(left.from(i), columns, rows, to.at(i, j), ahead.next());
+                tile<Mode, TALL, J, false>(left.from(i), columns, rows, to.at(i, j), ahead);
             for (; i < above; i += SIDE)
                 with_constant<SIDE>(above - i, [&](auto down) GF_LAMBDA {
                     tile<Mode, decltype(down)::value, J, false>(left.from(i), columns, rows, to.at(i, j),
-                                                                ahead.next());
+                                                                ahead);
                 });
-            if (above < height) tile<Mode, J, J, true>(left.from(j), columns, rows, to.at(j, j), ahead.next());
+            if (above < height) tile<Mode, J, J, true>(left.from(j), columns, rows, to.at(j, j), ahead);
         });
     }
 }

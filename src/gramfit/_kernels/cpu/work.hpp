@@ -12,6 +12,19 @@ GF_INLINE Index most(Index a, Index b) { return a > b ? a : b; }
 GF_INLINE Index pieces(Index count, Index size) { return (count + size - 1) / size; }
 GF_INLINE Index round_up(Index count, Index size) { return pieces(count, size) * size; }
 
+struct Span {
+    Index begin, end;
+};
+
+// Calls visit with `count`, from 1 to MOST, as a compile-time constant.
+template <int MOST, class Visit>
+GF_INLINE void with_constant(Index count, Visit visit) {
+    if constexpr (MOST > 1) {
+        if (count < MOST) return with_constant<MOST - 1>(count, visit);
+    }
+    visit(std::integral_constant<int, MOST>{});
+}
+
 template <class T>
 GF_INLINE void fill(T* to, Index count, T value) {
     for (Index i = 0; i < count; ++i) to[i] = value;

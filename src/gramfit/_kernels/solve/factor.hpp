@@ -26,7 +26,8 @@ GF_INLINE void load(const Team& team, const Model& model, const Sums<Real>& sums
     for (Index i = 0; i < e.q; ++i) {
         GF_SHARE(c, e.m) {
             const Index at = i * e.m + c;
-            if (c >= i) e.pivot_rows[at] = A::of(sums.hi[at], A::exact ? sums.lo[at] : Real{});
+            e.pivot_rows[at] = c < i ? A::of(Real{})
+                                     : A::of(sums.hi[at], A::exact ? sums.lo[at] : Real{});
         }
         GF_SHARE(c, e.q) e.directions[i * e.q + c] = A::of(Real{} + (c == i ? 1.0 : 0.0));
     }
@@ -47,6 +48,14 @@ GF_INLINE void load(const Team& team, const Model& model, const Sums<Real>& sums
     team.sync();
 }
 
+// Before row i, a team may subtract rows `first` to `end` from several rows at once. Returns the
+// first row that row i still lacks, which for the row before it was `begin`.
+template <class Team, class Number>
+GF_INLINE Index subtract_ahead(const Team&, Estimate<Number>&, Index /*i*/, Index first,
+                               Index /*begin*/, Index /*end*/) {
+    return first;
+}
+
 template <class Team, class Number, class Real>
 GF_INLINE void eliminate(const Team& team, const Model& model, Real ridge, Estimate<Number>& e) {
     using A = Arithmetic<Number>;
@@ -56,17 +65,19 @@ GF_INLINE void eliminate(const Team& team, const Model& model, Real ridge, Estim
                                           : Real{} + limits.alias_cancelled * limits.alias_cancelled;
     if (team.rank == 0) e.inverse[0] = A::of(Real{});
     // Rows from `end` on were all left out, as most are when there are more columns than rows.
-    for (Index i = first, end = first; i < q; ++i) {
+    for (Index i = first, end = first, begin = first; i < q; ++i) {
         Number *row = e.pivot_rows + i * m, *direction = e.directions + i * q;
-        for (Index j = first + team.rank; j < end; j += team.size)
+        begin = subtract_ahead(team, e, i, first, begin, end);
+        for (Index j = begin + team.rank; j < end; j += team.size)
             e.multipliers[j] = e.pivot_rows[j * m + i] * e.inverse[j];
         team.sync();
-        subtract_rows(team, row + i, e.multipliers + first, e.pivot_rows + first * m + i, m,
-                      end - first, m - i);
+        subtract_rows(team, row + i, e.multipliers + begin, e.pivot_rows + begin * m + i, m,
+                      end - begin, m - i);
         for (Index c = first; c < end; c += team.strip) {
             const Index width = end - c < team.strip ? end - c : team.strip;
-            subtract_rows(team, direction + c, e.multipliers + c, e.directions + c * q + c, q,
-                          end - c, width);
+            const Index j = c > begin ? c : begin;
+            subtract_rows(team, direction + c, e.multipliers + j, e.directions + j * q + c, q,
+                          end - j, width);
         }
         team.sync();
         if (team.rank == 0) {

@@ -1,0 +1,166 @@
+// Many small fits, one in each lane. A fit of a few dozen rows cannot fill a vector by itself, and
+// its small solve is a chain of dependent steps; side by side they share both costs.
+#pragma once
+
+#include "frame.hpp"
+#include "lanes.hpp"
+
+namespace gramfit {
+inline namespace GF_TARGET {
+
+class SmallFits {
+  public:
+    static constexpr Index MOST_ROWS = 256;  // one plain chain: BLOCK_ROWS of _core/trust.py
+
+    // Past these sizes a vector of fits leaves the cache, and one fit at a time is as quick.
+    static bool suits(const Problem& problem, const Model& model) {
+        const Index m = 1 + model.p + model.k;
+        return problem.fits >= LANES && problem.n <= MOST_ROWS && m <= 32 && problem.n * m <= 1536;
+    }
+
+    SmallFits(const Problem& problem, const Model& model)
+        : problem_(problem), model_(model), n_(problem.n), q_(model.p + 1), m_(q_ + model.k),
+          cells_((m_ + 1) * n_), matrix_(sums_size(model)), frame_(2 * m_),
+          state_(Estimate<Vec>::size(model)), sums_{matrix_, nullptr, frame_, frame_ + m_, splat(1), {}} {
+        fill(sums_.shift, m_, Vec{}), fill(sums_.scale, m_, splat(1));
+        fill(column(0), n_, splat(1));
+    }
+
+    // Returns how many of these fits plain sums settle. Each of the others goes to `climb`.
+    template <class Climb>
+    Index fit(Span fits, const Solutions& out, const Climb& climb) {
+        Index settled = 0;
+        for (first_ = fits.begin; first_ < fits.end; first_ += LANES) {
+            count_ = least(LANES, fits.end - first_);
+            const unsigned done = attempt(out);
+            settled += __builtin_popcount(done);
+            for (int l = 0; l < count_; ++l)
+                if (!(done >> l & 1)) climb(first_ + l);
+        }
+        return settled;
+    }
+
+  private:
+    // Report the lanes that are settled, and return them as bits.
+    unsigned attempt(const Solutions& out) {
+        read(problem_.X, n_, model_.p, column(1));
+        read(problem_.Y, n_, model_.k, column(q_));
+        sums_.nobs = problem_.weights.data ? read_weights() : splat(double(n_));
+        if (model_.intercept) centre();
+        add_products();
+        Vec ridge{};
+        if (problem_.ridge.data) read(problem_.ridge, 1, 1, &ridge);
+        return solve(ridge, out);
+    }
+
+    Vec* column(Index j) const { return cells_ + j * n_; }
+    const Vec* weights() const { return column(problem_.weights.data ? m_ : 0); }
+
+    void read(const View& view, Index rows, Index width, Vec* to) const {
+        if (view.single) read_as<float>(view, rows, width, to);
+        else read_as<double>(view, rows, width, to);
+    }
+
+    // Columns of `rows` vectors. Lanes past the last fit repeat it.
+    template <class T>
+    void read_as(const View& view, Index rows, Index width, Vec* to) const {
+        constexpr Index SIZE = sizeof(T);
+        const char* fits[LANES];
+        for (int l = 0; l < LANES; ++l) fits[l] = moved(view, first_ + least(l, count_ - 1), 0).data;
+        const bool gapless = view.row_stride == width * SIZE && (width == 1 || view.column_stride == SIZE);
+        const Index cells = rows * width, ahead = LANES * view.fit_stride;
+        Index done = 0, i = 0, j = 0;
+        const auto put = [&](Vec value) GF_LAMBDA {
+            to[j * rows + i] = value;
+            if (++j == width) j = 0, ++i;
+        };
+        for (; gapless && done + LANES <= cells; done += LANES) {
+            Vec tile[LANES];
+            GF_UNROLL for (int l = 0; l < LANES; ++l) {
+                __builtin_prefetch(fits[l] + done * SIZE + ahead, 0, 2);
+                tile[l] = load_as<T>(fits[l] + done * SIZE);
+            }
+            transpose(tile);
+            GF_UNROLL for (int l = 0; l < LANES; ++l) put(tile[l]);
+        }
+        for (; done < cells; ++done) {
+            const Index at = i * view.row_stride + j * view.column_stride;
+            put(from_lanes([&](int l) GF_LAMBDA { return double(gramfit::read<T>(fits[l] + at)); }));
+        }
+    }
+
+    // Returns how many are positive. A row of zero weight may hold anything, so it is blanked.
+    Vec read_weights() const {
+        Vec *const w = column(m_), live{};
+        read(problem_.weights, n_, 1, w);
+        for (Index i = 0; i < n_; ++i) {
+            const VecMask blank = w[i] == 0.0;
+            live += blank ? Vec{} : splat(1);
+            w[i] = w[i] < 0.0 ? splat(not_a_number()) : w[i];
+            if (!any(blank)) continue;
+            for (Index j = 1; j < m_; ++j) column(j)[i] = blank ? Vec{} : column(j)[i];
+        }
+        return live;
+    }
+
+    // Shift each column by its weighted mean. A constant column may keep that mean's rounding,
+    // but then looks aliased, and is left unsettled.
+    void centre() const {
+        const Vec* const w = weights();
+        Vec means[4], share{};
+        for (Index j = 0; j < m_; j += 4) {
+            products(w, j, means);
+            if (j == 0) share = 1.0 / means[0];
+            for (Index c = most(j, 1); c < least(j + 4, m_); ++c) {
+                const Vec shift = sums_.shift[c] = means[c - j] * share;
+                for (Vec *z = column(c), *end = z + n_; z < end; ++z) *z -= shift;
+            }
+        }
+    }
+
+    // The inner products of `left` with the four columns from j on, repeating the last if need be.
+    GF_INLINE void products(const Vec* left, Index j, Vec (&sums)[4]) const {
+        const Vec* right[4];
+        GF_UNROLL for (int c = 0; c < 4; ++c) right[c] = column(least(j + c, m_ - 1)), sums[c] = Vec{};
+        for (Index i = 0; i < n_; ++i)
+            GF_UNROLL for (int c = 0; c < 4; ++c) sums[c] = fused(left[i], right[c][i], sums[c]);
+    }
+
+    void add_products() const {
+        Vec weighted[MOST_ROWS], four[4];
+        for (Index i = 0; i < m_; ++i) {
+            const Vec* left = column(i);
+            if (problem_.weights.data) {
+                for (Index row = 0; row < n_; ++row) weighted[row] = left[row] * column(m_)[row];
+                left = weighted;
+            }
+            // Of a response's row, only its square is wanted.
+            for (Index j = i, end = i < q_ ? m_ : i + 1; j < end; j += 4) {
+                products(left, j, four);
+                for (Index c = j; c < least(j + 4, end); ++c) sums_.hi[least(i, q_) * m_ + c] = four[c - j];
+            }
+        }
+    }
+
+    __attribute__((noinline)) unsigned solve(Vec ridge, const Solutions& out) {
+        unsigned present = (1u << count_) - 1;
+        for (Index j = 0; j < m_; ++j) present &= bits_of(in_range(model_, sums_, ridge, j));
+        if (!present) return 0;
+        Estimate<Vec> e(model_, state_);
+        Lanes team{{}, 1, 0};
+        estimate(team, model_, sums_, ridge, e);
+        team.chosen = present & bits_of(is_settled(sums_, e));
+        if (team.chosen) report(team, model_, sums_, e, out, first_);
+        return team.chosen;
+    }
+
+    const Problem& problem_;
+    const Model& model_;
+    const Index n_, q_, m_;
+    const Buffer<Vec, 1> cells_, matrix_, frame_, state_;
+    Sums<Vec> sums_;
+    Index first_ = 0, count_ = 0;
+};
+
+}  // namespace GF_TARGET
+}  // namespace gramfit

@@ -1,0 +1,100 @@
+"""The CPU kernel's routes for special shapes: many columns, and many fits of few rows."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import gramfit as gf
+from gramfit._backends.records import Detail, Solution, Sums
+from gramfit._fit.inputs import prepare
+from tests.kernels.test_contract import LAYOUTS, wanted_sums
+from tests.libraries import KERNELS
+from tests.promise import FLOAT32, FLOAT64, assert_promise, hard_problem
+
+pytestmark = pytest.mark.parametrize("kernel", KERNELS.values(), ids=list(KERNELS))
+
+
+def prepared(X, y, weights=None, ridge=0.0, intercept=True):
+    return prepare(X, y, weights, ridge, intercept=intercept, detail=Detail.STATISTICS)[1:3]
+
+
+def solved(kernel, *arguments, threads=1, **options):
+    fields, passes = kernel.fit(*prepared(*arguments, **options), threads)
+    return Solution._make(fields), passes
+
+
+# Every way of packing; then every width of the first strip, and slices with and without responses.
+@pytest.mark.parametrize(
+    "shape",
+    [
+        *[(77, p, 1) for p in range(1, 9)],
+        *[(131, p, 1) for p in range(80, 88)],
+        (1100, 81, 11),
+        (150, 300, 2),
+        (9, 90, 500),
+        (40, 600, 0),
+    ],
+    ids=str,
+)
+def test_fast_sums_of_small_integers_are_exact(kernel, shape):
+    n, p, k = shape
+    rng = np.random.default_rng(shape)
+    for number, layout in enumerate(LAYOUTS.values()):
+        dtype = (np.float64, np.float32)[(number + p) % 2]
+        X, Y = (rng.integers(-9, 30, (n, width)).astype(dtype) for width in (p, k))
+        w = np.r_[1, rng.integers(0, 4, n - 1)].astype(dtype) if number % 3 else np.ones(n)
+        spoiled = np.where(w[:, None] > 0, X, np.nan)
+        given = layout(spoiled)[None], layout(Y)[None], layout(w)[None] if number % 3 else None
+        sums = Sums._make(a[0] for a in kernel.sums(*prepared(*given), False, 1 + number))
+        assert_array_equal(sums.hi, wanted_sums(sums, X, Y, w, np.asarray))
+        assert sums.nobs == np.count_nonzero(w)
+
+
+@pytest.mark.parametrize("p", [15, 16, 33, 47, 130])
+@pytest.mark.parametrize("intercept", [True, False])
+def test_elimination_in_batches_of_rows(kernel, p, intercept):
+    rng = np.random.default_rng(p)
+    X, y = rng.normal(size=(20 * p, p)), rng.normal(size=20 * p)
+    X[:, p // 3] = 0
+    fit, passes = solved(kernel, X[None], y[None], intercept=intercept)
+    D = np.c_[np.ones((len(X), int(intercept))), X]
+    assert passes[2] == 0
+    assert_allclose(fit.coef[0, :, 0], np.linalg.lstsq(D, y)[0], atol=1e-13)
+    slopes = fit.root[0, -p:]
+    assert_allclose(slopes @ slopes.T, np.linalg.pinv(D.T @ D)[-p:, -p:], atol=1e-14)
+
+
+@pytest.mark.parametrize("row", [FLOAT64, FLOAT32], ids=["float64", "float32"])
+@pytest.mark.parametrize("intercept", [True, False])
+@pytest.mark.parametrize("weighted", [True, False])
+def test_a_batch_of_small_fits_keeps_the_promise(kernel, row, intercept, weighted):
+    rng = np.random.default_rng([intercept, weighted])
+    members = [
+        hard_problem(rng, 19, 3, row, intercept=intercept, weighted=weighted) for _ in range(27)
+    ]
+    X, y, w = (None if part[0] is None else np.stack(part) for part in zip(*members, strict=True))
+    fit, _ = solved(kernel, X, y, w, intercept=intercept)
+    sigma = fit.residual[:, 0] / np.sqrt(fit.nobs - 3 - intercept)
+    for i, member in enumerate(members):
+        assert_promise(fit.coef[i, :, 0], *member, intercept=intercept, row=row, sigma=sigma[i])
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_small_fit_owes_nothing_to_its_neighbours(kernel, layout):
+    rng = np.random.default_rng(0)
+    X, Y = rng.normal(5, size=(3001, 21, 3)), rng.normal(size=(3001, 21, 2))
+    w, ridge = rng.integers(0, 9, (3001, 21)) / 3, np.arange(3001) % 3 / 2
+    clean, passes = solved(kernel, *map(LAYOUTS[layout], (X, Y, w)), ridge)
+    assert passes[0] == 3001
+    assert passes[1] + passes[2] < 300
+    D = np.concatenate([np.ones((3001, 21, 1)), X], axis=-1)
+    penalty = ridge[:, None, None] * np.diag([0, 1, 1, 1])
+    want = np.linalg.solve(D.mT * w[:, None] @ D + penalty, D.mT * w[:, None] @ Y)
+    assert_allclose(clean.coef, want, atol=1e-9)
+
+    X[0, :, 1], X[1, :, 0], w[2, 5], w[3], Y[4, :, 0] = 0.1, np.nan, -1, 0, 7.3
+    mixed, _ = solved(kernel, X[::-1], Y[::-1], w[::-1], ridge[::-1], threads=3)
+    statuses = ["RANK_DEFICIENT", "NONFINITE", "NONFINITE", "EMPTY", "OK"]
+    assert [gf.Status(s).name for s in mixed.status[:-6:-1, 0]] == statuses
+    assert mixed.coef[-5, :, 0].tolist() == [7.3, 0, 0, 0]
+    assert_array_equal(mixed.coef[-6::-1], clean.coef[5:])
