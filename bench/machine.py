@@ -83,7 +83,7 @@ def _read_rate(data: Any) -> float:
     with ThreadPoolExecutor(cores()) as pool:
         readers: list[Callable[[], object]] = [
             lambda: list(pool.map(np.max, parts)),
-            lambda: data[:half] @ data[half:],
+            lambda: data[:half] @ data[half : 2 * half],
             lambda: matrix @ matrix[0],
         ]
         return float(data.nbytes / min(_best(reader) for reader in readers))

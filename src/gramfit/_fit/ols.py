@@ -9,7 +9,7 @@ from gramfit._backends import backend_of, is_dask
 from gramfit._backends.records import Detail, Solution
 from gramfit._core import trust
 from gramfit._fit.inputs import check_missing, prepare
-from gramfit._fit.missing import drop_missing
+from gramfit._fit.patterns import fit_present
 from gramfit._fit.result import Fit, Layout
 from gramfit._fit.verdict import announce
 
@@ -48,8 +48,9 @@ def ols(
     )
     layout = Layout.ONE if one_response else Layout.SHARED
     if missing == "drop":
-        problem, separate = drop_missing(backend, problem)
+        solution, problem, separate = fit_present(backend, problem, options)
         layout = Layout.SEPARATE if separate else layout
-    solution = _core.fit(backend, problem, options)
+    else:
+        solution = _core.fit(backend, problem, options)
     announce(backend, solution, problem, advice='; pass missing="drop" to skip such rows')
     return Fit(solution, layout, backend.xp.finfo(dtype).bits)
