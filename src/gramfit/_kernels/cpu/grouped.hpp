@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ladder.hpp"
+#include "lanes.hpp"
 
 namespace gramfit {
 inline namespace GF_TARGET {
@@ -17,18 +18,22 @@ class Sorted {
             if (groups.has(groups.labels[i])) ++cursor[groups.labels[i] + 1];
         for (Index g = 0; g < groups.count; ++g) cursor[g + 1] += cursor[g];
         fill<Index>(order + cursor[groups.count], AHEAD, 0);
-        for (Index i = 0; i < n; ++i)
-            if (groups.has(groups.labels[i])) order[cursor[groups.labels[i]]++] = i;
+        for (Index i = 0; i < n; ++i) {
+            const Index label = groups.labels[i], soon = groups.labels[least(i + AHEAD, n - 1)];
+            if (groups.has(soon)) __builtin_prefetch(order + cursor[soon], 1);
+            if (groups.has(label)) order[cursor[label]++] = i;
+        }
     }
 
-    // How many rows early a gather asks for them. `order` is padded by as many.
+    // How many rows early their memory is asked for. `order` is padded by as many.
     static constexpr Index AHEAD = 24;
     const Buffer<Index, 8> starts, order;
 };
 
 // Copy `count` rows of `width` columns.
 template <class T>
-GF_INLINE void gather_as(const View view, const Index* order, Index count, Index width, double* to) {
+GF_OUTLINE void gather_as(const View view, const Index* order, Index count, Index width,
+                          double* to) {
     const Index last = (width - 1) * view.column_stride;
     for (Index i = 0; i < count; ++i, to += width) {
         const char* const soon = view.data + order[i + Sorted::AHEAD] * view.row_stride;
@@ -39,7 +44,8 @@ GF_INLINE void gather_as(const View view, const Index* order, Index count, Index
 }
 
 // The same columns, as a View of the copy.
-inline View gather(const View& view, const Index* order, Index count, Index width, double* to, int threads) {
+GF_OUTLINE inline View gather(const View& view, const Index* order, Index count, Index width,
+                              double* to, int threads) {
     if (!view.data) return view;
     parallel_ranges(count, 32.0 * double(width + 2), threads, [&](Index begin, Index end) {
         double* const own = to + begin * width;
@@ -58,7 +64,8 @@ GF_INLINE void with_group(const Rows& all, const Model& model, const Sorted& sor
     const bool together = n > 0 && order[n - 1] - order[0] == n - 1;
     const Buffer<double, 2048> memory(together ? 0 : n * (p + k + 1));
     const auto take = [&](const View& view, Index width, Index at) {
-        return together ? moved(view, 0, order[0]) : gather(view, order, n, width, memory + at * n, threads);
+        return together ? moved(view, 0, order[0])
+                        : gather(view, order, n, width, memory + at * n, threads);
     };
     static constexpr double NOTHING = 0;
     const View blank{reinterpret_cast<const char*>(&NOTHING), 0, 0, 0, false};

@@ -3,6 +3,8 @@
 
 #include "team.hpp"
 
+#define GF_OUTLINE __attribute__((noinline))
+
 namespace gramfit {
 inline namespace GF_TARGET {
 
@@ -37,8 +39,7 @@ struct Lanes : Solo {
 
   private:
     template <class T, class Value>
-    __attribute__((noinline)) static void store_some(T* to, Index step, Value value,
-                                                     unsigned lanes) {
+    GF_OUTLINE static void store_some(T* to, Index step, Value value, unsigned lanes) {
         for (; lanes; lanes &= lanes - 1) {
             const int l = __builtin_ctz(lanes);
             to[l * step] = T(value[l]);

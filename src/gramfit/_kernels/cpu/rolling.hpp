@@ -1,10 +1,9 @@
 // A fit to every window of one series, a window in each lane: _core/windows.py.
 //
-// Plain sums in the frame of a tile's core settle most windows. The others get Running sums, a solve
-// in pairs, and refinement against the third word, so that no window's rows are ever read for it alone.
+// Plain sums in the frame of a tile's core settle most windows. The others get Running sums, a
+// solve in pairs, and refinement against the third word, so no window's rows are read for it alone.
 #pragma once
 
-#include "lanes.hpp"
 #include "sweep.hpp"
 
 namespace gramfit {
@@ -15,14 +14,24 @@ class Roller {
   public:
     Roller(const Series& series, const Tiling& tiling, const Windows& windows, double ridge,
            const Solutions& out, Index offset)
-        : series_(series), model_(series.model), tiling_(tiling), windows_(windows), ridge_(ridge),
-          out_(out), offset_(offset), summer_(model_), entries_(summer_.entries),
-          state_size_(Estimate<Pair<Vec>>::size(model_)), plain_((tiling.length + 1) * (entries_.count + 1)),
-          running_((tiling.length + 2) * summer_.size), state_(2 * state_size_),
-          matrices_(4 * sums_size(model_)), frame_(4 * entries_.m) {}
+        : series_(series),
+          model_(series.model),
+          tiling_(tiling),
+          windows_(windows),
+          ridge_(ridge),
+          out_(out),
+          offset_(offset),
+          summer_(model_),
+          entries_(summer_.entries),
+          state_size_(Estimate<Pair<Vec>>::size(model_)),
+          plain_((tiling.length + 1) * (entries_.count + 1)),
+          running_((tiling.length + 2) * summer_.size),
+          state_(2 * state_size_),
+          matrices_(4 * sums_size(model_)),
+          frame_(4 * entries_.m) {}
 
     // The tiles from `tile` on. Returns how many of their windows needed Running sums.
-    Index roll(const Cores<Series>& cores, Index tile) {
+    GF_OUTLINE Index roll(const Cores<Series>& cores, Index tile) {
         Vec* const core = running_ + (tiling_.length - 1) * summer_.size;
         Vec* const spare = core + summer_.size;
         top_ = tile * tiling_.length;
@@ -30,7 +39,8 @@ class Roller {
         copy(spare, core, summer_.size);
         sweep_plainly(spare, tile);
         Index left = 0;
-        for (Index step = 0; step < tiling_.length; ++step) left += __builtin_popcount(pending_[step]);
+        for (Index step = 0; step < tiling_.length; ++step)
+            left += __builtin_popcount(pending_[step]);
         if (left)
             sweep_running(summer_, series_, tiling_, tile, running_,
                           [&](Index step) { return pending_[step] != 0; },
@@ -42,7 +52,8 @@ class Roller {
     // Sums in the frame of `s`, whose matrix is yet to be filled.
     Sums<Vec> framed(const Running& s) const {
         const Index m = entries_.m;
-        for (Index j = 0; j < m; ++j) frame_[j] = s.shift[j] * s.scale[j], frame_[m + j] = s.scale[j];
+        for (Index j = 0; j < m; ++j)
+            frame_[j] = s.shift[j] * s.scale[j], frame_[m + j] = s.scale[j];
         return {matrices_, matrices_ + sums_size(model_), frame_, frame_ + m, s.row_scale, s.nobs};
     }
 
@@ -57,16 +68,32 @@ class Roller {
         start[count] = s.nobs;
         fill(start + size, size, Vec{});
         const auto add = [&](Vec* state, Index first) { add_plainly(sums, state, first); };
-        sweep(tiling_, tile, plain_, size, add, [&](Index step, const Vec* suffix, const Vec* prefix) {
+        const auto visit = [&](Index step, const Vec* suffix, const Vec* prefix) {
             entries_.each([&](Index at, Index, Index, Index place) GF_LAMBDA {
                 sums.hi[place] = suffix[at] + prefix[at];
             });
             sums.nobs = suffix[count] + prefix[count];
+            look_ahead(top_ + (tiling_.length + step) * LANES);
             solve_plainly(step, sums);
-        });
+        };
+        sweep(tiling_, tile, plain_, size, add, visit);
     }
 
-    __attribute__((noinline)) void add_plainly(const Sums<Vec>& frame, Vec* state, Index first) {
+    // Fetch the rows and results of LANES windows that the next tiles hold. The lanes would come
+    // to them in more streams than the processor can foresee.
+    GF_OUTLINE void look_ahead(Index first) const {
+        if (first + LANES > series_.count()) return;
+        const Index p = model_.p, k = model_.k, q = p + model_.intercept, fit = offset_ + first;
+        const auto results = [&](const auto* array, Index each) GF_LAMBDA {
+            if (array) fetch(array + fit * each, LANES * each * Index(sizeof *array));
+        };
+        results(out_.coef, q * k), results(out_.origin, p), results(out_.root, q * q);
+        results(out_.level, k), results(out_.residual, k), results(out_.total, k);
+        results(out_.status, k), results(out_.aliased, q), results(out_.nobs, 1);
+        series_.look_ahead(first);
+    }
+
+    GF_OUTLINE void add_plainly(const Sums<Vec>& frame, Vec* state, Index first) {
         const Index m = entries_.m;
         Vec *const z = frame_ + 2 * m, *const weighted = z + m;
         const Vec weight = series_.read(z, first, tiling_.length);
@@ -82,9 +109,10 @@ class Roller {
         state[entries_.count] += weight != 0.0 ? splat(1) : Vec{};
     }
 
-    __attribute__((noinline)) void solve_plainly(Index step, Sums<Vec> sums) {
+    GF_OUTLINE void solve_plainly(Index step, Sums<Vec> sums) {
         const Vec row = from_lanes([&](int l) { return double(top_ + step + l * tiling_.length); });
-        const VecMask empty = (sums.nobs < double(windows_.min_rows)) | (row < double(windows_.first));
+        const VecMask empty =
+            (sums.nobs < double(windows_.min_rows)) | (row < double(windows_.first));
         // A window that is too short is reported as one with no rows, whatever they hold.
         const Vec ridge = empty ? Vec{} : splat(ridge_);
         if (any(empty)) {
@@ -106,7 +134,7 @@ class Roller {
         if (team.chosen) report(team, model_, sums, e, out_, offset_ + top_ + step);
     }
 
-    __attribute__((noinline)) void solve_exactly(Index step, Vec* state) {
+    GF_OUTLINE void solve_exactly(Index step, Vec* state) {
         summer_.centre(state, 1);
         summer_.normalise(state, ridge_);
         const Running s = summer_.view(state);
@@ -129,18 +157,20 @@ class Roller {
     }
 
     // What a residual pass would give: [1, X]ᵀWr = XᵀWy - XᵀWXβ, and rᵀWr = yᵀWy - βᵀ(XᵀWy + XᵀWr).
-    __attribute__((noinline)) Sums<Vec> residuals(const Running& s, Sums<Vec> sums, const Pair<Vec>* beta) const {
+    GF_OUTLINE Sums<Vec> residuals(const Running& s, Sums<Vec> sums, const Pair<Vec>* beta) const {
         const Index q = entries_.q, m = entries_.m, k = m - q;
         sums.hi += 2 * sums_size(model_), sums.lo += 2 * sums_size(model_);
         for (Index y = q; y < m; ++y) {
             const auto less = [&](const Triple& sum, const Triple& factor, Index j) GF_LAMBDA {
-                return sum + product(factor, Pair<Vec>{-beta[j * k + y - q].hi, -beta[j * k + y - q].lo});
+                const Pair<Vec>& coef = beta[j * k + y - q];
+                return sum + product(factor, Pair<Vec>{-coef.hi, -coef.lo});
             };
             Triple squares = s.sums[entries_.square(y)];
             for (Index i = 0; i < q; ++i) {
                 const Triple& cross = s.sums[entries_.at(i, y)];
                 Triple sum = cross;
-                for (Index j = 0; j < q; ++j) sum = less(sum, s.sums[entries_.at(least(i, j), most(i, j))], j);
+                for (Index j = 0; j < q; ++j)
+                    sum = less(sum, s.sums[entries_.at(least(i, j), most(i, j))], j);
                 sum = tidied(sum);
                 sums.hi[i * m + y] = sum.hi, sums.lo[i * m + y] = sum.lo;
                 squares = less(squares, cross + sum, i);

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "frame.hpp"
+#include "lanes.hpp"
 #include "triple.hpp"
 
 namespace gramfit {
@@ -19,7 +20,7 @@ GF_INLINE Vec power_of_two(Vec size) {
 }
 
 GF_INLINE void copy(Vec* to, const Vec* from, Index count) {
-    for (Index i = 0; i < count; ++i) to[i] = from[i];
+    __builtin_memcpy(to, from, count * sizeof(Vec));
 }
 
 // The entries of Sums that are read, in one list: the upper triangle by rows, then the responses'
@@ -74,7 +75,7 @@ class Summer {
     Vec* row() const { return row_; }
 
     // No rows, in a frame that any row will replace.
-    void clear(Vec* state) const {
+    GF_OUTLINE void clear(Vec* state) const {
         fill(state, size, Vec{});
         const Running s = view(state);
         fill(s.scale, m_, s.row_scale = splat(0x1p1022));
@@ -82,7 +83,7 @@ class Summer {
     }
 
     // No rows, in the frame of `other`.
-    void clear(Vec* state, const Vec* other) const {
+    GF_OUTLINE void clear(Vec* state, const Vec* other) const {
         copy(state, other, 2 + 2 * m_);
         view(state).nobs = Vec{};
         fill(view(state).sums, entries.count, Triple{});
@@ -90,7 +91,7 @@ class Summer {
 
     // Add `row()`, which holds zeros where the weight is zero. `weighted` is false if the weights
     // are all 0 or 1.
-    __attribute__((noinline)) void add_row(Vec* state, Vec weight, bool weighted) {
+    GF_OUTLINE void add_row(Vec* state, Vec weight, bool weighted) {
         const Running s = view(state);
         make_room(s, weight);
         const VecMask live = weight != 0.0;
@@ -108,7 +109,7 @@ class Summer {
     }
 
     // Add `other`, which is moved to the joint frame on the way.
-    __attribute__((noinline)) void merge(Vec* state, Vec* other) {
+    GF_OUTLINE void merge(Vec* state, Vec* other) {
         const Running a = view(state), b = view(other);
         const VecMask heavier = b.row_scale < a.row_scale;
         const Vec row_scale = smaller(a.row_scale, b.row_scale);
@@ -123,7 +124,7 @@ class Summer {
     }
 
     // Move to its mean each column whose shift is more than `allowed` spreads from it.
-    __attribute__((noinline)) void centre(Vec* state, double allowed) {
+    GF_OUTLINE void centre(Vec* state, double allowed) {
         if (!shifted_) return;
         const Running s = view(state);
         const Vec per_weight = 1.0 / s.sums[0].hi;
@@ -134,14 +135,15 @@ class Summer {
             const VecMask far = explained > allowed * allowed * centred;
             if (!any(far)) continue;
             const Vec mean = s.shift[j] * s.scale[j] + offset, variance = centred * per_weight;
-            const Vec shift = from_lanes([&](int l) { return rounded(mean[l], variance[l]); }) / s.scale[j];
+            const Vec shift =
+                from_lanes([&](int l) { return rounded(mean[l], variance[l]); }) / s.scale[j];
             shift_[j] = far & is_finite(shift) ? shift : s.shift[j];
         }
         reshift(s);
     }
 
     // Change to units that suit the small solve: the weight, the columns and the penalty near 1.
-    __attribute__((noinline)) void normalise(Vec* state, double ridge) {
+    GF_OUTLINE void normalise(Vec* state, double ridge) {
         const Running s = view(state);
         const Vec root = square_root(s.sums[0].hi);
         const Vec row_scale = root > 0.0 ? s.row_scale / power_of_two(root) : splat(1);
@@ -172,7 +174,8 @@ class Summer {
         const auto wide = [&](Index j) GF_LAMBDA {
             return (magnitude(row_[j]) * s.scale[j] > WIDEST) & is_finite(row_[j]);
         };
-        const VecMask heavy = (weight * s.row_scale * s.row_scale > 16 * HEAVY * HEAVY) & is_finite(weight);
+        const VecMask heavy =
+            (weight * s.row_scale * s.row_scale > 16 * HEAVY * HEAVY) & is_finite(weight);
         VecMask outgrown = heavy;
         for (Index j = 1; j < m_; ++j) outgrown |= wide(j);
         if (!any(outgrown)) return;
@@ -187,7 +190,7 @@ class Summer {
     }
 
     // To `scale_` and `row_scale`.
-    __attribute__((noinline)) void rescale(const Running& s, Vec row_scale) {
+    GF_OUTLINE void rescale(const Running& s, Vec row_scale) {
         VecMask changes = row_scale != s.row_scale;
         for (Index j = 1; j < m_; ++j) changes |= scale_[j] != s.scale[j];
         if (!any(changes)) return;
@@ -201,7 +204,7 @@ class Summer {
     }
 
     // To `shift_`. With d the gaps, s = G₀ and t = s + G₀₀d, Gᵢⱼ becomes Gᵢⱼ + tⱼdᵢ + sᵢdⱼ.
-    __attribute__((noinline)) void reshift(const Running& s) {
+    GF_OUTLINE void reshift(const Running& s) {
         VecMask moves{};
         for (Index j = 1; j < m_; ++j) moves |= shift_[j] != s.shift[j];
         moves &= s.nobs > 0.0;
