@@ -166,6 +166,10 @@ def test_an_error_is_one_line_with_its_cause(fit, arguments, cause):
     assert cause in fit.error(*arguments)
 
 
+def test_an_endless_term_is_one_line_too(fit):
+    assert "too long" in fit.error("data.csv", f"y ~ I({'+'.join('x' * 1500)})")
+
+
 def test_reading_options_reach_both_files(fit):
     text = "y:x:städte\n1,5:1.000:a\n?:5:a\n2,5:2.000:a\n"
     Path("a.txt").write_text(text + "oops\n", encoding="cp1252")

@@ -80,6 +80,7 @@ SAME = {
     "write.csv": each_line(lambda i, line: f'"{i or ""}",{line}'),
     "pandas, saved twice": each_line(lambda i, line: f"{i or 'Unnamed: 0'},{line}"),
     "write.table": each_line(lambda i, line: f'"row {i}" ' * (i > 0) + quoted(line, " ")),
+    "write.table with commas": each_line(lambda i, r: f'"{i}",' * (i > 0) + quoted(r)),
     "write.table with tabs": each_line(lambda i, r: f"{i}\t" * (i > 0) + r.replace(",", "\t")),
     "printed by R": each_line(lambda i, line: f"{i or '':>3} " + line.replace(",", "    ")),
 }
@@ -160,6 +161,10 @@ def test_long_codes_stay_distinct_in_a_factor(read):
 def test_text_that_looks_the_same_is_the_same(read):
     table = read("y,my\u00a0x\n1,a b\n2,a\u00a0b\n3,\u200ba\u202fb\n", words=["y", "my x"])
     assert table["my x"] == ["a b"] * 3
+
+
+def test_write_table_s_escaped_quotes(read):
+    assert read('"y" "x"\n"1" 2 "a \\"b\\""\n') == {"y": [2], "x": ['a "b"']}
 
 
 def test_one_column(read):

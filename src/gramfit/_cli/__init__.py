@@ -24,7 +24,7 @@ def main(argv: list[str] | None = None) -> int:
             output = run(args)
     except KeyboardInterrupt:
         return _INTERRUPTED
-    except (ImportError, MemoryError, OSError, TypeError, ValueError) as error:
+    except (ImportError, MemoryError, OSError, RecursionError, TypeError, ValueError) as error:
         _tell(_explained(error))
         return 1
     for message in list(dict.fromkeys(str(warning.message) for warning in caught))[:_MOST_WARNINGS]:
@@ -45,6 +45,8 @@ def _explained(error: Exception) -> str:
         return f'the command needs {name}; install it with: pip install "gramfit[stats]"'
     if isinstance(error, MemoryError):
         return "out of memory; pass --stream, or leave terms out"
+    if isinstance(error, RecursionError):
+        return "a term of the formula is too long or too deeply nested; compute it beforehand"
     return str(error)
 
 

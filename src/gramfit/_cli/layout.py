@@ -82,7 +82,8 @@ def find(lines: list[str], words: Collection[str], options: ReadOptions) -> Layo
         raise ValueError("the file is empty")
     _, separator, (header, *body) = best
     line, cells = header
-    names = _names(cells, body, separator, options)
+    as_r_writes = all(lines[at - 1].startswith('"') for at, _ in [header, *body])
+    names = _names(cells, body, options, may_split=separator == "," and not as_r_writes)
     _warn_of_unnamed(names, body)
     first_line = line + 1 + sum(cell.count("\n") for cell in cells)
     return Layout(separator, line, first_line, names, len(names) > len(cells) and not names[-1])
@@ -126,9 +127,9 @@ def _score(table: list[_Row], words: set[str]) -> tuple[int, bool]:
 
 
 def _names(
-    header: list[str], body: list[_Row], separator: str, options: ReadOptions
+    header: list[str], body: list[_Row], options: ReadOptions, *, may_split: bool
 ) -> tuple[str, ...]:
-    """The header's names, one for each cell of a row."""
+    """The header's names, one for each cell of a row. `may_split`: at a decimal comma."""
     names = [" ".join(canonical(cell).split("\n")) for cell in header]
     names = ["" if re.fullmatch(r"Unnamed: \d+", name) else name for name in names]
     width = _usual_width(body) if body else len(names)
@@ -139,7 +140,7 @@ def _names(
         names.append("")
     elif width == len(names) + 1:
         if not options.row_names:
-            _check_row_names(full, separator)
+            _check_row_names(full, may_split)
         return ("", *names)
     return ("", *names[1:]) if options.row_names else tuple(names)
 
@@ -150,15 +151,15 @@ def _warn_of_unnamed(names: tuple[str, ...], body: list[_Row]) -> None:
             warnings.warn(f"column {at + 1} has no name, and is left out", stacklevel=1)
 
 
-def _check_row_names(body: list[_Row], separator: str) -> None:
+def _check_row_names(body: list[_Row], may_split: bool) -> None:
     """R leaves row names without a header cell, but a split cell also makes rows one too long."""
     firsts = [cells[0] for _, cells in body]
-    may_be_split = separator == "," and any(
+    looks_split = may_split and any(
         re.fullmatch(r"[-+]?\d+", left) and re.fullmatch(r"\d+", right)
         for _, cells in body[:1]
         for left, right in itertools.pairwise(cells)
     )
-    if may_be_split or len(set(firsts)) < len(firsts):
+    if looks_split or len(set(firsts)) < len(firsts):
         line, cells = body[0]
         raise ValueError(
             f"line {line} has {len(cells)} cells and the header {len(cells) - 1}; pass --row-names "

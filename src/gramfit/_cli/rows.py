@@ -34,13 +34,14 @@ class Rows:
 
     @property
     def widths(self) -> NDArray[np.int64]:
-        return np.diff(self.cells.offsets.to_numpy()).astype(np.int64)
+        return np.asarray(np.diff(self.cells.offsets.to_numpy()), np.int64)
 
     def where(self, keep: NDArray[np.bool_]) -> "Rows":
         return self if keep.all() else Rows(self.cells.filter(pa.array(keep)), self.lines[keep])
 
     def column(self, index: int) -> pa.StringArray:
-        return pc.list_element(self.cells, index)
+        """Every row must be long enough. This is faster than `list_element`."""
+        return self.cells.values.take(self.cells.offsets.to_numpy()[:-1] + index)
 
 
 class TextFile:
@@ -48,7 +49,8 @@ class TextFile:
 
     def __init__(self, path: Path, encoding: str) -> None:
         self._raw = path.open("rb")
-        stream = pa.input_stream(self._raw, compression=_COMPRESSION.get(path.suffix.lower()))
+        compression = _COMPRESSION.get(path.suffix.lower())
+        stream = pa.input_stream(self._raw, compression, buffer_size=1 << 18)
         self.text = io.TextIOWrapper(stream, encoding=encoding)
 
     def __enter__(self) -> "TextFile":
@@ -79,7 +81,7 @@ def split(
     """Cut lines into cells; also count the lines used, as a quoted cell may run on into `more`."""
     if separator == WHITESPACE:
         lines = [line.replace("\u00a0", " ") for line in lines]  # as web pages align their tables
-    cells = _split_plain(pa.array(lines, pa.string()), separator)
+    cells = _split_plain(lines, separator)
     if cells is None:
         cells, starts, used = _split_quoted(lines, separator, first_line, more)
     else:
@@ -91,12 +93,12 @@ def split(
     return rows.where(np.diff(characters) > 0), used
 
 
-def _split_plain(lines: pa.StringArray, separator: str) -> pa.ListArray | None:
+def _split_plain(text: list[str], separator: str) -> pa.ListArray | None:
     """Split in Arrow, which is several times faster, unless a quote protects something."""
-    aligned = separator == WHITESPACE
+    lines, aligned = pa.array(text, pa.string()), separator == WHITESPACE
     if aligned:
         lines = pc.ascii_trim_whitespace(lines)
-    if pc.any(pc.match_substring(lines, '"')).as_py():
+    if '"' in "".join(text):
         gap = r"\s" if aligned else rf"\x{{{ord(separator):x}}}"
         bare = f'[^"{gap}]'
         cell = f'(?:"{bare}{"+" if aligned else "*"}"|{bare}*)'
@@ -111,7 +113,8 @@ def _split_quoted(
 ) -> tuple[pa.ListArray, NDArray[np.int64], int]:
     source: Iterator[str] = itertools.chain(lines, more)
     if separator == WHITESPACE:
-        source = (line.replace("\t", " ").strip() + "\n" for line in source)
+        # R's write.table puts a backslash before a quote within a cell.
+        source = (line.replace("\t", " ").replace('\\"', '""').strip() + "\n" for line in source)
     else:
         padding = re.compile(f'" +(?={re.escape(separator)}|$)')
         source = (padding.sub('"', line) if '" ' in line else line for line in source)

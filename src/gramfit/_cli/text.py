@@ -86,8 +86,9 @@ class TextSource:
             line, count = block.lines[faulty][0], block.widths[faulty][0]
             raise ValueError(
                 f"line {line} has {count} cells where {width} are expected (header on line "
-                f"{self._layout.header_line}, separator {self._layout.separator!r}); mend it, "
-                f"pass {self._skip(line)} to leave it out, or name the separator with --sep"
+                f"{self._layout.header_line}, separator {self._layout.separator!r}); quote cells "
+                f"that hold the separator, pass {self._skip(line)} to leave the line out, or name "
+                "the separator with --sep"
             )
         return block
 
