@@ -68,7 +68,12 @@ class Counted:
 
 @pytest.mark.parametrize(
     ("formula", "reads"),
-    [("y ~ x + log(z)", 1), ("y ~ g + h", 6), ("y ~ scale(x) + scale(z) + scale(age)", 6 + 1)],
+    [
+        ("y ~ x + log(z)", 1),
+        ("y ~ g + h", 6),
+        ("y ~ scale(x) + scale(z) + scale(age)", 6 + 1),
+        ("y ~ I(x - median(x) - median(z) - median(age))", 6 + 6 + 1),  # memory allows two at once
+    ],
 )
 def test_terms_share_their_passes(formula, reads, data):
     chunks = Counted([data[i : i + 10] for i in range(0, 60, 10)])

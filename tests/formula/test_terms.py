@@ -52,6 +52,7 @@ from tests.formula.r import agrees
         ("y ~ factor(g, labels = c('A', 'B'))", "has 3 levels"),
         ("y ~ I(factor(h, labels = c('A', 'B')) == 'A')", "labels need levels"),
         ("y ~ as.Date(g)", "'a' is not a date"),
+        ("y ~ round(x, Inf)", "cannot compute round"),
         ("y ~ as.numeric(factor(k))", "codes depend on the table"),
         ("y ~ as.integer(factor(k))", "needs numbers"),
         ("y ~ cut(x, 3)", "breaks"),

@@ -25,6 +25,7 @@ from gramfit._formula.values import (
 )
 
 LEARNERS: dict[str, Callable[..., Any]] = learned.LEARNERS | {"bs": splines.bs, "ns": splines.ns}
+_NEED_QUANTILES = {"median", "np.median", "quantile", "bs", "ns"}
 
 # NumPy's ufuncs work row by row, and so do these. Others would see one chunk at a time.
 _ROW_WISE = {"where", "clip", "round", "sinc", "nan_to_num"}
@@ -91,11 +92,7 @@ class Scope:
         """Run every learner to its end. Those that do not wait on another share their passes."""
         waiting = {n: v for v in variables for n in walk(v.node) if self._unlearned(n)}
         while waiting:
-            ready = [
-                _Student(self, call, variable)
-                for call, variable in waiting.items()
-                if isinstance(call, Call) and sum(map(self._unlearned, walk(call))) == 1
-            ]
+            ready = [_Student(self, call, waiting[call]) for call in self._next(waiting)]
             while ready := [student for student in ready if student.call not in self.learned]:
                 for table in tables:
                     for student in ready:
@@ -103,6 +100,13 @@ class Scope:
                 for student in ready:
                     student.end_pass()
             waiting = {call: v for call, v in waiting.items() if self._unlearned(call)}
+
+    def _next(self, waiting: Iterable[Node]) -> list[Call]:
+        """The calls that wait on no other. Only two at a time may hold a column in memory."""
+        calls = [node for node in waiting if isinstance(node, Call)]
+        ready = [call for call in calls if sum(map(self._unlearned, walk(call))) == 1]
+        later = [call for call in ready if call.function in _NEED_QUANTILES][2:]
+        return [call for call in ready if call not in later]
 
     def _unlearned(self, node: Node) -> bool:
         if not isinstance(node, Call) or node.function in self.env:
@@ -172,7 +176,7 @@ def _naming(variable: Variable) -> Iterator[None]:
     try:
         with np.errstate(divide="ignore", over="ignore", under="ignore"):
             yield
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, OverflowError) as error:
         if isinstance(error, NotNumericError) and error.column is not None:
             raise
         raise ValueError(f"cannot compute {variable.label}: {error}") from error
