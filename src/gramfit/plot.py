@@ -207,6 +207,7 @@ def _diagnostics(sample: Sample, axes: Any) -> None:
     axes[3].axhline(0, **_GUIDE)
     _points(axes[3], leverage, standard)
     _cook_contours(axes[3], int(sample.diagnostics._fit.rank))
+    axes[3].locator_params(axis="x", nbins=5)  # its labels are long
     _titled(axes[3], "Residuals against leverage", "Leverage", "Standardised residuals")
 
 

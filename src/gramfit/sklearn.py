@@ -46,6 +46,8 @@ class LinearRegression(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type
     ([2.0], [0.063])
     """
 
+    coef_: Array
+
     def __init__(
         self,
         *,
