@@ -14,7 +14,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.sharding import NamedSharding, PartitionSpec, auto_axes
 
-from gramfit._backends import jax_fit, jax_rows, seam
+from gramfit._backends import jax_fit, jax_rows, jax_windows, seam
 from gramfit._backends.records import Array
 from gramfit._backends.seam import Backend, each
 
@@ -87,6 +87,15 @@ def _any_in_batch(size: int, batched: list[bool], flags: Array) -> tuple[Array, 
     return _any(flags), False
 
 
+def _repeat(xp: Any, step: Callable[[T], tuple[T, Array]], state: T) -> T:
+    def body(current: tuple[T, Array]) -> tuple[T, Array]:
+        state, again = step(current[0])
+        return state, _any(again)
+
+    result: T = lax.while_loop(lambda current: current[1], body, (state, jnp.array(True)))[0]
+    return result
+
+
 def _redo(xp: Any, needed: Array, function: Callable[..., T], inputs: Any, kept: T) -> T:
     """Shapes are fixed, so every fit is redone if any needs it."""
     if _concrete(needed):
@@ -103,6 +112,7 @@ BACKEND = Backend(
     "jax",
     jnp,
     device=lambda array: None,
+    has_float64=lambda: jax.dtypes.canonicalize_dtype(np.float64) == np.float64,
     concrete=_concrete,
     to_host=np.asarray,
     scope=_scope,
@@ -110,9 +120,11 @@ BACKEND = Backend(
     reduce_rows=jax_rows.reduce_rows,
     sample_rows=jax_rows.sample_rows,
     loop=jax_rows.loop,
+    repeat=_repeat,
     redo=_redo,
     stage=_stage,
     derive=_derive,
     route=jax_fit.route,
+    rolling=jax_windows.rolling,
     hold=lax.stop_gradient,
 )

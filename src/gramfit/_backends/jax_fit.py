@@ -19,7 +19,7 @@ import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
-from jax.sharding import PartitionSpec
+from jax.sharding import ManualAxisType, PartitionSpec
 
 from gramfit._backends import numpy as host
 from gramfit._backends.records import Array, Detail, Options, Problem, Solution
@@ -70,7 +70,7 @@ def _types(*operands: Any, call: _Call) -> list[Any]:
         _leading(operands, call),
         {
             "sharding": X.sharding.update(spec=PartitionSpec()),
-            "manual_axis_type": X.manual_axis_type.update(varying=varying),
+            "manual_axis_type": ManualAxisType(varying=varying),
         },
     )
     return [
@@ -121,12 +121,12 @@ def _run_kernel(call: _Call, _context: Any, outputs: Any, *buffers: Any) -> None
     assert solution is not None
     with np.errstate(all="ignore"):
         if call.options.intercept and call.options.dtype != jnp.float64:
-            solution = _about(solution, solution.origin.astype(np.float32))
+            solution = recentred(solution, solution.origin.astype(np.float32))
         for output, field in zip(outputs, solution, strict=False):
             np.asarray(output)[...] = field.reshape(output.shape)
 
 
-def _about(solution: Solution, origin: Array) -> Solution:
+def recentred(solution: Solution, origin: Array) -> Solution:
     """The same fit, with an intercept, described from a nearby origin."""
     move = (origin - solution.origin)[:, None, :]
 
@@ -138,17 +138,27 @@ def _about(solution: Solution, origin: Array) -> Solution:
     return solution._replace(origin=origin, level=level, null=null, root=root)
 
 
+def _lower(function: Callable[..., Any], context: Any, operands: Any, call: _Call) -> Any:
+    """Nothing in a fit crosses shard_map's axes, so its loops need not track what varies."""
+
+    def plain(types: Any) -> list[Any]:
+        return [t.update(manual_axis_type=ManualAxisType()) for t in types]
+
+    context = context.replace(avals_in=plain(context.avals_in), avals_out=plain(context.avals_out))
+    return mlir.lower_fun(function)(context, *operands, call=call)
+
+
 def _lower_for_cpu(context: Any, *operands: Any, call: _Call) -> Any:
     module = context.module_context
     alone = getattr(module.axis_context, "num_devices", None) == 1
     local = alone and host.KERNEL is not None and not module.lowering_parameters.for_export
-    return mlir.lower_fun(_on_host if local else _in_xla)(context, *operands, call=call)
+    return _lower(_on_host if local else _in_xla, context, operands, call)
 
 
 def _lower_for_accelerator(context: Any, *operands: Any, call: _Call) -> Any:
     """Each turn of a loop costs several launches, so the chunks are larger than on a CPU."""
-    call = call._replace(backend=replace(call.backend, chunk=2**24))
-    return mlir.lower_fun(_in_xla)(context, *operands, call=call)
+    backend = replace(call.backend, chunk=2**24)
+    return _lower(_in_xla, context, operands, call._replace(backend=backend))
 
 
 @partial(jax.jit, static_argnames="call")

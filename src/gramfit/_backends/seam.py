@@ -56,6 +56,14 @@ def loop(count: int, step: Callable[[Any, T], T], state: T) -> T:
     return state
 
 
+def repeat(xp: Any, step: Callable[[T], tuple[T, Array]], state: T) -> T:
+    """Run `state, again = step(state)` until no entry of `again` is true."""
+    while True:
+        state, again = step(state)
+        if not bool(xp.any(again)):
+            return state
+
+
 def redo(xp: Any, needed: Array, function: Callable[..., T], inputs: Any, kept: T) -> T:
     """`function(*inputs)` for the fits where `needed` is true, and `kept` for the others.
 
@@ -124,6 +132,8 @@ class Backend:
     xp: Any
     # Where to create arrays that will meet this one.
     device: Callable[[Array], Any] = lambda array: array.device
+    # Whether float64 is to be had, if the library knows that without probing a device.
+    has_float64: Callable[[], bool] | None = None
     # False for a traced array, whose values cannot be read.
     concrete: Callable[[Array], bool] = lambda array: True
     to_host: Callable[[Array], Any] = _to_host
@@ -138,6 +148,7 @@ class Backend:
     # About one row in every `step`.
     sample_rows: Callable[[Array, int], Array] = lambda array, step: array[:, ::step, ...]
     loop: Callable[..., Any] = loop
+    repeat: Callable[..., Any] = repeat
     redo: Callable[..., Any] = redo
     stage: Callable[..., Any] = stage
     derive: Callable[..., Any] = derive
@@ -170,5 +181,7 @@ class Backend:
 
     def widest_float(self, array: Array) -> Any:
         """float64 if the array's device has it, else float32."""
+        if self.has_float64 is not None:
+            return self.xp.float64 if self.has_float64() else self.xp.float32
         dtypes = self._info.dtypes(device=self.device(array), kind="real floating")
         return dtypes.get("float64", self.xp.float32)

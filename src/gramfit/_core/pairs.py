@@ -8,6 +8,7 @@ enters a two-sum, where it could be reassociated.
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any, NamedTuple
 
 from gramfit._backends.records import Array
@@ -17,7 +18,12 @@ _MOST_TERMS = 1024  # in one extraction: each doubling takes a bit from each of 
 
 def precision(array: Array) -> int:
     """The bits in the significand of a float32 or float64 array."""
-    return 24 if str(array.dtype).endswith("32") else 53
+    return _precision_of(array.dtype)
+
+
+@cache
+def _precision_of(dtype: Any) -> int:
+    return 24 if str(dtype).endswith("32") else 53
 
 
 class Pair(NamedTuple):

@@ -69,7 +69,10 @@ class _LogF(NamedTuple):
     b: Array
 
     def height(self, z: Array) -> Array:
-        xp, a, b = self.backend.xp, self.a, self.b
+        # Swapping a and b mirrors h. With b the smaller, its terms cancel least.
+        xp = self.backend.xp
+        a, b = xp.maximum(self.a, self.b), xp.minimum(self.a, self.b)
+        z = xp.where(self.b > self.a, -z, z)
         near = xp.minimum(z, xp.full_like(z, _FAR))
         return b * near - (a + b) * xp.log1p(b / (a + b) * xp.expm1(near)) - a * (z - near)
 

@@ -89,3 +89,16 @@ def largest_inverse_eigenvalue(xp: Any, excess: Any) -> Any:
 def is_wide(n: int, p: int) -> bool:
     """Whether the p × p Gram matrix would dwarf X, so that the fit goes by X's rows instead."""
     return p > max(2 * n, 512)
+
+
+# A chunk takes the third pass when its own fit comes within this factor of needing it, since the
+# fit to all the chunks has somewhat different coefficients.
+DEEP_MARGIN = 16
+
+
+def exact_fit_rss(bits: int, raw: Any, size: Any) -> Any:
+    """The most RSS that rounding alone explains: two ulps of y, and the noise of pairs.
+
+    `raw` is ‖y‖² uncentred, and `size` is size² in the error model.
+    """
+    return UNIT[bits] ** 2 * (16 * raw + 32 * size)
