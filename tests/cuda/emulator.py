@@ -28,6 +28,8 @@ AVAILABLE = sys.platform == "linux" and shutil.which("g++") is not None
 FLAGS = ["-std=c++20", "-Og", "-ffp-contract=off", "-fno-strict-aliasing", "-fPIC", "-shared"]
 FLAGS += ["-Wall", "-Werror", "-Wno-unknown-pragmas", "-Wno-maybe-uninitialized"]
 FLAGS += ["-U_FORTIFY_SOURCE", "-fno-semantic-interposition"]
+# Checks as calls compile in half the time of inline ones.
+SANITIZER_FLAGS = ["-g1", "--param=asan-instrumentation-with-call-threshold=0"]
 if AVAILABLE and platform.machine() == "x86_64":
     FLAGS += ["-fcf-protection=none"]
     FLAGS += ["-mfma"] * (" fma " in Path("/proc/cpuinfo").read_text())
@@ -71,7 +73,7 @@ def program():
 @cache
 def build(sanitizer=None):
     """The shared library, kept by a hash of all that goes into it."""
-    flags = FLAGS + ([f"-fsanitize={sanitizer}", "-g1"] if sanitizer else [])
+    flags = FLAGS + ([f"-fsanitize={sanitizer}", *SANITIZER_FLAGS] if sanitizer else [])
     text = program()
     headers = [path.read_text() for path in sorted(HERE.glob("*.hpp"))]
     key = hashlib.sha256(repr([flags, text, headers]).encode()).hexdigest()[:16]

@@ -2,10 +2,14 @@
 // nothing depends on the width of a warp.
 #pragma once
 
-#include "../solve/small_solve.hpp"
-
 #define GF_UNROLL _Pragma("unroll")
 #define GF_ROLLED _Pragma("unroll 1")
+
+// The small solve's loops are short, but for `subtract_rows` below. Unrolling them would add half
+// to the kernel's size and to the time that a first call spends compiling, and NVRTC has no switch.
+#define for GF_ROLLED for
+#include "../solve/small_solve.hpp"
+#undef for
 
 // The launch gives each thread SCRATCH doubles of it. Whoever uses them syncs before writing.
 extern __shared__ double shared_memory[];
