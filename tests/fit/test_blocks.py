@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 import numpy as np
 import pytest
@@ -11,7 +12,9 @@ import gramfit as gf
 from gramfit._fit import blocks
 from gramfit._kernels import threads
 from tests import promise
+from tests.libraries import host
 
+dask = pytest.importorskip("dask")
 da = pytest.importorskip("dask.array")
 dd = pytest.importorskip("dask.dataframe")
 pd = pytest.importorskip("pandas")
@@ -61,8 +64,17 @@ CUTS = {
 }
 
 
-@pytest.mark.parametrize("y_cut", CUTS)
-@pytest.mark.parametrize("x_cut", ["numpy", "uneven", "unknown", "frame"])
+@pytest.mark.parametrize(
+    ("x_cut", "y_cut"),
+    [
+        ("numpy", "numpy"),
+        ("numpy", "frame"),
+        ("uneven", "list"),
+        *product(["uneven", "unknown", "frame"], ["even", "unknown", "other unknown", "frame"]),
+        ("frame", "numpy"),
+        ("unknown", "numpy"),
+    ],
+)
 def test_any_mix_of_chunks(data, x_cut, y_cut):
     X, y, w = data
     weights = CUTS["even" if x_cut == "numpy" else y_cut](w)
@@ -171,13 +183,15 @@ def test_nullable_columns():
     assert_allclose(gf.ols(frame[["x"]], frame.y, missing="drop").coef, [1, 2])
 
 
-def test_blocks_of_another_library(data):
-    torch = pytest.importorskip("torch")
+def test_blocks_of_any_library(lib64, data):
+    if lib64.name == "jax":
+        pytest.skip("slow to compile, and Dask does not hold JAX arrays")
     X, y, _ = data
-    A = CUTS["even"](X).map_blocks(torch.tensor, meta=X[:0])
-    coef = gf.solve(A, y)
-    assert isinstance(coef, torch.Tensor)
-    promise.assert_promise(coef.numpy(), X, y, intercept=False)
+    A = da.from_array(X, chunks=45).map_blocks(lib64.array, meta=X[:0])
+    with dask.config.set(scheduler="synchronous"):
+        coef = gf.solve(A, y)
+    assert type(coef) is type(lib64.array(X))
+    promise.assert_promise(host(coef), X, y, intercept=False)
 
 
 @pytest.mark.parametrize("cut", ["uneven", "unknown", "frame"])

@@ -135,7 +135,25 @@ def test_a_column_that_only_one_fold_has(data):
     assert_allclose(result.fold_test_mse[2], exact_errors(X, y, w, folds)[1][2], rtol=1e-11)
 
 
+def test_the_rows_are_gathered_from_one_compact_copy(data, monkeypatch):
+    monkeypatch.setattr(partition, "_GATHERED_CELLS", 40)
+    X, y, _ = data
+    Y, sources, gathered = np.column_stack([y, y]), [], partition._gathered
+
+    def watching(xp, rows, axis, array):
+        sources.append(array)
+        return gathered(xp, rows, axis, array)
+
+    monkeypatch.setattr(partition, "_gathered", watching)
+    Y[3, 0] = np.nan
+    gf.cross_validate(np.asfortranarray(X), Y, folds=2, missing="drop")
+    assert all(a.flags.c_contiguous and a.size <= X.size for a in sources)
+    assert len({id(a) for a in sources}) == 3 < len(sources)
+
+
 def test_every_library(lib, data):
+    if lib.name == "jax":
+        pytest.skip("slow to compile, and the same program runs in JAX's default mode")
     row = promise.rows_for(lib)[0]
     X, y = (a.astype(row.dtype) for a in (data[0][:, :2], data[2]))
     result = gf.cross_validate(lib.array(X), lib.array(y), folds=2)

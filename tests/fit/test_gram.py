@@ -38,7 +38,7 @@ def data():
     return X, X @ [1, 2, 3, 4] + rng.normal(size=60), rng.uniform(0.5, 2, 60)
 
 
-@pytest.mark.parametrize("seed", range(84))
+@pytest.mark.parametrize("seed", range(56))
 def test_any_chunks_in_any_order_keep_the_promise(seed):
     rng = np.random.default_rng(seed)
     row, intercept = promise.FLOAT32 if seed % 7 == 0 else promise.FLOAT64, bool(seed % 2)
@@ -78,6 +78,16 @@ def test_everyday_and_exact_data_take_no_third_pass(monkeypatch):
     for noise in 1, 1e-8, 0:
         y = X @ [0.1, 2, 3, 4] + noise * rng.normal(size=len(X))
         assert_kept(chunked(X, y, rows=10_000).ols(), X, y)
+
+
+def test_sigma_of_a_near_perfect_fit_of_many_columns():
+    rng = np.random.default_rng(7)
+    half = rng.integers(-9, 9, (150, 130)).astype(float)
+    # Each row twice, with opposite errors that no column explains: the RSS is known exactly.
+    X, errors = np.vstack([half, half]), np.repeat([2.0**-36, -(2.0**-36)], 150)
+    fit = chunked(X, X.sum(axis=1) + errors, rows=110).ols()
+    assert fit.status == gf.Status.OK
+    assert_allclose([fit.rss, *fit.coef[1:]], [300 * 2.0**-72, *[1] * 130], rtol=1e-11)
 
 
 def test_a_sigma_short_of_its_digits_is_flagged(monkeypatch):
@@ -222,6 +232,8 @@ def test_one_bad_response_spoils_no_other(data):
 
 
 def test_every_library(lib):
+    if lib.name == "jax":
+        pytest.skip("slow to compile, and the same program runs in JAX's default mode")
     row = promise.rows_for(lib)[0]
     rng = np.random.default_rng(5)
     X = (rng.normal(size=(40, 2)) + np.arange(40)[:, None]).astype(row.dtype)

@@ -114,6 +114,8 @@ def test_dropping_can_leave_a_response_aliased_or_empty(route):
 
 
 def test_dropping_on_every_library(lib):
+    if lib.name == "jax":
+        pytest.skip("slow to compile, and the same program runs in JAX's default mode")
     row = promise.rows_for(lib)[0]
     X, Y = (a.astype(row.dtype) for a in responses(24, 2, 5))
     Y[3, [0, 2]] = Y[5, [1, 3, 4]] = np.nan
@@ -138,12 +140,21 @@ def test_dropping_costs_one_design_for_each_pattern(name, monkeypatch):
     assert np.sum(seen, axis=0).tolist() == [3 * X.size, Y.size]
 
 
-def test_separate_fits_too_large_to_hold_are_refused(monkeypatch):
+def test_dropping_with_a_wide_design():
+    X, Y = responses(6, 600, 3)
+    Y[2, 1] = np.nan
+    with pytest.warns(gf.FitWarning, match="3 RANK_DEFICIENT"):
+        fit = gf.ols(X, Y, missing="drop")
+    assert fit.rank.tolist() == [6, 5, 6]
+    assert_allclose(fit.predict(X)[~np.isnan(Y)], Y[~np.isnan(Y)], rtol=1e-9)
+
+
+def test_separate_fits_too_large_to_hold_are_refused(route, monkeypatch):
     monkeypatch.setattr(memory, "physical", lambda: 2**20)
     X, Y = responses(50, 20, 400)
     Y[0, 0] = np.nan
     with pytest.raises(MemoryError, match=r"400 responses.*fewer responses at a time"):
-        gf.Gram.of(X, Y, missing="drop")
+        route(X, Y, missing="drop")
 
 
 def test_a_bad_design_is_an_error_and_no_response_is_none(route):

@@ -48,7 +48,9 @@ def deep_sums(backend: Backend, problem: Problem, frame: Frame) -> Triple:
         units = xp.concat([left_top[:, :q, :] * right_top.mT, (left_top * right_top).mT], axis=-2)
         return result.map(lambda word: word * units)
 
-    rows = chunk_rows(backend, problem, 8 * width(problem), min(block, 1024))
+    # About thirty arrays the size of a chunk are alive at once.
+    roomy = max(16, 2 * backend.chunk // (problem.X.shape[0] * width(problem)))
+    rows = chunk_rows(backend, problem, 8 * width(problem), min(block, 1024, roomy))
     sums: Triple = backend.reduce_rows(part, Triple.plus, problem[:3], rows)
     return sums
 

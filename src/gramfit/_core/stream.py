@@ -24,21 +24,12 @@ from gramfit._core.tally import Tally, reframed
 
 T = TypeVar("T")
 
-# A chunk takes the third pass when its own fit comes within this factor of needing it, since the
-# fit to all the chunks has somewhat different coefficients.
-DEEP_MARGIN = 16
 # In a chunk of no more numbers than this, the third pass costs about as much as a merge.
 DEEP_CELLS = 2**14
-# Past this many columns, solving each chunk to judge it would cost more than summing it.
-DEEP_COLUMNS = 128
-
-
-def exact_fit_rss(bits: int, raw: Any, size: Any) -> Any:
-    """The most RSS that rounding alone explains: two ulps of y, and the noise of pairs.
-
-    `raw` is ‖y‖² uncentred, and `size` is size² in the error model.
-    """
-    return trust.UNIT[bits] ** 2 * (16 * raw + 32 * size)
+# Refining is an elimination in array operations, whose time grows as the cube of the columns. Up to
+# the first count it is cheap enough to bring the last digits, and up to the second to lift a flag.
+POLISH_COLUMNS = 128
+DEEP_COLUMNS = 512
 
 
 class _Reading(NamedTuple):
@@ -67,8 +58,8 @@ def solve_tally(backend: Backend, tally: Tally, ridge: Array | None, options: Op
     """Fit from a tally, whose leading axes `ridge` shares."""
 
     def flat(inputs: tuple[Tally, Array | None]) -> Solution:
-        solution: Solution
-        tally, solution, needed = backend.stage(_in_pairs, backend, inputs, options)
+        first: tuple[Tally, Solution, Array] = backend.stage(_in_pairs, backend, inputs, options)
+        tally, solution, needed = first
         if not _deepens(backend, tally.sums, options):
             return solution
         return _where(backend, needed, _refined, (tally, inputs[1], solution), options)
@@ -85,15 +76,15 @@ def _in_pairs(
     tally = reframed(backend, tally, frame, shifts=not options.intercept)
     solution = solve_sums(backend, tally.sums, ridge, options)
     squares = tally.sums.hi[:, -1, :]
-    unsure = solution.status == int(Status.ILL_CONDITIONED)
+    polish = xp.all(tally.doubt[:, 1:] == 0, axis=-1)  # every chunk took the third pass
     if options.detail >= Detail.STATISTICS:
         reading = _read(xp, tally.sums, solution, squares)
-        unsure = unsure | _lacks_digits(reading, options, 1)
+        polish = polish | xp.any(_lacks_digits(reading, options, 1), axis=-1)
         solution = _vouched(xp, solution, reading, options)
-    helps = xp.any(2 * tally.doubt < squares, axis=-1)
-    # Where every chunk took the third pass, refining also brings the last digits.
-    all_deep = xp.all(tally.doubt[:, 1:] == 0, axis=-1)
-    return tally, solution, helps & (xp.any(unsure, axis=-1) | all_deep)
+    needed = xp.any(solution.status == int(Status.ILL_CONDITIONED), axis=-1)
+    if solution.origin.shape[-1] <= POLISH_COLUMNS:
+        needed = needed | polish
+    return tally, solution, needed & xp.any(2 * tally.doubt < squares, axis=-1)
 
 
 def _deepens(backend: Backend, sums: Sums, options: Options) -> bool:
@@ -128,10 +119,10 @@ def _wanting(backend: Backend, sums: Sums, options: Options) -> Array:
     reading = _read(xp, sums, solution, squares)
     lengths = xp.sqrt(squares[:, :q]) / sums.scale[:, :q] / sums.row_scale[:, None]
     growth = xp.sum(xp.square(solution.root * lengths[..., None]), axis=(-2, -1))
-    singular = DEEP_MARGIN * limits.exact_noise * growth > limits.absolute
+    singular = trust.DEEP_MARGIN * limits.exact_noise * growth > limits.absolute
     # A few rows can be fitted exactly by chance. Many rows that are need no more digits.
     few = sums.nobs <= max(2 * q, DEEP_CELLS // m)
-    near = _lacks_digits(reading, options, DEEP_MARGIN)
+    near = _lacks_digits(reading, options, trust.DEEP_MARGIN)
     near = near & (few[:, None] | (reading.rss > reading.rounding))
     flagged = solution.status == int(Status.ILL_CONDITIONED)
     return singular | xp.any(near | flagged, axis=-1)
@@ -184,7 +175,7 @@ def _read(xp: Any, sums: Sums, solution: Solution, doubt: Array) -> _Reading:
     slopes = slopes * sums.scale[:, None, q:] / sums.scale[:, 1:q, None]
     squares = sums.hi[:, -1, :]
     raw = squares[:, q:] + squares[:, :1] * xp.square(sums.shift[:, q:])
-    rounding = exact_fit_rss(
+    rounding = trust.exact_fit_rss(
         xp.finfo(raw.dtype).bits, raw, _squared_size(xp, slopes, squares[:, 1:])
     )
     rss = xp.square(solution.residual * sums.row_scale[:, None] * sums.scale[:, q:])

@@ -133,11 +133,12 @@ def submatrix(xp: Any, matrix: Array, kept: Array) -> Array:
     return xp.concat([rows, matrix[..., -1:, :]], axis=-2)
 
 
-def plain(xp: Any, sums: Sums, noise: float) -> Array:
+def plain(backend: Backend, sums: Sums, noise: float) -> Array:
     """`XᵀW[X, Y]` in the data's units, `(..., p, p + k)`.
 
     An entry below `noise` times its columns' norms is what moving the shift left of a zero.
     """
+    xp = backend.xp
     sums = solvable(xp, sums, None, intercept=False)
     q = sums.hi.shape[-2] - 1
     values = (sums.hi + sums.lo)[..., 1:q, 1:]

@@ -25,6 +25,8 @@ class Tally(NamedTuple):
 
     @classmethod
     def of(cls, xp: Any, sums: Sums) -> Tally:
+        # JAX would compile a merge again for a count whose type is weak.
+        sums = sums._replace(nobs=xp.astype(sums.nobs, sums.nobs.dtype))
         return cls(sums, xp.zeros_like(sums.lo), sums.hi[..., -1, :])
 
     @property

@@ -76,7 +76,8 @@ def check_width(problem: Problem) -> None:
     if problem.X.shape[-1] > MOST_COLUMNS:
         raise ValueError(
             f"X has shape {tuple(problem.X.shape)}, but sums are kept for at most "
-            f"{MOST_COLUMNS:,} columns; transpose X if its rows are columns, or pass it to ols"
+            f"{MOST_COLUMNS:,} columns; transpose X if its rows are columns, or fit it in "
+            "memory with ols"
         )
 
 

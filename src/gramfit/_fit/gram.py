@@ -188,7 +188,9 @@ class Gram:
     def _plain(self) -> Array:
         backend, noise = self._backend, self._options(False, Detail.COEF).limits.exact_noise
         with backend.scope():
-            return self._rounded(algebra.plain(backend.xp, self._state.tally.sums, noise))
+            return self._rounded(
+                backend.stage(algebra.plain, backend, self._state.tally.sums, noise)
+            )
 
     def _rounded(self, values: Array) -> Array:
         xp = self._backend.xp

@@ -52,7 +52,7 @@ def fold_sums(
     problem = _compact(backend, problem)
 
     def summed(members: Array) -> Sums:
-        slabs = (
+        slabs: Iterator[Sums] = (
             backend.stage(_core.exact_sums, backend, slab, options)
             for slab in _slabs(backend, problem, order, starts[members], sizes[members])
         )

@@ -17,6 +17,7 @@ from gramfit._backends.memory import require_room
 from gramfit._backends.records import Array, Options, Problem, Solution
 from gramfit._backends.seam import Backend, each
 from gramfit._core import tally as tallies
+from gramfit._core import trust
 from gramfit._core.stream import tally_rows
 from gramfit._core.tally import Tally
 from gramfit._fit.missing import drop_missing
@@ -31,8 +32,9 @@ def fit_present(
     backend: Backend, problem: Problem, options: Options
 ) -> tuple[Solution, Problem, bool]:
     """The fit of `drop_missing`'s problem, the rows as fitted, and whether it is separate."""
-    xp = backend.xp
-    problem, separate, rosters = _dropped(backend, problem, 2)
+    xp, (n, p) = backend.xp, problem.X.shape[-2:]
+    held = (p + 1) * (n + 1 if trust.is_wide(n, p) else 2 * (p + 1))
+    problem, separate, rosters = _dropped(backend, problem, held)
     if not rosters:
         return _core.fit(backend, problem, options), problem, separate
     parts = [_core.fit(backend, part, options) for part in _batches(backend, problem, rosters)]
@@ -53,7 +55,7 @@ def tally_present(
 ) -> tuple[Tally, Problem, bool]:
     """`fit_present`, for sums."""
     xp, axis = backend.xp, problem.X.ndim - 1
-    problem, separate, rosters = _dropped(backend, problem, 6)
+    problem, separate, rosters = _dropped(backend, problem, 6 * (problem.X.shape[-1] + 2) ** 2)
     if not rosters:
         return tally_rows(backend, problem, options), problem, separate
     parts = [
@@ -68,12 +70,10 @@ def tally_present(
     return each(field, *parts), problem, True
 
 
-def _dropped(
-    backend: Backend, problem: Problem, matrices: int
-) -> tuple[Problem, bool, list[Array]]:
+def _dropped(backend: Backend, problem: Problem, held: int) -> tuple[Problem, bool, list[Array]]:
     """`drop_missing`'s answer; or, with `_rosters`, a problem whose NaN in Y are still to drop.
 
-    The caller holds this many p × p `matrices` for each response.
+    `held` is how many numbers the caller keeps for each separate response.
     """
     *batch, _, p = problem.X.shape
     Y, k = problem.Y, problem.Y.shape[-1]
@@ -83,7 +83,7 @@ def _dropped(
     if len(teams) == 1:
         return drop_missing(backend, problem._replace(Y=Y[..., :1]))[0]._replace(Y=Y), False, []
     require_room(
-        8 * matrices * math.prod(batch) * k * (p + 1) * min(p + 1, max(2 * Y.shape[-2], 513)),
+        8 * held * math.prod(batch) * k,
         f"the separate fits of {k:,} responses to {p:,} columns",
         "pass fewer responses at a time, or drop the incomplete rows for all of them",
     )
