@@ -14,7 +14,7 @@ import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
 from gramfit._backends import numpy as host
-from gramfit._backends.jax_fit import _about
+from gramfit._backends.jax_fit import recentred
 from gramfit._backends.records import Options, Problem, Solution, Windows
 from gramfit._backends.seam import each
 
@@ -61,5 +61,5 @@ def _run_kernel(
     assert solution is not None
     with np.errstate(all="ignore"):
         if options.intercept and options.dtype != jnp.float64:
-            solution = _about(solution, solution.origin.astype(np.float32))
+            solution = recentred(solution, solution.origin.astype(np.float32))
         each(lambda to, field: np.copyto(np.asarray(to), field), outputs, solution)

@@ -10,21 +10,21 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
-
 from gramfit._backends.memory import require_room
 from gramfit._backends.records import Array, Options, Problem, Solution, Sums, Windows
 from gramfit._backends.seam import Backend, each
-from gramfit._core import frame, tally
-from gramfit._core.fitting import _flattened
-from gramfit._core.groups import fit_none
+from gramfit._core import frame, tally, trust
+from gramfit._core.fitting import _flattened, fit
 from gramfit._core.pairs import power_of_two
 from gramfit._core.stream import solve_tally
+from gramfit._core.subsets import fit_none, gathered, only
 from gramfit._core.tally import Tally
 
 T = TypeVar("T")
+_Places = Callable[[Array], tuple[Array, Array]]
 
 _TABLES = 5  # the most that exist at once, in units of a table with an item for every row
+_COPIES = 8  # of every window's rows, that a gradient keeps
 
 
 class _Packing(NamedTuple):
@@ -65,14 +65,35 @@ def fit_windows(backend: Backend, problem: Problem, windows: Windows, options: O
     def flat(problem: Problem) -> Solution:
         series, n, _ = problem.X.shape
         if series * n == 0:
-            solution = fit_none(backend, problem, options)
+            solution = fit_none(backend, problem, options)._replace(null=None)
         else:
-            solution = backend.rolling(problem, windows, options) or _generic(
-                backend, problem, windows, options
-            )
+            solution = backend.derive(_by_sums, _one_by_one, backend, problem, (windows, options))
         return each(lambda a: backend.xp.reshape(a, (series, n, *a.shape[1:])), solution)
 
-    return _flattened(backend, flat, problem, problem.X.shape[:-2])._replace(null=None)
+    return _flattened(backend, flat, problem, problem.X.shape[:-2])
+
+
+def _by_sums(backend: Backend, problem: Problem, settings: tuple[Windows, Options]) -> Solution:
+    solution = backend.rolling(problem, *settings) or _generic(backend, problem, *settings)
+    return solution._replace(null=None)
+
+
+def _one_by_one(backend: Backend, problem: Problem, settings: tuple[Windows, Options]) -> Solution:
+    """Each window from its own copy of its rows, which the rule for derivatives needs."""
+    xp, (windows, options), (series, n, p) = backend.xp, settings, problem.X.shape
+    length = min(windows.length, n)
+    width = p if trust.is_wide(length, p) else length  # a wide fit's root has another shape
+    require_room(
+        _COPIES * series * n * width * frame.width(problem) * xp.finfo(options.dtype).bits // 8,
+        f"the derivatives of {series * n:,} windows of {length:,} rows",
+        "fit a stretch of rows at a time, or stop the gradient before the fit",
+    )
+    t, age = (xp.arange(count, device=backend.device(problem.X)) for count in (n, width))
+    rows = t[:, None] - age
+    inside = (rows >= 0) & (age < length) & (_counts(backend, problem[:3], windows)[..., None] > 0)
+    copies = only(backend, gathered(backend, problem, xp.clip(rows, min=0)), inside)
+    flat = each(lambda a: xp.reshape(a, (series * n, *a.shape[2:])), copies)
+    return fit(backend, flat, options)._replace(null=None)
 
 
 def _generic(backend: Backend, problem: Problem, windows: Windows, options: Options) -> Solution:
@@ -83,65 +104,79 @@ def _generic(backend: Backend, problem: Problem, windows: Windows, options: Opti
         f"the sums of {series * n:,} windows",
         "fit a stretch of rows at a time, or use fewer columns",
     )
-    adder = _Adder(backend, packing, series, n, backend.device(problem.X))
     rows = _Table(backend.stage(_single_rows, backend, problem[:3], packing), n)
+    adder = _Adder(backend, packing, series, rows)
     table = adder.windows(rows, windows.length)
     counts = backend.stage(_counts, backend, problem[:3], windows)
 
     def solve(index: Array) -> Solution:
         inputs = table.matrix, counts, problem.ridge, index
-        return solve_tally(backend, *backend.stage(_chosen, backend, inputs, packing), options)
+        tallies, ridge = backend.stage(_chosen, backend, inputs, packing)
+        return solve_tally(backend, tallies, ridge, options)
 
-    slabs = adder.in_slabs(solve, np.arange(series * n))
+    slabs = adder.in_slabs(solve, series * n)
     return each(lambda *parts: xp.concat(parts, axis=0)[: series * n, ...], *slabs)
 
 
 class _Adder:
-    """Merges items a slab at a time. Slabs have one shape, so a compiler meets the merge once."""
+    """Merges items a slab at a time. Slabs have one shape, so a compiler meets the merge once.
 
-    def __init__(self, backend: Backend, packing: _Packing, series: int, n: int, device: Any):
-        self.backend, self.packing, self.series, self.device = backend, packing, series, device
+    A traced table is merged whole, since every slab would add to the program.
+    """
+
+    def __init__(self, backend: Backend, packing: _Packing, series: int, rows: _Table) -> None:
+        self.backend, self.packing, self.series = backend, packing, series
+        self.device = backend.device(rows.matrix)
         most = max(1, backend.chunk // packing.fields)
-        self.slab = min(most, 4 ** math.ceil(math.log(series * n, 4)))
+        slab = min(most, 4 ** math.ceil(math.log(series * rows.length + 1, 4)))
+        self.slab = slab if backend.concrete(rows.matrix) else None
 
     def windows(self, items: _Table, length: int) -> _Table:
         """Item t of the result is the sum of the `length` items that end at t."""
         if length == 1 or items.length == 1:
             return items
-        t = np.arange(items.length)
-        length = length if length < items.length else 2 * items.length + 1
+        xp, n = self.backend.xp, items.length
+        length = length if length < n else 2 * n + 1
         if length % 2 == 0:
-            return self.add(self.windows(items, length - 1), t, items, t - length + 1)
-        pairs = self.windows(self.add(items, t[1::2] - 1, items, t[1::2]), length // 2)
-        return self.add(pairs, (t - 1) // 2, items, np.where(t % 2, t - length + 1, t))
+            return self.add(
+                n, self.windows(items, length - 1), items, lambda t: (t, t - length + 1)
+            )
+        pairs = self.add(n // 2, items, items, lambda t: (2 * t, 2 * t + 1))
 
-    def add(self, a: _Table, in_a: Array, b: _Table, in_b: Array) -> _Table:
-        """The items `a[in_a] + b[in_b]` of every series. A negative place holds no rows."""
+        def places(t: Array) -> tuple[Array, Array]:
+            """The last whole pair, and the item left over at one end or the other."""
+            return (t - 1) // 2, xp.where(t % 2 == 1, t - length + 1, t)
+
+        return self.add(n, self.windows(pairs, length // 2), items, places)
+
+    def add(self, n: int, a: _Table, b: _Table, places: _Places) -> _Table:
+        """For each t below n, `a[i] + b[j]` with `i, j = places(t)`. A negative place is empty."""
         backend, xp = self.backend, self.backend.xp
 
-        def places(table: _Table, index: Array) -> Array:
-            starts = 1 + table.length * np.arange(self.series)[:, None]
-            return np.concatenate([[0], np.where(index < 0, 0, starts + index).ravel()])
+        def merge(number: Array) -> Array:
+            series, t = (number - 1) // n, (number - 1) % n
 
-        def merge(left: Array, right: Array) -> Array:
-            both = xp.take(a.matrix, left, axis=0), xp.take(b.matrix, right, axis=0)
-            return backend.stage(_merged, backend, both, self.packing)
+            def chosen(table: _Table, place: Array) -> Array:
+                index, exists = 1 + table.length * series + place, (number > 0) & (place >= 0)
+                return xp.take(table.matrix, xp.where(exists, index, xp.zeros_like(index)), axis=0)
 
-        slabs = self.in_slabs(merge, places(a, in_a), places(b, in_b))
-        return _Table(xp.concat(slabs, axis=0), len(in_a))
+            return backend.stage(
+                _merged, backend, tuple(map(chosen, (a, b), places(t))), self.packing
+            )
 
-    def in_slabs(self, function: Callable[..., T], *indices: Array) -> list[T]:
-        """`function` of successive stretches of host `indices`, the last padded with zeros."""
-        padded = [np.pad(index, (0, -len(index) % self.slab)) for index in indices]
-        slabs = zip(*(index.reshape(-1, self.slab) for index in padded), strict=True)
-        move = self.backend.xp.asarray
-        return [function(*(move(i.astype(np.int32), device=self.device) for i in s)) for s in slabs]
+        return _Table(xp.concat(self.in_slabs(merge, 1 + self.series * n), axis=0), n)
+
+    def in_slabs(self, function: Callable[[Array], T], count: int) -> list[T]:
+        """`function` of successive stretches of `arange(count)`. The last wraps around."""
+        size = self.slab or count
+        offsets = self.backend.xp.arange(size, device=self.device)
+        return [function((start + offsets) % count) for start in range(0, count, size)]
 
 
 def _single_rows(backend: Backend, data: tuple[Array, ...], packing: _Packing) -> Array:
     """A table of the rows. Each is its own shift, so all its sums but the weight are zero."""
     xp = backend.xp
-    X, Y, weights = each(backend.hold, data)
+    X, Y, weights = data
     Z, w = (
         xp.reshape(a, (-1, a.shape[-1])) for a in frame.read(backend, X, Y, weights, packing.dtype)
     )
@@ -158,7 +193,7 @@ def _single_rows(backend: Backend, data: tuple[Array, ...], packing: _Packing) -
     return packing.pack(xp, Tally(Sums(hi, zero, shift, scale, row_scale[:, 0], None), zero, None))
 
 
-def _merged(backend: Backend, both: tuple[Array, Array], packing: _Packing) -> Array:
+def _merged(backend: Backend, both: tuple[Array, ...], packing: _Packing) -> Array:
     a, b = (packing.unpack(backend.xp, packed, packed[:, 0]) for packed in both)
     return packing.pack(backend.xp, tally.merge(backend, (a, b)))
 

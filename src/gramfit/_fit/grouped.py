@@ -8,7 +8,7 @@ import numpy as np
 
 from gramfit._backends.records import Array, Detail
 from gramfit._core import trust
-from gramfit._core.groups import fit_groups
+from gramfit._fit.groups import fit_groups
 from gramfit._fit.inputs import Inputs, check_missing, prepare
 from gramfit._fit.keys import factorise
 from gramfit._fit.many import fit_many
@@ -29,9 +29,10 @@ def grouped(
     """Fit `ols` to the rows of each distinct key in `by`.
 
     X is `(..., n, p)`, y is `(..., n)` or `(..., n, k)`, and `by` holds `n` keys in any order:
-    numbers, text, categories, dates or tuples. The sorted keys are `fit.groups`, `(g,)`, and the
-    coefficients `(..., g, q)` or `(..., g, q, k)`. A missing key is an error, unless
-    `missing="drop"` skips its row. A group that cannot be fitted gets NaN and a status.
+    numbers, text, categories, dates, or tuples, which the columns of an `(n, c)` table also make.
+    The sorted keys are `fit.groups`, `(g,)`, and the coefficients `(..., g, q)` or
+    `(..., g, q, k)`. A missing key is an error, unless `missing="drop"` skips its row. A group
+    that cannot be fitted gets NaN and a status.
 
     >>> fit = grouped([0, 0, 1, 1, 2, 2], [5, 1, 4, 3, 3, 5], ["b", "a", "b", "a", "b", "a"])
     >>> fit.groups.tolist(), fit.coef.round(9).tolist()

@@ -20,30 +20,61 @@ class Keys(NamedTuple):
 
 def factorise(by: Any, n: int) -> Keys:
     """Number the keys of `n` rows. None, NaN, NaT, NA, null and masked keys are missing."""
-    if is_dask(by):
-        raise TypeError("by is a Dask collection; pass by.compute()")
-    if isinstance(by, str | bytes) or not hasattr(by, "shape") and not hasattr(by, "__len__"):
-        raise ValueError(f"by must hold a key for each of the {n} rows, not {by!r}")
-    shape = tuple(by.shape) if hasattr(by, "shape") else (len(by),)
-    if shape != (n,):
-        cure = "; to group by several columns, pass a list of tuples" * (len(shape) == 2)
-        raise ValueError(f"by has shape {shape}, but needs a key for each of the {n} rows{cure}")
+    _check(by, n)
     backend = backend_of(by)
     if backend is NUMPY:
         distinct, labels = _of_column(by)
     elif backend.concrete(by):
-        distinct, labels = _of_array(backend.to_host(by))
-        distinct = backend.xp.asarray(distinct, device=backend.device(by))
+        distinct, labels = _of_column(backend.to_host(by))
+        if distinct.dtype != object:
+            distinct = backend.xp.asarray(distinct, device=backend.device(by))
     else:
         raise TypeError(
             "by is traced, but its values decide the number of groups; close over it as a NumPy "
             "array instead of passing it to the transformed function"
         )
-    return Keys(distinct, np.require(labels, np.int64, "CA"))
+    return Keys(distinct, np.ascontiguousarray(labels, np.int64))
+
+
+def _check(by: Any, n: int) -> None:
+    if is_dask(by):
+        raise TypeError("by is a Dask collection; pass by.compute()")
+    if isinstance(by, dict | set | frozenset):
+        raise TypeError(f"by is a {type(by).__name__}; pass a sequence with a key for each row")
+    if isinstance(by, str | bytes) or not (hasattr(by, "shape") or hasattr(by, "__len__")):
+        raise ValueError(f"by must hold a key for each of the {n} rows, not {by!r}")
+    shape = tuple(by.shape) if hasattr(by, "shape") else (len(by),)
+    if shape[:1] != (n,) or len(shape) > 2 or 0 in shape[1:]:
+        raise ValueError(f"by has shape {shape}, but needs a key for each of the {n} rows")
+
+
+def _columns(table: Any) -> list[Any]:
+    if hasattr(table, "itercolumns"):
+        return list(table.itercolumns())
+    cells = table.A if isinstance(table, np.matrix) else getattr(table, "iloc", table)
+    return [cells[:, j] for j in range(table.shape[1])]
+
+
+def _of_columns(columns: list[Any]) -> Keys:
+    """Tuples, sorted by the first column and then the next. One column gives its own keys."""
+    parts = [_of_column(column) for column in columns]
+    if len(parts) == 1:
+        return parts[0]
+    labels = parts[0].labels
+    for part in parts[1:]:
+        present = (labels >= 0) & (part.labels >= 0)
+        labels = _with_gaps(labels * len(part.distinct) + part.labels, present).labels
+    row = np.empty(labels.max(initial=-1) + 2, np.int64)  # one of each group, and one spare for -1
+    row[labels] = np.arange(len(labels))
+    values = [part.distinct[part.labels[row[:-1]]] for part in parts]
+    keys = zip(*(v if v.dtype.kind in "mM" else v.tolist() for v in values), strict=True)
+    return Keys(np.fromiter(keys, object), labels)
 
 
 def _of_column(by: Any) -> Keys:
     """Data frames number their own text and categories, and their integers beside nulls."""
+    if len(getattr(by, "shape", ())) == 2:
+        return _of_columns(_columns(by))
     if isinstance(by, np.ma.MaskedArray):
         return _with_gaps(by.data, ~np.ma.getmaskarray(by))
     if hasattr(by, "factorize") and not (isinstance(by.dtype, np.dtype) and by.dtype != object):
@@ -52,9 +83,10 @@ def _of_column(by: Any) -> Keys:
         return _of_polars(by)
     if hasattr(by, "to_pylist"):
         return _of_objects(by.to_pylist())
-    if isinstance(by, dict | set | frozenset):
-        raise TypeError(f"by is a {type(by).__name__}; pass a sequence with a key for each row")
-    return _of_array(np.asarray(by)) if hasattr(by, "dtype") else _of_objects(by)
+    if hasattr(by, "dtype"):
+        return _of_array(np.asarray(by))
+    nested = isinstance(next(iter(by), None), list)
+    return _of_objects([tuple(k) if isinstance(k, list) else k for k in by] if nested else by)
 
 
 def _of_pandas(by: Any) -> Keys:
@@ -70,8 +102,10 @@ def _of_pandas(by: Any) -> Keys:
 
 
 def _of_polars(by: Any) -> Keys:
-    if by.dtype.is_nested() or by.dtype.is_object():
-        return _of_objects(by.to_list())
+    if hasattr(by.dtype, "fields"):
+        return _of_column(by.struct.unnest())
+    if by.dtype.is_nested() or by.dtype.is_object() or str(by.dtype).endswith("Int128"):
+        return _of_column(by.to_list())
     if by.dtype.is_numeric() or by.dtype.is_temporal() or by.null_count() == len(by):
         return _relabelled(_of_array(by.drop_nulls().to_numpy()), _ranks(~by.is_null().to_numpy()))
     distinct = by.unique().drop_nulls().sort()
@@ -87,7 +121,7 @@ def _of_array(keys: Array) -> Keys:
         return _with_gaps(keys, present)
     if len(keys) and kind in "iu" and int(keys.max()) - int(low := keys.min()) < 4 * len(keys):
         return _by_counting(keys, low)
-    if len(keys) and kind in "biufmMSU" and 0 < keys.itemsize and keys.dtype != np.longdouble:
+    if len(keys) and kind in "biufmMSU" and keys.itemsize > 0 and keys.dtype != np.longdouble:
         return _by_hashing(keys + 0 if kind == "f" else keys)  # -0.0 and 0.0 are one key
     return Keys(*np.unique(keys, return_inverse=True))
 
@@ -105,7 +139,8 @@ def _by_hashing(keys: Array) -> Keys:
     """Several times quicker than sorting. One key wins each slot, and the losers are sorted."""
     unit = next(size for size in (8, 4, 2, 1) if keys.itemsize % size == 0)
     words = np.ascontiguousarray(keys).view(f"u{unit}").reshape(len(keys), -1)
-    digests = np.einsum("ij,j", words, np.cumprod(np.full(words.shape[1], _ODD)), dtype=np.uint64)
+    powers: Array = np.cumprod(np.full(words.shape[1], _ODD))
+    digests = np.einsum("ij,j", words, powers, dtype=np.uint64)
     sample = len(np.unique(digests[:: max(1, len(keys) >> 15)]))
     bits = (_SLOTS * sample).bit_length()
     slots = ((digests ^ digests >> np.uint64(32)) * _ODD >> np.uint64(64 - bits)).view(np.int64)

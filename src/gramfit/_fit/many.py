@@ -21,10 +21,12 @@ def fit_many(
     count: int,
     matrix_columns: int,
     cure: str,
+    scratch_fits: int = 0,
 ) -> tuple[Solution, Layout]:
     """Apply `function`, which makes `count` fits of each problem, along a new last leading axis.
 
     Besides a few numbers for each response, a fit holds matrices of `matrix_columns` in all.
+    Making them takes as much memory again as `scratch_fits` would.
     """
     backend, problem, options = inputs[:3]
     xp, layout = backend.xp, Layout.ONE if inputs.one_response else Layout.SHARED
@@ -34,8 +36,8 @@ def fit_many(
     *batch, _, p = problem.X.shape
     fits, numbers = count * math.prod(batch), (p + 1) * (matrix_columns + 2)
     numbers += (p + 5) * problem.Y.shape[-1]
-    size = fits * numbers * xp.finfo(options.dtype).bits // 8
-    require_room(size, f"the results of {fits:,} fits of {p:,} columns", cure)
+    size = (fits + scratch_fits * (fits > 0)) * numbers * xp.finfo(options.dtype).bits // 8
+    require_room(size, f"{fits:,} fits of {p:,} columns", cure)
     solution = function(problem)
     if layout is Layout.SEPARATE:  # whose last leading axis must be the responses
         solution = each(lambda a: xp.moveaxis(a, len(batch), len(batch) - 1), solution)

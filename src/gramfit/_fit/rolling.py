@@ -15,6 +15,8 @@ from gramfit._fit.many import fit_many
 from gramfit._fit.result import Fit
 from gramfit._fit.verdict import announce
 
+_SCRATCH_FITS = 256  # SHORTEST_RANGE of _kernels/cpu/sweep.hpp
+
 
 def rolling(
     X: Any,
@@ -48,6 +50,7 @@ def rolling(
         count=n,
         matrix_columns=p + 1,
         cure="fit a stretch of rows at a time, or use fewer columns",
+        scratch_fits=_SCRATCH_FITS,
     )
     if backend.concrete(solution.status):
         status = np.moveaxis(backend.to_host(solution.status), len(batch), 0)

@@ -10,6 +10,7 @@ from gramfit._backends.records import Array, Options, Problem, Solution
 from gramfit._backends.seam import Backend, each
 from gramfit._core import trust
 from gramfit._core.fitting import _flattened, fit
+from gramfit._core.subsets import fit_none, gathered, only
 
 # A batch is padded to twice its rows at most, or by this many: fewer than one more batch costs.
 _SPARE_ROWS = 2**12
@@ -38,17 +39,8 @@ def fit_groups(
     return _flattened(backend, flat, problem, problem.X.shape[:-2])
 
 
-def fit_none(backend: Backend, problem: Problem, options: Options) -> Solution:
-    """A batch of no fits, with the problem's columns and responses."""
-    device = backend.device(problem.X)
-    X, Y = (
-        backend.xp.zeros((1, 1, a.shape[-1]), dtype=a.dtype, device=device) for a in problem[:2]
-    )
-    return each(lambda a: a[:0, ...], fit(backend, Problem(X, Y, None, None), options))
-
-
 def _in_batches(backend: Backend, problem: Problem, labels: Array, options: Options) -> Solution:
-    xp = backend.xp
+    xp, device = backend.xp, backend.device(problem.X)
     order = np.argsort(labels.astype(np.min_scalar_type(-labels.max() - 1)), kind="stable")
     tally = np.bincount(labels + 1)
     sizes, starts = tally[1:], np.cumsum(tally)[:-1]
@@ -57,8 +49,11 @@ def _in_batches(backend: Backend, problem: Problem, labels: Array, options: Opti
         offsets = np.arange(sizes[members[0]])
         inside = offsets < sizes[members, None]
         rows = order[starts[members, None] + offsets * inside]
-        parts.append(fit(backend, _gathered(backend, problem, rows, inside), options))
-    place = xp.asarray(np.argsort(np.concatenate(batches)), device=backend.device(problem.X))
+        batch = gathered(backend, problem, xp.asarray(rows, device=device))
+        if not inside.all():
+            batch = only(backend, batch, xp.asarray(inside, device=device))
+        parts.append(fit(backend, batch, options))
+    place = xp.asarray(np.argsort(np.concatenate(batches)), device=device)
     return each(lambda *a: xp.take(xp.concat(a, axis=1), place, axis=1), *_alike(backend, parts))
 
 
@@ -70,21 +65,6 @@ def _batches(sizes: Array) -> Iterator[Array]:
         end = int(excess.argmax()) if excess.any() else len(rest)
         yield rest[:end]
         rest = rest[end:]
-
-
-def _gathered(backend: Backend, problem: Problem, rows: Array, inside: Array) -> Problem:
-    """The `(groups, length)` rows of each series, with zero weight where not `inside`."""
-    xp, device = backend.xp, backend.device(problem.X)
-    index = xp.asarray(rows.ravel(), device=device)
-    shape = (problem.X.shape[0], *rows.shape)
-    X, Y, weights = each(
-        lambda a: xp.reshape(xp.take(a, index, axis=1), (*shape, *a.shape[2:])), problem[:3]
-    )
-    if not inside.all():
-        weights = xp.ones(shape, dtype=X.dtype, device=device) if weights is None else weights
-        weights = xp.where(xp.asarray(inside, device=device), weights, xp.zeros_like(weights))
-    ridge = each(lambda a: xp.broadcast_to(a[:, None], shape[:2]), problem.ridge)
-    return Problem(X, Y, weights, ridge)
 
 
 def _alike(backend: Backend, parts: list[Solution]) -> list[Solution]:
