@@ -13,7 +13,7 @@ from gramfit._backends import backend_of
 from gramfit._core import tails
 from tests.libraries import host
 
-BACKEND = replace(backend_of(xp.ones(1)), host_tails=False)
+BACKEND = backend_of(xp.ones(1))
 DF = np.array([1, 2, 3, 10, 100, 10**3, 10**5, 2 * 10**9])[:, None]
 VALUES = np.array([0, 1e-20, 1e-3, 0.5, 0.99, 1, 1.01, 2, 5, 12, 1e3, 1e30, np.inf, np.nan])
 

@@ -176,3 +176,13 @@ def test_fit_is_immutable_and_picklable(rng):
     fit.coef[:] = 0
     assert_array_equal(copy.coef, fit.coef)
     assert_array_equal(copy.stderr, fit.stderr)
+
+
+def test_pvalues_and_intervals_on_every_library(lib, rng):
+    X, y = rng.normal(size=(2, 9)).astype(np.float64 if lib.has_float64 else np.float32)
+    fit, want = gf.ols(lib.array(X), lib.array(y)), gf.ols(X, y)
+    assert type(fit.pvalues) is type(fit.coef)
+    rtol = 1e-10 if lib.has_float64 else 1e-4
+    assert_allclose(host(fit.pvalues), want.pvalues, rtol=rtol)
+    assert_allclose(host(fit.conf_int(0.8)), want.conf_int(0.8), rtol=rtol)
+    assert_allclose(host(want.predict(lib.array(X))), want.predict(X), rtol=rtol)

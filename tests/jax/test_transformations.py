@@ -32,6 +32,14 @@ def test_a_fit_passes_in_and_out_of_jit(x64):
     assert_array_equal(pickle.loads(pickle.dumps(fit)).coef, fit.coef)
 
 
+def test_a_fit_made_in_numpy_predicts_under_jit():
+    fit = gf.ols(X, y)
+    with jax.enable_x64(False):
+        got = quick(lambda X: fit.predict(X, interval="confidence"))(X)
+    assert_allclose(got, fit.predict(X, interval="confidence"), atol=1e-5)
+    assert "ShapeDtypeStruct" in repr(jax.eval_shape(gf.ols, X, y))
+
+
 def test_keys_of_text_survive_jit(x64):
     fit = gf.grouped(X, y, np.array(["b", "a", "größe"] * 10))
     copy = quick(lambda fit: fit)(fit)
@@ -126,3 +134,11 @@ def test_eager_calls_compile_once_and_change_no_setting(caplog):
 def test_without_jit(x64):
     with jax.disable_jit():
         assert_allclose(gf.solve(jnp.asarray(X), y), np.linalg.lstsq(X, y)[0], rtol=1e-12)
+
+
+@pytest.mark.parametrize("shape", [(0, 2, 1), (5, 0, 1), (5, 2, 0), (3, 520, 1)], ids=str)
+def test_odd_shapes_are_as_in_numpy(x64, shape):
+    n, p, k = shape
+    a, b = rng.normal(size=(2, n, p)), rng.normal(size=(2, n, k))
+    got = quick(jax.vmap(gf.solve))(a, b)
+    assert_allclose(got, np.linalg.pinv(a) @ b if n else np.full((2, p, k), np.nan), atol=1e-14)

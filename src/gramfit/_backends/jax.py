@@ -66,7 +66,7 @@ def _derive(
         }
 
         def smooth(changed: dict[int, Array]) -> T:
-            inputs = tree.unflatten(changed.get(i, leaf) for i, leaf in enumerate(leaves))
+            inputs = jax.tree.unflatten(tree, [changed.get(i, a) for i, a in enumerate(leaves)])
             return surrogate(backend, inputs, options)
 
         with _scope():  # the rule is traced whenever the caller differentiates
@@ -116,7 +116,6 @@ BACKEND = Backend(
     concrete=_concrete,
     to_host=np.asarray,
     scope=_scope,
-    host_tails=False,
     reduce_rows=jax_rows.reduce_rows,
     sample_rows=jax_rows.sample_rows,
     loop=jax_rows.loop,

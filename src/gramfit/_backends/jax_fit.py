@@ -95,9 +95,9 @@ def _in_xla(*operands: Array, call: _Call) -> list[Array]:
         inner = partial(_in_xla, call=call._replace(maps=call.maps - 1))
         return jax.vmap(inner, axes)(*(a if len(a) == size else a[0] for a in operands))
     with call.backend.scope():
-        solution = call.generic(call.backend, call.tree.unflatten(operands), call.options)
+        fields: Any = call.generic(call.backend, call.tree.unflatten(operands), call.options)
     types = _types(*map(jax.typeof, operands), call=call)
-    return [jnp.astype(field, t.dtype) for field, t in zip(solution, types, strict=False)]
+    return [jnp.astype(field, t.dtype) for field, t in zip(fields, types, strict=False)]
 
 
 def _on_host(*operands: Array, call: _Call) -> list[Array]:
@@ -117,8 +117,7 @@ def _run_kernel(call: _Call, _context: Any, outputs: Any, *buffers: Any) -> None
 
     X, Y, weights, ridge = call.tree.unflatten(map(flat, arrays))
     problem = Problem(X, Y, weights, each(lambda a: a.astype(np.float64), ridge))
-    solution = host.BACKEND.fit(problem, call.options._replace(dtype=np.float64))
-    assert solution is not None
+    solution: Any = host.BACKEND.fit(problem, call.options._replace(dtype=np.float64))
     with np.errstate(all="ignore"):
         if call.options.intercept and call.options.dtype != jnp.float64:
             solution = recentred(solution, solution.origin.astype(np.float32))

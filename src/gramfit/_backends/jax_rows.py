@@ -90,4 +90,5 @@ def _in_chunks(
         new = chunk(i)
         return each(partial(jnp.where, i == 0), new, combine(so_far, new))
 
-    return loop(-(-n // rows), step, each(jnp.zeros_like, chunk(0)))
+    start: T = each(jnp.zeros_like, chunk(0))
+    return loop(-(-n // rows), step, start)

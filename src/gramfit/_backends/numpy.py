@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from gramfit._backends.records import Array, Options, Problem, Solution, Sums, W
 from gramfit._backends.seam import Backend
 from gramfit._kernels import loader, threads
 
-GENERIC = Backend("numpy", np, to_host=np.asarray)
+GENERIC = Backend("numpy", np, to_host=np.asarray, special=lambda: import_module("scipy.special"))
 
 
 def tuned(kernel: Any) -> Backend:

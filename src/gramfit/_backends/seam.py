@@ -25,8 +25,8 @@ def each(function: Callable[..., Array], first: T, *others: T) -> T:
         return first
     if not isinstance(first, tuple):
         return function(first, *others)  # type: ignore[no-any-return]
-    items = [each(function, *group) for group in zip(first, *others, strict=True)]  # type: ignore[call-overload]
-    return first._make(items) if hasattr(first, "_make") else tuple(items)  # type: ignore[no-any-return,return-value]
+    items = [each(function, *group) for group in zip(first, *others, strict=True)]
+    return first._make(items) if hasattr(first, "_make") else tuple(items)  # type: ignore[return-value]
 
 
 def reduce_rows(
@@ -141,8 +141,8 @@ class Backend:
     scope: Callable[[], AbstractContextManager[Any]] = lambda: np.errstate(all="ignore")
     # How many numbers of [1, X, Y] the generic passes handle at a time.
     chunk: int = 2**18
-    # Whether p-values come from SciPy, which is quicker but takes the values to the host.
-    host_tails: bool = True
+    # `scipy.special`, if its functions take these arrays. They are quicker than the core's.
+    special: Callable[[], Any] | None = None
 
     reduce_rows: Callable[..., Any] = reduce_rows
     # About one row in every `step`.

@@ -58,7 +58,6 @@ BACKEND = Backend(
     xp,
     to_host=_to_host,
     scope=_scope,
-    host_tails=False,
     hold=torch.Tensor.detach,
     derive=_derive,
 )

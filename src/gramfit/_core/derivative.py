@@ -44,9 +44,11 @@ def follow(
     R, beta = _finite(xp, solution.root), _finite(xp, solution.coef)
     beta = xp.concat([xp.zeros_like(beta[:, :first, :]), beta[:, first:, :]], axis=-2)
     if projector is not None:
+        projector = _finite(xp, projector)
         R, beta = _in_row_space(backend, rows, projector @ R, beta, projector)
     # Responses go in units of their own norms, whose squares are in range.
-    unit = xp.where(solution.total > 0, solution.total, xp.ones_like(solution.total))[:, None, :]
+    total: Array = solution.total
+    unit = xp.where(total > 0, total, xp.ones_like(total))[:, None, :]
     U, r = _tame(xp, rows.D @ R), _tame(xp, (rows.Y - rows.D @ beta) / unit)
     left, penalised = (rows.w * U).mT, (rows.penalty * R).mT
     inverse = xp.linalg.inv(xp.linalg.cholesky(_near_identity(backend, left @ U + penalised @ R)))

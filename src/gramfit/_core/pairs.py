@@ -8,7 +8,7 @@ enters a two-sum, where it could be reassociated.
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from gramfit._backends.records import Array
@@ -21,7 +21,7 @@ def precision(array: Array) -> int:
     return _precision_of(array.dtype)
 
 
-@cache
+@lru_cache(typed=True)  # libraries' dtypes may hash alike, yet refuse to be compared
 def _precision_of(dtype: Any) -> int:
     return 24 if str(dtype).endswith("32") else 53
 

@@ -41,7 +41,7 @@ def fast_sums(backend: Backend, problem: Problem, options: Options) -> Sums:
 
     rows = chunk_rows(backend, problem, width(problem))
     sums = backend.reduce_rows(part, Pair.plus, problem[:3], rows)
-    return Sums(*sums, *frame, _count(backend, problem, rows))
+    return Sums(sums.hi, sums.lo, *frame, _count(backend, problem, rows))
 
 
 def exact_sums(backend: Backend, problem: Problem, options: Options) -> Sums:
@@ -59,7 +59,7 @@ def exact_sums(backend: Backend, problem: Problem, options: Options) -> Sums:
 
     rows = chunk_rows(backend, problem, 4 * width(problem), exact_block_rows(frame.shift))
     sums = backend.reduce_rows(part, Pair.plus, problem[:3], rows)
-    return Sums(*sums, *frame, _count(backend, problem, rows))
+    return Sums(sums.hi, sums.lo, *frame, _count(backend, problem, rows))
 
 
 def residual_sums(backend: Backend, problem: Problem, frame: Frame, beta: Pair) -> Pair:

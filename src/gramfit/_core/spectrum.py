@@ -21,7 +21,8 @@ def lstsq_results(
     """
     xp, (problem, solution, x), (options, rcond) = backend.xp, inputs, choices
     n, p = problem.X.shape
-    rank, residual = xp.astype(xp.count_nonzero(~solution.aliased), xp.int32), solution.residual
+    rank = xp.astype(xp.count_nonzero(~solution.aliased), xp.int32)
+    residual: Array = solution.residual
     if min(n, p) == 0:
         return xp.zeros_like(x), xp.square(residual), xp.zeros_like(rank), xp.sum(x, axis=-1)[:0]
     # The factor has X's singular values and right singular vectors.

@@ -1,4 +1,4 @@
-"""Tails of F and of Student's t, by SciPy on the host or by quadrature where the arrays are.
+"""Tails of F and of Student's t, by quadrature on the arrays' own device unless SciPy is at hand.
 
 With a and b half the residual and the model degrees of freedom, z = log F has the density e^h, up
 to a factor, where
@@ -13,7 +13,7 @@ the rows are millions. t² is F with one model degree of freedom.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from statistics import NormalDist
 from typing import Any, NamedTuple
 
 from gramfit._backends.records import Array
@@ -30,35 +30,24 @@ _NEWTON_STEPS = 6
 
 def two_sided_p(backend: Backend, t: Array, df: Array) -> Array:
     """P(|T| > |t|) under Student's distribution."""
-    if not backend.host_tails:
+    if backend.special is None:
         return backend.stage(_t_tail, backend, (t, df), None)
-    from scipy.special import stdtr
-
-    return _on_host(backend, lambda t, df: 2 * stdtr(df, -abs(t)), t, df)
+    return backend.xp.astype(2 * backend.special().stdtr(df, -abs(t)), t.dtype)
 
 
 def f_tail(backend: Backend, f: Array, df_model: Array, df: Array) -> Array:
     """P(F > f)."""
-    if not backend.host_tails:
+    if backend.special is None:
         return backend.stage(_f_tail, backend, (f, df_model, df), 1)
-    from scipy.special import fdtrc
-
-    return _on_host(backend, lambda f, *dfs: fdtrc(*dfs, f), f, df_model, df)
+    return backend.xp.astype(backend.special().fdtrc(df_model, df, f), f.dtype)
 
 
 def t_quantile(backend: Backend, df: Array, tail: float, like: Array) -> Array:
     """The value that T exceeds with probability `tail`, which is below a half."""
-    from scipy.special import ndtri, stdtrit
-
     df = backend.xp.astype(df, like.dtype)
-    if backend.host_tails:
-        return _on_host(backend, lambda df: -stdtrit(df, tail), df)
-    return backend.stage(_t_quantile, backend, df, (2 * float(tail), float(ndtri(tail))))
-
-
-def _on_host(backend: Backend, function: Callable[..., Any], like: Array, *others: Array) -> Array:
-    values = function(*(backend.to_host(a).astype(float) for a in (like, *others)))
-    return backend.xp.asarray(values, dtype=like.dtype, device=backend.device(like))
+    if backend.special is None:
+        return backend.stage(_t_quantile, backend, df, float(tail))
+    return backend.xp.astype(-backend.special().stdtrit(df, tail), like.dtype)
 
 
 class _LogF(NamedTuple):
@@ -126,9 +115,9 @@ def _f_tail(backend: Backend, inputs: tuple[Array, Array, Array], power: int) ->
     return xp.where(defined & ~xp.isnan(x), p, xp.full_like(p, xp.nan))
 
 
-def _t_quantile(backend: Backend, df: Array, target: tuple[float, float]) -> Array:
+def _t_quantile(backend: Backend, df: Array, chance: float) -> Array:
     """Newton's method on the log of the tail, which is concave in z, from the normal quantile."""
-    xp, (p, normal) = backend.xp, target
+    xp, p, normal = backend.xp, 2 * chance, NormalDist().inv_cdf(chance)
     a = xp.where(df > 0, df, xp.ones_like(df)) / 2
     shape = _LogF(backend, a, xp.full_like(a, 0.5))
 

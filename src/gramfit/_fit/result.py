@@ -9,7 +9,7 @@ from typing import Any
 
 from gramfit._backends import backend_of, plain_coef, trees
 from gramfit._backends.records import Array, Limits, Solution, Status
-from gramfit._backends.seam import Backend
+from gramfit._backends.seam import Backend, each
 from gramfit._core import inference, rowwise, tails, trust
 from gramfit._fit.arrays import as_floats
 from gramfit._fit.diagnostics import Diagnostics
@@ -54,6 +54,8 @@ class Fit:
         return Fit, self._state
 
     def __repr__(self) -> str:
+        if not hasattr(self._solution.coef, "mT"):  # a pytree's leaves may be placeholders
+            return f"Fit({self._solution})"
         return f"Fit(coef={self.coef}, status={self.status})"
 
     @property
@@ -215,6 +217,8 @@ class Fit:
         if interval not in (None, "confidence", "prediction"):
             raise ValueError(f'interval must be "confidence" or "prediction", not {interval!r}')
         backend, solution = self._backend, self._solution
+        if backend_of(solution.coef, X) is not backend:
+            return self._beside(X).predict(X, interval=interval, level=level, weights=weights)
         xp, X = backend.xp, self._rows(X)
         with backend.scope():
             fitted = inference.predict(xp, solution, X)
@@ -266,6 +270,17 @@ class Fit:
         t = tails.t_quantile(backend, df, (1 - level) / 2, solution.coef)
         ends = [self._shown(centre + sign * t[..., None, :] * errors, 1) for sign in (-1, 1)]
         return backend.xp.stack(ends, axis=-1)
+
+    def _beside(self, X: Array) -> Fit:
+        """This fit, made in NumPy, in X's library and on its device."""
+        backend, (solution, layout, bits, groups) = backend_of(X), self._state
+
+        def moved(field: Array) -> Array:
+            if field.dtype.kind == "f":
+                return as_floats(backend, X, field, "the fit")
+            return backend.xp.asarray(field.copy(), device=backend.device(X))
+
+        return Fit(each(moved, solution), layout, bits, groups)
 
     def _rows(self, X: Any) -> Array:
         """New rows as `(..., n, p)` in the working dtype, aligned with the solution's axes."""
