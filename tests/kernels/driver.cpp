@@ -15,6 +15,8 @@ extern const Kernel kernel_remote;
 
 namespace {
 
+enum Call { FIT, FAST_SUMS, EXACT_SUMS, GROUPED, ROLLING };
+
 std::list<std::vector<char>> inputs, outputs;
 
 char* receive(Index bytes) {
@@ -31,7 +33,8 @@ T receive_one() {
 View receive_view() {
     const Index bytes = receive_one();
     if (bytes < 0) return {};
-    const Index offset = receive_one(), fit = receive_one(), row = receive_one(), column = receive_one();
+    const Index offset = receive_one(), fit = receive_one(), row = receive_one();
+    const Index column = receive_one();
     const bool single = receive_one() == 4;
     return {receive(bytes) + offset, fit, row, column, single};
 }
@@ -43,21 +46,32 @@ T* result() {
     return bytes < 0 ? nullptr : reinterpret_cast<T*>(outputs.emplace_back(bytes + 1).data());
 }
 
+Passes run(Index call, const Problem& problem, const Model& model, int threads) {
+    if (call == FAST_SUMS || call == EXACT_SUMS) {
+        const SumsBatch out{result(), result(), result(), result(), result(), result<Index>()};
+        kernel_remote.sums(problem, model, call == EXACT_SUMS, out, threads);
+        return {};
+    }
+    const Solutions out{result(), result<int>(), result<bool>(), result<Index>(),
+                        result(), result(),      result(),       result(),
+                        result(), result(),      result()};
+    if (call == FIT) return kernel_remote.fit(problem, model, out, threads);
+    if (call == ROLLING)
+        return {0, 0, kernel_remote.rolling(problem, receive_one<Windows>(), model, out, threads)};
+    const Groups groups{reinterpret_cast<Index*>(receive(8 * problem.n)), receive_one()};
+    kernel_remote.grouped(problem, groups, model, out, threads);
+    return {};
+}
+
 }  // namespace
 
 int main() {
-    const bool sums = receive_one();
+    const Index call = receive_one(), threads = receive_one();
     const Model model{receive_one(), receive_one(), int(receive_one()), int(receive_one()), 0,
                       receive_one<Limits>()};
     const Problem problem{receive_view(), receive_view(), receive_view(), receive_view(),
                           receive_one(), receive_one()};
-    if (sums) {
-        const SumsBatch out{result(), result(), result(), result(), result(), result<Index>()};
-        kernel_remote.sums(problem, model, true, out, 2);
-    } else {
-        const Solutions out{result(), result<int>(), result<bool>(), result<Index>(), result(), result(),
-                            result(), result(),      result(),       result(),        result()};
-        kernel_remote.fit(problem, model, out, 2);
-    }
+    const Passes passes = run(call, problem, model, int(threads));
     for (const auto& array : outputs) std::fwrite(array.data(), 1, array.size() - 1, stdout);
+    std::fwrite(&passes, sizeof passes, 1, stdout);
 }

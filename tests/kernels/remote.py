@@ -1,14 +1,17 @@
 """A kernel in another process, reached through driver.cpp."""
 
 import ctypes
+import io
 import subprocess
 from dataclasses import replace
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from gramfit._backends.numpy import GENERIC
-from gramfit._backends.records import Detail, Solution, Sums
+from gramfit._backends.numpy import GENERIC, tuned
+from gramfit._backends.records import Detail
+
+FIT, FAST_SUMS, EXACT_SUMS, GROUPED, ROLLING = range(5)
 
 
 def _integers(*values):
@@ -25,34 +28,55 @@ def _view(array):
     return header + ctypes.string_at(low, high - low)
 
 
-def _call(command, sums, problem, options, results):
-    fits, n, p = problem.X.shape
-    arrays = [None if r is None else np.empty((fits, *r[0]), r[1]) for r in results]
-    request = _integers(sums, p, problem.Y.shape[-1], options.intercept, options.detail)
-    request += np.array(options.limits, dtype=float).tobytes() + b"".join(map(_view, problem))
-    request += _integers(fits, n, *(-1 if a is None else a.nbytes for a in arrays))
-    reply = subprocess.run(command, input=request, stdout=subprocess.PIPE, check=True).stdout
-    for array in arrays:
-        if array is not None:
-            array.flat, reply = np.frombuffer(reply, array.dtype, array.size), reply[array.nbytes :]
-    return arrays
+class Kernel:
+    """The methods of the compiled module's kernels, for the driver that `command` starts."""
 
+    shortcut = staticmethod(GENERIC.shortcut)
 
-def backend(command):
-    def fit(problem, options):
+    def __init__(self, command):
+        self.command = command
+
+    def backend(self):
+        return replace(tuned(self), solve_sums=GENERIC.solve_sums)
+
+    def fit(self, problem, options, threads):
+        return self._solve(FIT, problem, options, threads)
+
+    def sums(self, problem, options, exact, threads):
+        p = problem.X.shape[-1]
+        m = 1 + p + problem.Y.shape[-1]
+        results = [((p + 2, m), float)] * 2 + [((m,), float)] * 2 + [((), float), ((), np.int64)]
+        return self._call(EXACT_SUMS if exact else FAST_SUMS, problem, options, threads, results)[0]
+
+    def grouped(self, problem, labels, count, options, threads):
+        more = labels.tobytes() + _integers(count)
+        return self._solve(GROUPED, problem, options, threads, count, more)[0]
+
+    def rolling(self, problem, windows, options, threads):
+        n = problem.X.shape[1]
+        fields, passes = self._solve(ROLLING, problem, options, threads, n, _integers(*windows))
+        return fields, passes[-1]
+
+    def _solve(self, call, problem, options, threads, *more):
         p, k = problem.X.shape[-1], problem.Y.shape[-1]
         q = p + options.intercept
         square, each = ((q, q), float), ((k,), float)
         results = [((q, k), float), ((k,), np.int32), ((q,), bool), ((), np.int64), ((p,), float)]
-        results += [each, square]
+        results += [each, None if call == ROLLING else square]
         results += [square, each, each] if options.detail >= Detail.STATISTICS else [None] * 3
         results += [square if options.detail >= Detail.FACTOR else None]
-        return Solution(*_call(command, False, problem, options, results))
+        return self._call(call, problem, options, threads, results, *more)
 
-    def exact_sums(problem, options):
-        p = problem.X.shape[-1]
-        m = 1 + p + problem.Y.shape[-1]
-        results = [((p + 2, m), float)] * 2 + [((m,), float)] * 2 + [((), float), ((), np.int64)]
-        return Sums(*_call(command, True, problem, options, results))
-
-    return replace(GENERIC, fit=fit, exact_sums=exact_sums)
+    def _call(self, call, problem, options, threads, results, each_fit=1, more=b""):
+        """The result arrays, and the numbers of passes."""
+        (fits, n, p), k = problem.X.shape, problem.Y.shape[-1]
+        arrays = [None if r is None else np.empty((fits * each_fit, *r[0]), r[1]) for r in results]
+        request = _integers(call, threads, p, k, options.intercept, options.detail)
+        request += np.array(options.limits, dtype=float).tobytes() + b"".join(map(_view, problem))
+        request += _integers(fits, n, *(-1 if a is None else a.nbytes for a in arrays)) + more
+        done = subprocess.run(self.command, input=request, stdout=subprocess.PIPE, check=True)
+        reply, passes = io.BytesIO(done.stdout), np.empty(3, np.int64)
+        for array in [*arrays, passes]:
+            if array is not None:
+                array.flat = np.frombuffer(reply.read(array.nbytes), array.dtype)
+        return arrays, tuple(passes.tolist())

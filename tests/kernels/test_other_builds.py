@@ -18,8 +18,11 @@ HERE = Path(__file__).parent
 ROOT = HERE.parent.parent
 SOURCES = ROOT / "src" / "gramfit" / "_kernels"
 FLAGS = ["-std=c++17", "-ffp-contract=off", "-fno-math-errno", "-pthread", f"-I{SOURCES}"]
-CONTRACT = ["tests/kernels/test_contract.py"]
+CONTRACT = ["tests/kernels/test_contract.py", "tests/kernels/test_cpu_routes.py"]
 CONTRACT += [f"tests/fit/test_{name}.py" for name in ("promise", "hard_cases", "ols")]
+CONTRACT += [f"tests/fit/test_{name}.py" for name in ("grouped", "rolling", "rolling_kernel")]
+# These tests run another library, whichever backend is asked for.
+ELSEWHERE = "not (jit or xla or gradient or strict or torch)"
 
 pytestmark = [
     pytest.mark.timeout(900),
@@ -60,10 +63,12 @@ def assert_remote_passes(compiler, folder, flags, launcher):
     build(compiler, folder, units, ["-static", "-o", folder / "driver"])
     setup = (
         "import gramfit._backends.numpy as b; from tests.kernels import remote; b.KERNEL = None;"
-        f"vars(b.BACKEND).update(vars(remote.backend({[*launcher, str(folder / 'driver')]!r})))"
+        f"kernel = remote.Kernel({[*launcher, str(folder / 'driver')]!r});"
+        "vars(b.BACKEND).update(vars(kernel.backend()));"
+        "from tests import libraries; libraries.KERNELS['remote'] = kernel"
     )
     # The test of memory would count the copy that goes down the pipe.
-    assert_passes(setup, [*CONTRACT, "-k", "not ten_thousand"])
+    assert_passes(setup, [*CONTRACT, "-k", f"{ELSEWHERE} and not ten_thousand"])
 
 
 def test_neon_under_qemu(tmp_path):
@@ -111,6 +116,7 @@ def test_under_address_and_undefined_behaviour_sanitizers(tmp_path):
         subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so")
     ]
-    setup = f"sys.path.append({str(tmp_path)!r}); import _cpu; sys.modules['gramfit._kernels._cpu'] = _cpu"
+    setup = f"sys.path.append({str(tmp_path)!r}); import _cpu;"
+    setup += "sys.modules['gramfit._kernels._cpu'] = _cpu"
     env = {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
-    assert_passes(setup, [*CONTRACT, "tests/kernels/test_cpu.py"], env)
+    assert_passes(setup, [*CONTRACT, "tests/kernels/test_cpu.py", "-k", ELSEWHERE], env)
