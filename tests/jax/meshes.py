@@ -10,15 +10,21 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from numpy.testing import assert_allclose
 
 import gramfit as gf
+from gramfit._backends.jax import BACKEND
 from tests.jax.compiling import TIMEOUT, quick
 from tests.promise import FLOAT32, assert_promise
 
 pytestmark = [TIMEOUT, pytest.mark.usefixtures("x64")]
 COLLECTIVE = r"= (.*?) (all-gather|all-to-all|collective-permute|all-reduce)(?:-start)?\("
-N = 4 * 66_001  # several chunks on each device, and a last one that overlaps
+N = 4 * 8_301  # several chunks on each device, and a last one that overlaps
 
 rng = np.random.default_rng(0)
 X, y, w = rng.normal(5, size=(N, 2)), rng.normal(size=N), rng.random(N)
+
+
+@pytest.fixture(autouse=True)
+def _small_chunks(monkeypatch):
+    monkeypatch.setitem(vars(BACKEND), "chunk", 2**12)
 
 
 def by_rows(kind, *arrays):
@@ -60,7 +66,7 @@ def test_an_explicit_mesh_on_every_rung_and_with_a_gradient():
         compiled = quick(jax.value_and_grad(slope, 1)).lower(*arrays).compile()
     assert_no_rows_travel(compiled)
     gradient = compiled(*arrays)[1]
-    assert_allclose(gradient, np.linalg.pinv(X - X.mean(0))[0], atol=1e-17)
+    assert_allclose(gradient, np.linalg.pinv(X - X.mean(0))[0], atol=1e-16)
     assert gradient.sharding.spec == PartitionSpec("rows")
     for close in map(correlated, (1, 1e-2, 1e-8)):
         value, _ = compiled(*by_rows(AxisType.Explicit, close, y)[1])

@@ -26,8 +26,8 @@ def tuned(kernel: Any) -> Backend:
         return Sums._make(kernel.sums(problem, options, True, threads.count()))
 
     def solve_sums(sums: Sums, ridge: Array | None, options: Options) -> Solution:
-        floats = [np.require(field, np.float64, "CA") for field in sums[:-1]]
-        plain = (*floats, np.require(sums.nobs, np.int64, "CA"))
+        floats = [np.require(field, np.float64, ["C", "A"]) for field in sums[:-1]]
+        plain = (*floats, np.require(sums.nobs, np.int64, ["C", "A"]))
         return Solution._make(kernel.solve_sums(plain, ridge, options, threads.count()))
 
     def grouped(problem: Problem, labels: Array, count: int, options: Options) -> Solution:
