@@ -24,8 +24,8 @@ from gramfit._fit.shortest import Shortest, checked_sums, fit_rows, fit_sums
 
 __all__ = ["LinearRegression"]
 
-# `fit` forms the exact sums, which `partial_fit` can continue, only while they cost about as
-# little as checking the input does. Beyond that it takes the fast pass.
+# `fit` also forms the exact sums, which `partial_fit` can continue, while they cost about as
+# little as checking the input does.
 _KEPT_CELLS = 2**17
 _KEPT_COLUMNS = 100
 
@@ -72,10 +72,9 @@ class LinearRegression(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type
         X, y, weights = self._checked(X, y, sample_weight, reset=True)
         Y = y[:, None] if y.ndim == 1 else y
         n, p = X.shape
-        if p <= _KEPT_COLUMNS and n * (p + Y.shape[1]) <= _KEPT_CELLS:
-            gram = checked_sums(X, Y, weights)
-            return self._adopt(fit_sums(gram, self.alpha, self.fit_intercept), gram, X, y)
-        return self._adopt(fit_rows(X, Y, weights, self.alpha, self.fit_intercept), None, X, y)
+        fit = fit_rows(X, Y, weights, self.alpha, self.fit_intercept)
+        small = p <= _KEPT_COLUMNS and n * (p + Y.shape[1]) <= _KEPT_CELLS
+        return self._adopt(fit, checked_sums(X, Y, weights) if small else None, X, y)
 
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Add rows. The result is the fit to all the rows so far, whatever the batches."""
