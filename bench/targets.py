@@ -163,9 +163,8 @@ def _jax(on: str) -> Iterator[Target]:
 def _bandwidth_used(workload: str) -> Figure:
     def percent(results: Results) -> float:
         row = _row(results, workload, "cupy", "gf.ols")
-        return float(
-            100 * row["x_bytes"] / row["median"] / results.limits[row["device"]]["bandwidth"]
-        )
+        read = row["x_bytes"] * (1 + 1 / row["shape"][-1])  # with y
+        return float(100 * read / row["median"] / results.limits[row["device"]]["bandwidth"])
 
     return percent
 

@@ -18,7 +18,9 @@ if TYPE_CHECKING:
     from gramfit._fit.gram import Gram
     from gramfit._fit.grouped import grouped
     from gramfit._fit.rolling import rolling
-    from gramfit._formula import Model, anova, lm
+    from gramfit._formula.anova import anova
+    from gramfit._formula.lm import lm
+    from gramfit._formula.model import Model
 
 __version__ = "0.1.0"
 __all__ = [

@@ -26,6 +26,18 @@ def test_ols_keeps_the_promise(lib, n, p, weighted):
             assert_promise(coef, X, y, w, intercept=True, row=row, sigma=sigma, stderr=stderr)
 
 
+def test_the_intercepts_error_beside_nearly_equal_columns(lib64):
+    # Their offsets cancel in it, as the columns do.
+    rng = np.random.default_rng(0)
+    for offset in [1, 10, 1000] * 4:
+        x = rng.normal(offset, size=23)
+        X = np.c_[x, rng.normal(size=23), 0.7 * x + 3e-9 * rng.normal(size=23)]
+        y, w = x + rng.normal(size=23), np.ones(23)
+        fit = gf.ols(lib64.array(X), lib64.array(y), weights=lib64.array(w))
+        exact = reference.exact_fit(np.c_[w, X], y)
+        np.testing.assert_allclose(host(fit.stderr), exact.se, rtol=1e-12)
+
+
 def test_solve_keeps_the_promise_in_a_batch(lib):
     rng = np.random.default_rng(1)
     for row in rows_for(lib):

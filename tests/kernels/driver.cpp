@@ -54,7 +54,7 @@ Passes run(Index call, const Problem& problem, const Model& model, int threads) 
     }
     const Solutions out{result(), result<int>(), result<bool>(), result<Index>(),
                         result(), result(),      result(),       result(),
-                        result(), result(),      result()};
+                        result(), result(),      result(),       result()};
     if (call == FIT) return kernel_remote.fit(problem, model, out, threads);
     if (call == ROLLING)
         return {0, 0, kernel_remote.rolling(problem, receive_one<Windows>(), model, out, threads)};

@@ -63,7 +63,8 @@ class Kernel:
         square, each = ((q, q), float), ((k,), float)
         results = [((q, k), float), ((k,), np.int32), ((q,), bool), ((), np.int64), ((p,), float)]
         results += [each, None if call == ROLLING else square]
-        results += [square, each, each] if options.detail >= Detail.STATISTICS else [None] * 3
+        statistics = [square, ((q,), float), each, each]
+        results += statistics if options.detail >= Detail.STATISTICS else [None] * 4
         results += [square if options.detail >= Detail.FACTOR else None]
         return self._call(call, problem, options, threads, results, *more)
 

@@ -125,6 +125,7 @@ class Launcher:
             level=new(k),
             null=new(q, q),
             root=new(q, q, detail=Detail.STATISTICS),
+            intercept_root=new(q, detail=Detail.STATISTICS),
             residual=new(k, detail=Detail.STATISTICS),
             total=new(k, detail=Detail.STATISTICS),
             factor=new(q, q, detail=Detail.FACTOR),

@@ -62,7 +62,7 @@ def _types(*operands: Any, call: _Call) -> list[Any]:
     q, count = p + options.intercept, np.int64 if work == jnp.float64 else np.int32
     fields = [((q, k), work), ((k,), np.int32), ((q,), bool), ((), count)]
     shapes: list[tuple[int, ...]] = [(p,), (k,), (q, q)]
-    shapes += [(q, q), (k,), (k,)] * (options.detail >= Detail.STATISTICS)
+    shapes += [(q, q), (q,), (k,), (k,)] * (options.detail >= Detail.STATISTICS)
     shapes += [(q, q)] * (options.detail >= Detail.FACTOR)
     # Under shard_map, the results vary between devices wherever an operand does.
     varying = frozenset().union(*(a.manual_axis_type.varying for a in operands))

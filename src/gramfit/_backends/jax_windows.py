@@ -44,6 +44,7 @@ def _compiled(problem: Problem, windows: Windows, options: Options) -> Any:
         level=field(k),
         null=None,
         root=field(q, q),
+        intercept_root=field(q),
         residual=field(k),
         total=field(k),
         factor=None,

@@ -112,6 +112,8 @@ class Solution(NamedTuple):
     null: Array | None  # (..., q, q)
     # From Detail.STATISTICS. Norms, not squares, which could overflow.
     root: Array | None  # (..., q, r): root @ rootᵀ = (DᵀWD + ridge)⁻¹ on the kept columns
+    # (..., r): [1, -origin] @ root, formed before rounding since it can cancel.
+    intercept_root: Array | None
     residual: Array | None  # (..., k): √RSS, without the penalty
     total: Array | None  # (..., k): ‖y‖, centred if there is an intercept
     # From Detail.FACTOR.

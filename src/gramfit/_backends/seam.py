@@ -171,8 +171,9 @@ class Backend:
         lambda problem, windows, options: None
     )
     # One small fit straight from the caller's arguments (X, y, weights, ridge, intercept, detail,
-    # limits). None unless they are plain float64 arrays and the status is OK. Detail.COEF gives
-    # the coefficients alone, and Detail.STATISTICS a Solution's fields.
+    # limits). None unless they are plain float arrays and every status is OK. `limits` are those
+    # for a float64 X, for a float32 X alone, and for float32 throughout. Detail.COEF gives the
+    # finished coefficients, and more detail a Solution's fields.
     shortcut: Callable[..., Any] = lambda *arguments: None
 
     @cached_property

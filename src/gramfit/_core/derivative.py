@@ -60,6 +60,8 @@ def follow(
     smooth = {"coef": xp.concat([intercept[:, :first, :], slopes], axis=-2), "level": level}
     if options.detail >= Detail.STATISTICS:
         smooth["root"] = R @ inverse.mT
+        at_zero = _finite(xp, solution.intercept_root)[..., None]
+        smooth["intercept_root"] = (inverse @ at_zero)[..., 0]
         smooth["residual"] = _norms(xp, r - U @ step, rows.w) * unit[:, 0, :]
         smooth["total"] = _spread(xp, _tame(xp, rows.Y / unit), rows.w, options) * unit[:, 0, :]
     if options.detail >= Detail.FACTOR:
@@ -130,7 +132,7 @@ def _attached(
             live = live & ~solution.aliased[..., None]
         formula = _only(xp, live, formula)
         fields[name] = value + (formula - backend.hold(formula))
-        if name not in ("root", "factor"):
+        if name not in ("root", "intercept_root", "factor"):
             nan = xp.astype(undefined, value.dtype)
             fields[name] = fields[name] + (nan[:, None, :] if name == "coef" else nan)
     return solution._replace(**fields)

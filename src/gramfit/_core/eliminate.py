@@ -15,8 +15,8 @@ class Eliminated(NamedTuple, Generic[Number]):
     """The state of the elimination; after it, the last `k` columns of `matrix` are the answer."""
 
     matrix: Number  # (fits, q + 1, q + k): coefficients above the RSS with its penalty
-    # Column j is e_j less the regression of column j on the kept ones before it.
-    directions: Array  # (fits, q, q)
+    # Column j is minus the regression of column j on the kept ones before it, and then zeros.
+    regressions: Number  # (fits, q, q)
     # Row j is the pivot row as it stood at step j; its diagonal entry is the pivot.
     pivot_rows: Array  # (fits, q, q)
     aliased: Array  # (fits, q)
@@ -43,7 +43,8 @@ def eliminate(
         column = state.matrix.map(lambda a: pick(a, j, 2))
         pivot = row.map(lambda a: pick(a, j, 2))
         here = down[:q, :] == j
-        direction = xp.where(down[:q, :] < j, -column.hi[:, :q, :], xp.astype(here, lengths.dtype))
+        regression = column.map(lambda a: xp.where(down < j, -a, xp.zeros_like(a))[:, :q, :])
+        direction = regression.hi + xp.astype(here, lengths.dtype)
         terms = xp.sum(xp.abs(direction[..., 0]) * lengths, axis=-1, keepdims=True)
         floor = xp.maximum(pick(floors, j, 1), cancelled[:, None] * terms)
         kept = pivot.hi > (floor * floor)[..., None]
@@ -53,12 +54,13 @@ def eliminate(
         reduced = state.matrix.minus(multiplier.times(ratio))
         return Eliminated(
             each(lambda new, rest: xp.where(down == j, new, rest), ratio, reduced),
-            xp.where(here.mT, direction, state.directions),
+            each(lambda new, rest: xp.where(here.mT, new, rest), regression, state.regressions),
             xp.where(here & (index[:q] >= j), row.hi[..., :q], state.pivot_rows),
             xp.where(here.mT, ~kept[..., 0], state.aliased),
         )
 
     square = xp.zeros_like(matrix.hi[:, :q, :q])
-    start = Eliminated(matrix, square, square, xp.zeros_like(lengths, dtype=xp.bool))
+    none = xp.zeros_like(lengths, dtype=xp.bool)
+    start = Eliminated(matrix, matrix.map(lambda _: square), square, none)
     result: Eliminated[Number] = backend.loop(q, step, start)
     return result

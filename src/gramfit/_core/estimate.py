@@ -21,10 +21,11 @@ class Design(NamedTuple):
     squares: Array  # (fits, q + k): of the shifted columns
     norms: Array  # (fits, q + k): the promise's, centred if there is an intercept
     penalty: Array  # (fits, q)
-    directions: Array  # (fits, q, q), as in Eliminated
-    pivot_rows: Array  # (fits, q, q)
+    directions: Array  # (fits, q, q): column j is e_j less its regression on those before it
+    pivot_rows: Array  # (fits, q, q), as in Eliminated
     aliased: Array  # (fits, q)
     root: Array  # (fits, q, q)
+    intercept_root: Array  # (fits, q), as in Solution
     growth: Array  # (fits,): μ
     noise: Array  # (fits,): γ
     exact: Array  # (fits,): from the exact pass
@@ -73,21 +74,25 @@ def estimate(
     padded = xp.concat([penalty, penalty[:, :1]], axis=-1)[..., None]
     rows = xp.arange(q + 1, device=backend.device(sums.hi))[:, None]
     diagonal = xp.where(rows == index, padded, xp.zeros_like(padded))
+    identity = xp.astype(rows[:q, :] == index[:q], squares.dtype)
+    at_zero = _at_zero(xp, sums.shift, q)
     if exact:
         matrix = Pair(sums.hi, sums.lo).plus(Pair.of(xp, diagonal))
-        reduced, directions, pivot_rows, aliased = eliminate(
-            backend, matrix, lengths, floors, cancelled
-        )
+        reduced, pairs, pivot_rows, aliased = eliminate(backend, matrix, lengths, floors, cancelled)
+        directions = pairs.hi + identity
+        shares = total(xp, Pair(directions, pairs.lo).times(at_zero), -2).hi
     else:
-        single, directions, pivot_rows, aliased = eliminate(
+        single, plain, pivot_rows, aliased = eliminate(
             backend, Single(sums.hi + diagonal), lengths, floors, cancelled
         )
-        reduced = Pair.of(xp, single.hi)
+        reduced, directions = Pair.of(xp, single.hi), plain.hi + identity
+        shares = (at_zero.mT @ directions)[:, 0, :]
     beta = reduced.map(lambda a: a[:, :q, q:])
     rss = reduced.map(lambda a: a[:, q, q:])
 
     pivots = xp.linalg.diagonal(pivot_rows)[:, None, :]
     root = xp.where(aliased[:, None, :], xp.zeros_like(pivots), directions / xp.sqrt(pivots))
+    intercept_root = xp.where(aliased, xp.zeros_like(shares), shares / xp.sqrt(pivots[:, 0, :]))
     rank = xp.sum(xp.astype(~aliased, root.dtype), axis=-1)
     excess = xp.sum(xp.square(root * lengths[..., None]), axis=(-2, -1)) - rank
     growth = trust.largest_inverse_eigenvalue(xp, excess)
@@ -98,7 +103,7 @@ def estimate(
     design = Design(
         Frame(sums.shift, sums.scale, sums.row_scale),
         *(sums.nobs, squares, norms, penalty, directions, pivot_rows, aliased, root),
-        *(growth, noise, is_exact, sound),
+        *(intercept_root, growth, noise, is_exact, sound),
     )
 
     paid = total(xp, beta.times(beta.times(penalty[..., None])), -2)
@@ -146,8 +151,8 @@ def coefficients(xp: Any, state: Estimate) -> Array:
     """`beta` with the shift undone in its first row, still scaled."""
     q = state.beta.hi.shape[-2]
     shift = state.design.frame.shift
-    at_zero = xp.concat([xp.ones_like(shift[:, :1]), -shift[:, 1:q]], axis=-1)[..., None]
-    intercept = total(xp, state.beta.times(at_zero), -2).plus(Pair.of(xp, shift[:, q:]))
+    terms = state.beta.times(_at_zero(xp, shift, q))
+    intercept = total(xp, terms, -2).plus(Pair.of(xp, shift[:, q:]))
     return xp.concat([intercept.hi[:, None, :], state.beta.hi[:, 1:, :]], axis=-2)
 
 
@@ -163,8 +168,7 @@ def accurate(xp: Any, state: Estimate, options: Options) -> Array:
     design, limits = state.design, options.limits
     q = design.penalty.shape[-1]
     shift, norms = design.frame.shift, design.norms
-    first = design.root[:, :1, :] - shift[:, None, 1:q] @ design.root[:, 1:, :]
-    root = xp.concat([first, design.root[:, 1:, :]], axis=-2)
+    root = xp.concat([design.intercept_root[:, None, :], design.root[:, 1:, :]], axis=-2)
     error = xp.sqrt(xp.sum(root * root, axis=-1, keepdims=True)) * state.slack[:, None, :]
     excess = error - limits.relative * xp.abs(coefficients(xp, state))
     excess = excess * norms[:, :q, None] / limits.absolute
@@ -195,6 +199,11 @@ def refinable(state: Estimate, options: Options) -> Array:
     converges = design.noise * design.growth <= limits.contraction
     useful = design.exact | _factor_holds(design, options)
     return converges & useful & (state.refinements < limits.refinements)
+
+
+def _at_zero(xp: Any, shift: Array, q: int) -> Array:
+    """`(fits, q, 1)`: the shifted row of [1, X] where X is zero."""
+    return xp.concat([xp.ones_like(shift[:, :1]), -shift[:, 1:q]], axis=-1)[..., None]
 
 
 def _factor_holds(design: Design, options: Options) -> Array:

@@ -84,7 +84,7 @@ def _held(backend: Backend, problem: Problem, options: Options) -> Solution:
 def _followed(backend: Backend, problem: Problem, options: Options) -> Solution:
     solution = follow(backend, problem, _held(backend, problem, options), options)
     if options.detail < Detail.STATISTICS:
-        return solution._replace(root=None, residual=None, total=None)
+        return solution._replace(root=None, intercept_root=None, residual=None, total=None)
     return solution
 
 

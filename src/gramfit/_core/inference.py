@@ -105,8 +105,8 @@ def coef_root(solution: Solution, xp: Any) -> Array:
     root: Array = solution.root
     if not has_intercept(solution):
         return root
-    slopes = root[..., 1:, :]
-    return xp.concat([root[..., :1, :] - solution.origin[..., None, :] @ slopes, slopes], axis=-2)
+    first: Array = solution.intercept_root
+    return xp.concat([first[..., None, :], root[..., 1:, :]], axis=-2)
 
 
 def stderr(xp: Any, solution: Solution) -> Array:

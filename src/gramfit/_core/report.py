@@ -6,6 +6,7 @@ from typing import Any
 
 from gramfit._backends.records import Array, Detail, Options, Solution, Status
 from gramfit._core.estimate import Design, Estimate, accurate, coefficients, finite
+from gramfit._core.inference import blank
 
 
 def report(xp: Any, state: Estimate, options: Options) -> Solution:
@@ -26,15 +27,16 @@ def report(xp: Any, state: Estimate, options: Options) -> Solution:
     def per_response(values: Array) -> Array:
         failed = status >= int(Status.NONFINITE)
         failed = failed[:, None, :] if values.ndim == 3 else failed
-        return xp.where(failed, xp.full_like(values, xp.nan), values)
+        return blank(xp, failed, values)
 
     def per_design(matrix: Array) -> Array:
-        matrix = matrix[:, first:, first:]
-        return xp.where(usable[:, None, None], matrix, xp.full_like(matrix, xp.nan))
+        return blank(xp, ~usable[:, None, None], matrix[:, first:, first:])
 
-    root = residual = total = factor = None
+    root = intercept_root = residual = total = factor = None
     if options.detail >= Detail.STATISTICS:
         root = per_design(design.root * row_scale[:, None, None] * units)
+        intercept_root = blank(xp, ~usable[:, None], design.intercept_root * row_scale[:, None])
+        intercept_root = intercept_root[:, first:]
         rss = xp.where(state.rss < 0, xp.zeros_like(state.rss), state.rss)
         residual = per_response(xp.sqrt(rss) / row_scale[:, None] / y_units)
         total = per_response(design.norms[:, q:] / row_scale[:, None] / y_units)
@@ -51,6 +53,7 @@ def report(xp: Any, state: Estimate, options: Options) -> Solution:
         level=per_response((state.beta.hi[:, 0, :] + shift[:, q:]) / y_units),
         null=per_design(_null(xp, design, options) * units / units.mT),
         root=root,
+        intercept_root=intercept_root,
         residual=residual,
         total=total,
         factor=factor,

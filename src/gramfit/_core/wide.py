@@ -86,6 +86,7 @@ def in_row_space(narrow: Fitter, backend: Backend, problem: Problem, options: Op
             (loss > options.limits.relative, Status.ILL_CONDITIONED),
         ):
             status = xp.maximum(status, int(value) * xp.astype(flagged[:, None], xp.int32))
+    unknown = xp.full_like(coef[..., :1], xp.nan)
     return small._replace(
         coef=coef,
         status=status,
@@ -93,7 +94,8 @@ def in_row_space(narrow: Fitter, backend: Backend, problem: Problem, options: Op
         origin=origin[:, 0, :],
         level=small.coef[:, 0, :] * first,
         null=None,
-        root=None if small.root is None else xp.full_like(coef[..., :1], xp.nan),
+        root=None if small.root is None else unknown,
+        intercept_root=None if small.root is None else unknown[:, 0, :],
         factor=None,
     )
 

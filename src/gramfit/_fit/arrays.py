@@ -20,7 +20,7 @@ def as_floats(backend: Backend, like: Array | None, value: Any, name: str) -> Ar
             return value
         if backend.widest_float(like) != xp.float64:
             value = value.astype(np.complex64 if value.dtype.kind == "c" else np.float32)
-        return xp.asarray(np.require(value, requirements="CW"), device=backend.device(like))
+        return xp.asarray(np.require(value, requirements=["C", "W"]), device=backend.device(like))
     if not xp.isdtype(value.dtype, ("real floating", "complex floating")):
         return xp.astype(value, backend.widest_float(value))
     return xp.astype(value, xp.float32) if xp.finfo(value.dtype).bits < 32 else value

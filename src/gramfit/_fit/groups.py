@@ -78,4 +78,7 @@ def _alike(backend: Backend, parts: list[Solution]) -> list[Solution]:
         shape = (*root.shape[:-1], width - root.shape[-1])
         return xp.concat([root, xp.broadcast_to(0 * root[..., :1], shape)], axis=-1)
 
-    return [p._replace(null=None, root=widened(r)) for p, r in zip(parts, roots, strict=True)]
+    return [
+        p._replace(null=None, root=widened(p.root), intercept_root=widened(p.intercept_root))
+        for p in parts
+    ]

@@ -14,6 +14,7 @@ from gramfit._core import spectrum
 from gramfit._fit import complexes
 from gramfit._fit.arrays import as_floats, native
 from gramfit._fit.inputs import prepare
+from gramfit._fit.quick import quick_lstsq
 from gramfit._fit.verdict import find_fault, warn
 
 
@@ -28,6 +29,8 @@ def lstsq(a: Any, b: Any, rcond: float | None = None) -> tuple[Array, Array, Arr
     >>> x.round(12).tolist(), int(rank)
     ([1.0, 2.0], 2)
     """
+    if rcond is None and (quick := quick_lstsq(a, b)) is not None:
+        return quick
     backend, given, options, dtype, one_response = prepare(
         *_checked(a, b), intercept=False, detail=Detail.FACTOR, allow_complex=True
     )

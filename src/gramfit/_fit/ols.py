@@ -5,15 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 from gramfit import _core
-from gramfit._backends import backend_of, is_dask
-from gramfit._backends.records import Detail, Solution
-from gramfit._core import trust
+from gramfit._backends import is_dask
+from gramfit._backends.records import Detail
 from gramfit._fit.inputs import check_missing, prepare
 from gramfit._fit.patterns import fit_present
+from gramfit._fit.quick import quick_fit
 from gramfit._fit.result import Fit, Layout
 from gramfit._fit.verdict import announce
-
-_FLOAT64 = trust.limits(64, 64, 64)
 
 
 def ols(
@@ -36,9 +34,9 @@ def ols(
     ([1.0, 2.0], 2)
     """
     check_missing(missing)
-    fields = backend_of(X).shortcut(X, y, weights, ridge, intercept, 1, _FLOAT64)
-    if fields is not None:
-        return Fit(Solution._make(fields), Layout.ONE, 64)
+    fit = quick_fit(X, y, weights, ridge, intercept)
+    if fit is not None:
+        return fit
     if is_dask(X, y, weights):
         from gramfit._fit.gram import ols_blocks
 

@@ -5,19 +5,16 @@ from __future__ import annotations
 from typing import Any
 
 from gramfit import _core
-from gramfit._backends import backend_of
-from gramfit._backends.records import Detail, Solution
-from gramfit._core import trust
+from gramfit._backends.records import Detail
 from gramfit._fit.inputs import prepare
+from gramfit._fit.quick import quick_fit
 from gramfit._fit.result import Fit, Layout
-
-_FLOAT64 = trust.limits(64, 64, 64)
 
 
 def quiet_ols(X: Any, y: Any, intercept: bool, weights: Any) -> Fit:
-    fields = backend_of(X).shortcut(X, y, weights, 0.0, intercept, 1, _FLOAT64)
-    if fields is not None:
-        return Fit(Solution._make(fields), Layout.ONE, 64)
+    fit = quick_fit(X, y, weights, 0.0, intercept)
+    if fit is not None:
+        return fit
     backend, problem, options, dtype, one_response = prepare(
         X, y, weights, intercept=intercept, detail=Detail.STATISTICS
     )

@@ -7,12 +7,10 @@ from typing import Any
 from gramfit import _core
 from gramfit._backends import backend_of, is_dask
 from gramfit._backends.records import Array, Detail
-from gramfit._core import trust
 from gramfit._fit import complexes
 from gramfit._fit.inputs import prepare
+from gramfit._fit.quick import LIMITS
 from gramfit._fit.verdict import announce
-
-_FLOAT64 = trust.limits(64, 64, 64)
 
 
 def solve(X: Any, y: Any, *, weights: Any = None, ridge: Any = 0.0) -> Array:
@@ -25,7 +23,7 @@ def solve(X: Any, y: Any, *, weights: Any = None, ridge: Any = 0.0) -> Array:
     >>> solve([[1, 0], [1, 1], [1, 2]], [1, 3, 5]).round(12).tolist()
     [1.0, 2.0]
     """
-    coef = backend_of(X).shortcut(X, y, weights, ridge, False, 0, _FLOAT64)
+    coef = backend_of(X).shortcut(X, y, weights, ridge, False, 0, LIMITS)
     if coef is not None:
         return coef
     if is_dask(X, y, weights):

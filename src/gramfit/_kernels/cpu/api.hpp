@@ -33,7 +33,9 @@ struct Groups {
     const Index* labels;
     Index count;
 
-    __attribute__((always_inline)) bool has(Index label) const { return 0 <= label && label < count; }
+    __attribute__((always_inline)) bool has(Index label) const {
+        return 0 <= label && label < count;
+    }
 };
 
 // A window holds `length` rows. It is EMPTY if it ends before row `first`, or if fewer than

@@ -45,7 +45,8 @@ inline View view_of(nb::handle array, std::initializer_list<Index> shape) {
         throw nb::type_error("the kernel needs float32 or float64 arrays");
     const npy_intp* strides = PyArray_STRIDES(as_array(array));
     const auto stride = [&](size_t axis) { return axis < shape.size() ? Index(strides[axis]) : 0; };
-    return {PyArray_BYTES(as_array(array)), stride(0), stride(1), stride(2), holds(array, NPY_FLOAT)};
+    return {PyArray_BYTES(as_array(array)), stride(0), stride(1), stride(2),
+            holds(array, NPY_FLOAT)};
 }
 
 template <class T>
@@ -61,7 +62,8 @@ inline constexpr int TYPE<Index> = NPY_INT64;
 template <class T>
 T* data_of(nb::handle array, std::initializer_list<Index> shape) {
     require_shape(array, shape);
-    if (!PyArray_EquivTypenums(PyArray_TYPE(as_array(array)), TYPE<T>) || !PyArray_ISCARRAY_RO(as_array(array)))
+    if (!PyArray_EquivTypenums(PyArray_TYPE(as_array(array)), TYPE<T>) ||
+        !PyArray_ISCARRAY_RO(as_array(array)))
         throw nb::type_error("the kernel needs contiguous arrays of its own dtypes");
     return static_cast<T*>(PyArray_DATA(as_array(array)));
 }
@@ -98,7 +100,7 @@ class Results {
 struct SolutionArrays : Results {
     Solutions out;
 
-    SolutionArrays(Index fits, const Model& model, bool with_null = true) : Results(fits, 11) {
+    SolutionArrays(Index fits, const Model& model, bool with_null = true) : Results(fits, 12) {
         const Index p = model.p, q = p + model.intercept, k = model.k;
         const bool statistics = model.detail >= STATISTICS;
         out = {add<double>({q, k}),
@@ -109,6 +111,7 @@ struct SolutionArrays : Results {
                add<double>({k}),
                add<double>({q, q}, with_null, true),
                add<double>({q, q}, statistics),
+               add<double>({q}, statistics),
                add<double>({k}, statistics),
                add<double>({k}, statistics),
                add<double>({q, q}, model.detail >= FACTOR)};
@@ -120,7 +123,8 @@ inline Model model_of(Index p, Index k, bool intercept, int detail, nb::handle l
     if (!PyTuple_Check(limits.ptr()) || PyTuple_GET_SIZE(limits.ptr()) != COUNT)
         throw nb::type_error("the limits do not match this build of the kernel; rebuild it");
     double values[COUNT];
-    for (Py_ssize_t i = 0; i < COUNT; ++i) values[i] = PyFloat_AsDouble(PyTuple_GET_ITEM(limits.ptr(), i));
+    for (Py_ssize_t i = 0; i < COUNT; ++i)
+        values[i] = PyFloat_AsDouble(PyTuple_GET_ITEM(limits.ptr(), i));
     Model model{p, k, intercept, detail, 0, {}};
     __builtin_memcpy(&model.limits, values, sizeof values);
     return model;
@@ -137,7 +141,8 @@ inline Problem problem_of(nb::tuple problem) {
 
 // `options` is an Options of _backends/records.py.
 inline Model model_of(Index p, Index k, nb::tuple options) {
-    return model_of(p, k, nb::cast<bool>(options[0]), int(PyLong_AsLong(nb::object(options[1]).ptr())), options[2]);
+    return model_of(p, k, nb::cast<bool>(options[0]),
+                    int(PyLong_AsLong(nb::object(options[1]).ptr())), options[2]);
 }
 
 inline Model model_of(nb::tuple problem, nb::tuple options) {

@@ -21,7 +21,8 @@ class SmallFits {
     SmallFits(const Problem& problem, const Model& model)
         : problem_(problem), model_(model), n_(problem.n), q_(model.p + 1), m_(q_ + model.k),
           cells_((m_ + 1) * n_), matrix_(sums_size(model)), frame_(2 * m_),
-          state_(Estimate<Vec>::size(model)), sums_{matrix_, nullptr, frame_, frame_ + m_, splat(1), {}} {
+          state_(Estimate<Vec>::size(model)),
+          sums_{matrix_, nullptr, frame_, frame_ + m_, splat(1), {}} {
         fill(sums_.shift, m_, Vec{}), fill(sums_.scale, m_, splat(1));
         fill(column(0), n_, splat(1));
     }
@@ -43,31 +44,33 @@ class SmallFits {
   private:
     // Report the lanes that are settled, and return them as bits.
     unsigned attempt(const Solutions& out) {
-        read(problem_.X, n_, model_.p, column(1));
-        read(problem_.Y, n_, model_.k, column(q_));
+        gather(problem_.X, n_, model_.p, column(1));
+        gather(problem_.Y, n_, model_.k, column(q_));
         sums_.nobs = problem_.weights.data ? read_weights() : splat(double(n_));
         if (model_.intercept) centre();
         add_products();
         Vec ridge{};
-        if (problem_.ridge.data) read(problem_.ridge, 1, 1, &ridge);
+        if (problem_.ridge.data) gather(problem_.ridge, 1, 1, &ridge);
         return solve(ridge, out);
     }
 
     Vec* column(Index j) const { return cells_ + j * n_; }
     const Vec* weights() const { return column(problem_.weights.data ? m_ : 0); }
 
-    void read(const View& view, Index rows, Index width, Vec* to) const {
-        if (view.single) read_as<float>(view, rows, width, to);
-        else read_as<double>(view, rows, width, to);
+    void gather(const View& view, Index rows, Index width, Vec* to) const {
+        if (view.single) gather_as<float>(view, rows, width, to);
+        else gather_as<double>(view, rows, width, to);
     }
 
     // Columns of `rows` vectors. Lanes past the last fit repeat it.
     template <class T>
-    void read_as(const View& view, Index rows, Index width, Vec* to) const {
+    void gather_as(const View& view, Index rows, Index width, Vec* to) const {
         constexpr Index SIZE = sizeof(T);
         const char* fits[LANES];
-        for (int l = 0; l < LANES; ++l) fits[l] = moved(view, first_ + least(l, count_ - 1), 0).data;
-        const bool gapless = view.row_stride == width * SIZE && (width == 1 || view.column_stride == SIZE);
+        for (int l = 0; l < LANES; ++l)
+            fits[l] = moved(view, first_ + least(l, count_ - 1), 0).data;
+        const bool gapless =
+            view.row_stride == width * SIZE && (width == 1 || view.column_stride == SIZE);
         const Index cells = rows * width, ahead = LANES * view.fit_stride;
         Index done = 0, i = 0, j = 0;
         const auto put = [&](Vec value) GF_LAMBDA {
@@ -85,14 +88,15 @@ class SmallFits {
         }
         for (; done < cells; ++done) {
             const Index at = i * view.row_stride + j * view.column_stride;
-            put(from_lanes([&](int l) GF_LAMBDA { return double(gramfit::read<T>(fits[l] + at)); }));
+            const auto value = [&](int l) GF_LAMBDA { return double(read<T>(fits[l] + at)); };
+            put(from_lanes(value));
         }
     }
 
     // Returns how many are positive. A row of zero weight may hold anything, so it is blanked.
     Vec read_weights() const {
         Vec *const w = column(m_), live{};
-        read(problem_.weights, n_, 1, w);
+        gather(problem_.weights, n_, 1, w);
         for (Index i = 0; i < n_; ++i) {
             const VecMask blank = w[i] == 0.0;
             live += blank ? Vec{} : splat(1);
@@ -121,7 +125,8 @@ class SmallFits {
     // The inner products of `left` with the four columns from j on, repeating the last if need be.
     GF_INLINE void products(const Vec* left, Index j, Vec (&sums)[4]) const {
         const Vec* right[4];
-        GF_UNROLL for (int c = 0; c < 4; ++c) right[c] = column(least(j + c, m_ - 1)), sums[c] = Vec{};
+        GF_UNROLL for (int c = 0; c < 4; ++c)
+            right[c] = column(least(j + c, m_ - 1)), sums[c] = Vec{};
         for (Index i = 0; i < n_; ++i)
             GF_UNROLL for (int c = 0; c < 4; ++c) sums[c] = fused(left[i], right[c][i], sums[c]);
     }
@@ -137,7 +142,8 @@ class SmallFits {
             // Of a response's row, only its square is wanted.
             for (Index j = i, end = i < q_ ? m_ : i + 1; j < end; j += 4) {
                 products(left, j, four);
-                for (Index c = j; c < least(j + 4, end); ++c) sums_.hi[least(i, q_) * m_ + c] = four[c - j];
+                for (Index c = j; c < least(j + 4, end); ++c)
+                    sums_.hi[least(i, q_) * m_ + c] = four[c - j];
             }
         }
     }

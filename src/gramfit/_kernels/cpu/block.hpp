@@ -75,7 +75,8 @@ class Block {
         const bool fast = pass_ == Pass::FAST;
         const Index wide = fast ? Fast::SIDE : Exact<true>::SIDE, tall = fast ? Fast::TALL : wide;
         const Index rest = side() == m_ ? 0 : panel_.k, across = pieces(side(), wide);
-        const Index squares = across * (across - 1) / 2 + pieces(panel_.q, wide) * pieces(rest, wide);
+        const Index squares =
+            across * (across - 1) / 2 + pieces(panel_.q, wide) * pieces(rest, wide);
         return (across + squares * wide / tall + rest + m_ / 2) * (rows_ / LANES);
     }
 
@@ -153,14 +154,17 @@ class Block {
         const bool shifted = frame_.shift[q + panel_.first + r] != 0;
         for (Index i = 0, rows = rows_; i < rows; i += UNROLL * LANES) {
             const double *const x_hi = z_.hi + i, *const x_lo = lows_ + i;
-            double *const y_hi = z_.hi + (q + r) * stride + i, *const y_lo = lows_ + (q + r) * stride + i;
+            double* const y_hi = z_.hi + (q + r) * stride + i;
+            double* const y_lo = lows_ + (q + r) * stride + i;
             Vec start[UNROLL];
             Pair<Vec> sum[UNROLL];
             GF_UNROLL for (int u = 0; u < UNROLL; ++u) start[u] = Vec{};
             for (Index j = 0; j < q; ++j) {
                 const Vec size = splat(HEADROOM * magnitude(beta[j * k].hi));
-                GF_UNROLL for (int u = 0; u < UNROLL; ++u)
-                    start[u] = fused(magnitude(load(x_hi + j * stride + u * LANES)), size, start[u]);
+                GF_UNROLL for (int u = 0; u < UNROLL; ++u) {
+                    const Vec x = magnitude(load(x_hi + j * stride + u * LANES));
+                    start[u] = fused(x, size, start[u]);
+                }
             }
             GF_UNROLL for (int u = 0; u < UNROLL; ++u) sum[u] = {start[u], Vec{}};
             for (Index j = 0; j < q; ++j) {
@@ -219,11 +223,15 @@ class Block {
         for (Index i = 0; i < most(side, q); i += GROUP) {
             const Index height = least(GROUP, most(side, q) - i);
             const Columns left = weighted(i, height);
-            if (side) multiply<Mode>(left, height, z_.from(i), side - i, true, rows_, sums.at(i, i), ahead);
-            if (rest) multiply<Mode>(left, height, z_.from(q), rest, false, rows_, sums.at(i, y), ahead);
+            if (side)
+                multiply<Mode>(left, height, z_.from(i), side - i, true, rows_, sums.at(i, i),
+                               ahead);
+            if (rest)
+                multiply<Mode>(left, height, z_.from(q), rest, false, rows_, sums.at(i, y), ahead);
         }
         for (Index r = 0; r < rest; ++r)
-            multiply<Mode>(weighted(q + r, 1), 1, z_.from(q + r), 1, true, rows_, sums.at(q, y + r), ahead);
+            multiply<Mode>(weighted(q + r, 1), 1, z_.from(q + r), 1, true, rows_, sums.at(q, y + r),
+                           ahead);
     }
 
     const Pass pass_;

@@ -9,7 +9,8 @@ inline namespace GF_TARGET {
 
 // The power of two in (size / 2, size], kept normal along with its reciprocal.
 GF_INLINE double power_of_two(double size) {
-    const Index exponent = read<Index>(&size) >> 52 & 0x7ff, bits = least(most(exponent, 1), 2045) << 52;
+    const Index exponent = read<Index>(&size) >> 52 & 0x7ff;
+    const Index bits = least(most(exponent, 1), 2045) << 52;
     return read<double>(&bits);
 }
 
@@ -22,9 +23,9 @@ GF_INLINE double rounded(double mean, double variance) {
 
 // Add one row's weighted gaps from `reference`, and their squares.
 template <class T>
-GF_INLINE void add_gaps(const char* row, Index step, Index width, double weight,
-                        const double* __restrict scale, const double* __restrict reference,
-                        double* __restrict first, double* __restrict second) {
+void add_gaps(const char* row, Index step, Index width, double weight,
+              const double* __restrict scale, const double* __restrict reference,
+              double* __restrict first, double* __restrict second) {
     for (Index j = 0; j < width; ++j) {
         const double gap = read<T>(row + j * step) * scale[j] - reference[j];
         first[j] += weight * gap, second[j] += weight * gap * gap;
@@ -33,7 +34,7 @@ GF_INLINE void add_gaps(const char* row, Index step, Index width, double weight,
 
 // Shift by the weighted mean of a sample. A poor shift costs only time, but a constant column
 // must become exactly zero, so the mean is of the gaps from one row of positive weight.
-inline void sample_shift(const Rows& rows, const Model& model, Sums<double>& sums) {
+inline void sample_shift(Pass pass, const Rows& rows, const Model& model, Sums<double>& sums) {
     const Index p = model.p, m = 1 + p + model.k;
     // Sampling error in the shift inflates the error bound by about 1 + p / samples.
     const Index samples = least(rows.n, most(8, least(rows.n / 16, 4 * p))), gap = rows.n / samples;
@@ -54,9 +55,9 @@ inline void sample_shift(const Rows& rows, const Model& model, Sums<double>& sum
             for (Index j = 0; taken == 0 && j < width; ++j)
                 reference[at + j] = value_at(view, i, j) * sums.scale[at + j];
             const char* const row = view.data + i * view.row_stride;
-            const double *scale = sums.scale + at, *from = reference + at;
-            if (view.single) add_gaps<float>(row, view.column_stride, width, weight, scale, from, first + at, second + at);
-            else add_gaps<double>(row, view.column_stride, width, weight, scale, from, first + at, second + at);
+            const auto sum = view.single ? add_gaps<float> : add_gaps<double>;
+            sum(row, view.column_stride, width, weight, sums.scale + at, reference + at, first + at,
+                second + at);
         };
         add(rows.X, p, 1), add(rows.Y, model.k, 1 + p);
         total += weight, taken += 1;
@@ -65,8 +66,9 @@ inline void sample_shift(const Rows& rows, const Model& model, Sums<double>& sum
     for (Index j = 1; j < m; ++j) {
         const double offset = first[j] * share, mean = reference[j] + offset;
         const double variance = second[j] * share - offset * offset;
-        // No shift for a column that looks centred already: the exact passes then do less.
-        sums.shift[j] = mean * mean * taken < 4 * variance ? 0 : rounded(mean, variance);
+        // No shift for a column that looks centred already, or is centred enough for pairs.
+        const double allowed = pass == Pass::EXACT ? variance : 4 * variance / taken;
+        sums.shift[j] = mean * mean < allowed ? 0 : rounded(mean, variance);
     }
 }
 
@@ -82,9 +84,9 @@ inline Index likely_anchor(const Rows& rows, const Model& model) {
     return 0;
 }
 
-inline void reset_shift(const Rows& rows, const Model& model, Sums<double>& sums) {
+inline void reset_shift(Pass pass, const Rows& rows, const Model& model, Sums<double>& sums) {
     fill(sums.shift, 1 + model.p + model.k, 0.0);
-    if (is_shifted(model)) sample_shift(rows, model, sums);
+    if (is_shifted(model)) sample_shift(pass, rows, model, sums);
 }
 
 // The largest |x|·√W in a column, or NaN if a row that counts holds a bad value.
@@ -120,22 +122,29 @@ inline bool rescale(const Rows& rows, const Model& model, double ridge, Sums<dou
         sums.scale[j] = 1 / power_of_two(larger(size, penalty));
         changed = true;
     }
-    if (changed) reset_shift(rows, model, sums);
     return changed;
 }
 
-// Move to its mean each column whose shift is more than `allowed` spreads from it. Returns
-// whether any moved.
+// Choose the shifts for an exact pass, if any column's is more than `allowed` spreads from its
+// mean. Returns whether so. A mean within one spread of zero costs pairs only a bit, and is left
+// in: a shift would give the entries low halves, and the pass half as much work again.
 inline bool recentre(const Model& model, Sums<double>& sums, double allowed) {
-    bool changed = false;
-    for (Index j = 1; model.intercept && j <= model.p + model.k; ++j) {
+    const auto moments = [&](Index j) {
         const double offset = sums.hi[j] / sums.hi[0];
-        const double variance = squares_of(model, sums, j) / sums.hi[0] - offset * offset;
-        if (!(offset * offset > allowed * allowed * variance)) continue;
-        sums.shift[j] = rounded(sums.shift[j] + offset, variance);
-        changed = true;
+        return Pair<double>{offset, squares_of(model, sums, j) / sums.hi[0] - offset * offset};
+    };
+    bool off = false;
+    for (Index j = 1; model.intercept && j <= model.p + model.k; ++j) {
+        const auto [offset, variance] = moments(j);
+        off = off || offset * offset > allowed * allowed * variance;
     }
-    return changed;
+    for (Index j = 1; off && j <= model.p + model.k; ++j) {
+        const auto [offset, variance] = moments(j);
+        const double mean = sums.shift[j] + offset;
+        if (mean * mean < variance) sums.shift[j] = 0;
+        else if (16 * offset * offset > variance) sums.shift[j] = rounded(mean, variance);
+    }
+    return off;
 }
 
 }  // namespace GF_TARGET

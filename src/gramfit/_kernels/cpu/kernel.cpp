@@ -15,7 +15,8 @@ double fit_work(const Model& model, Index n) {
 // job(begin, end, threads): many fits share out the threads, and a few large ones each use all.
 template <class Job>
 void over_fits(Index fits, double work, int threads, const Job& job) {
-    if (fits == 1 || (fits < 4 * threads && work >= 4.0 * THREAD_WORK)) return job(0, fits, threads);
+    if (fits == 1 || (fits < 4 * threads && work >= 4.0 * THREAD_WORK))
+        return job(0, fits, threads);
     parallel_ranges(fits, work, threads, [&](Index begin, Index end) { job(begin, end, 1); });
 }
 
@@ -25,14 +26,20 @@ double ridge_of(const View& ridge, Index fit) {
 
 Sums<double> sums_of(const SumsBatch& batch, const Model& model, Index fit) {
     const Index m = 1 + model.p + model.k, size = sums_size(model);
-    return {batch.hi + fit * size, batch.lo + fit * size, batch.shift + fit * m, batch.scale + fit * m, 1, 0};
+    return {batch.hi + fit * size, batch.lo + fit * size, batch.shift + fit * m,
+            batch.scale + fit * m, 1, 0};
+}
+
+bool is_polished(const Problem& problem, const Model& model) {
+    const double cells = double(problem.fits) * double(problem.n) * double(model.p + model.k);
+    return cells <= model.limits.polish_cells;
 }
 
 Passes fit(const Problem& problem, const Model& model, const Solutions& out, int threads) {
-    const double cells = double(problem.fits) * double(problem.n) * double(model.p + model.k);
-    const bool polish = cells <= model.limits.polish_cells;
+    const bool polish = is_polished(problem, model);
+    const double work = fit_work(model, problem.n);
     Passes all{};
-    over_fits(problem.fits, fit_work(model, problem.n), threads, [&](Index begin, Index end, int inner) {
+    over_fits(problem.fits, work, threads, [&](Index begin, Index end, int inner) {
         Passes own{};
         Index settled = 0;
         const auto climb = [&](Index i) {
@@ -59,9 +66,11 @@ void complete(double* sums, const Model& model) {
     }
 }
 
-void sums(const Problem& problem, const Model& model, bool exact, const SumsBatch& out, int threads) {
+void sums(const Problem& problem, const Model& model, bool exact, const SumsBatch& out,
+          int threads) {
     const Pass pass = exact ? Pass::EXACT : Pass::FAST;
-    over_fits(problem.fits, 2 * fit_work(model, problem.n), threads, [&](Index begin, Index end, int inner) {
+    const double work = 2 * fit_work(model, problem.n);
+    over_fits(problem.fits, work, threads, [&](Index begin, Index end, int inner) {
         for (Index i = begin; i < end; ++i) {
             const Rows rows = rows_of(problem, i);
             Sums<double> own = sums_of(out, model, i);
@@ -92,12 +101,13 @@ void grouped(const Problem& problem, const Groups& groups, const Model& model, c
              int threads) {
     if (groups.count == 0) return;
     const Sorted sorted(groups, problem.n);
-    const double cells = double(problem.fits) * double(problem.n) * double(model.p + model.k);
+    const bool polish = is_polished(problem, model);
     const Index fits = problem.fits * groups.count;
     // A group with more than its share of the rows uses all the threads. The rest share them out.
     const auto is_large = [&](Index g) {
         const Index n = sorted.starts[g + 1] - sorted.starts[g];
-        return 4 * threads * n > problem.fits * problem.n && fit_work(model, n) >= 4.0 * THREAD_WORK;
+        return 4 * threads * n > problem.fits * problem.n &&
+               fit_work(model, n) >= 4.0 * THREAD_WORK;
     };
     const auto fit_groups = [&](Index begin, Index end, bool large) {
         const int inner = large ? threads : 1;
@@ -106,8 +116,8 @@ void grouped(const Problem& problem, const Groups& groups, const Model& model, c
             const Index series = i / groups.count, g = i % groups.count;
             if (is_large(g) != large) continue;
             with_group(rows_of(problem, series), model, sorted, g, inner, [&](const Rows& rows) {
-                const bool polish = cells <= model.limits.polish_cells;
-                Ladder(rows, model, ridge_of(problem.ridge, series), polish, inner, passes).fit(out, i);
+                const double ridge = ridge_of(problem.ridge, series);
+                Ladder(rows, model, ridge, polish, inner, passes).fit(out, i);
             });
         }
     };
@@ -116,13 +126,14 @@ void grouped(const Problem& problem, const Groups& groups, const Model& model, c
                     [&](Index begin, Index end) { fit_groups(begin, end, false); });
 }
 
-Index rolling(const Problem& problem, const Windows& windows, const Model& model, const Solutions& out,
-              int threads) {
+Index rolling(const Problem& problem, const Windows& windows, const Model& model,
+              const Solutions& out, int threads) {
     Index exact = 0;
-    over_fits(problem.fits, window_work(model) * double(problem.n), threads, [&](Index begin, Index end, int inner) {
+    const double work = window_work(model) * double(problem.n);
+    over_fits(problem.fits, work, threads, [&](Index begin, Index end, int inner) {
         for (Index i = begin; i < end; ++i) {
-            const Index own = roll_series(rows_of(problem, i), model, windows, ridge_of(problem.ridge, i),
-                                          out, i * problem.n, inner);
+            const Index own = roll_series(rows_of(problem, i), model, windows,
+                                          ridge_of(problem.ridge, i), out, i * problem.n, inner);
             __atomic_fetch_add(&exact, own, __ATOMIC_RELAXED);
         }
     });
@@ -131,7 +142,8 @@ Index rolling(const Problem& problem, const Windows& windows, const Model& model
 
 }  // namespace
 
-#define GF_TABLE(target) extern const Kernel kernel_##target{#target, fit, sums, solve_sums, grouped, rolling};
+#define GF_TABLE(target) \
+    extern const Kernel kernel_##target{#target, fit, sums, solve_sums, grouped, rolling};
 #define GF_EXPANDED_TABLE(target) GF_TABLE(target)
 GF_EXPANDED_TABLE(GF_TARGET)
 

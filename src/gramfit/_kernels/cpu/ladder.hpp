@@ -22,9 +22,10 @@ struct OwnSums : Sums<double> {
 inline Index sum_in_range(Pass pass, const Rows& rows, const Model& model, double ridge,
                           Sums<double>& sums, int threads) {
     fill(sums.scale, 1 + model.p + model.k, sums.row_scale = 1);
-    reset_shift(rows, model, sums);
+    reset_shift(pass, rows, model, sums);
     sum_all(pass, rows, model, sums, threads);
     if (!rescale(rows, model, ridge, sums)) return 1;
+    reset_shift(pass, rows, model, sums);
     sum_all(pass, rows, model, sums, threads);
     return 2;
 }
@@ -32,7 +33,8 @@ inline Index sum_in_range(Pass pass, const Rows& rows, const Model& model, doubl
 class Ladder {
   public:
     // `polish` asks for a refinement even if the promise is kept without one.
-    Ladder(const Rows& rows, const Model& model, double ridge, bool polish, int threads, Passes& passes)
+    Ladder(const Rows& rows, const Model& model, double ridge, bool polish, int threads,
+           Passes& passes)
         : rows_(rows), model_(model), ridge_(ridge), polish_(polish), threads_(threads),
           passes_(passes), sums_(model) {}
 
@@ -49,7 +51,7 @@ class Ladder {
             model_.anchor = 0;
             passes_.exact += sum_afresh(Pass::EXACT);
         } else {
-            recentre(model_, sums_, 0.25);
+            recentre(model_, sums_, 0);
             sum_all(Pass::EXACT, rows_, model_, sums_, threads_);
             passes_.exact += 1;
         }
@@ -57,7 +59,9 @@ class Ladder {
     }
 
   private:
-    Index sum_afresh(Pass pass) { return sum_in_range(pass, rows_, model_, ridge_, sums_, threads_); }
+    Index sum_afresh(Pass pass) {
+        return sum_in_range(pass, rows_, model_, ridge_, sums_, threads_);
+    }
 
     // Solve the sums at hand, and report unless the exact pass could do better.
     template <class Number>

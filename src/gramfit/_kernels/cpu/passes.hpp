@@ -116,7 +116,8 @@ class Summation {
 
     void look_at(Lookahead& ahead, Index top, Index count, const Patch& patch) const {
         const auto add = [&](const View& view, Index origin, Index begin, Index end) {
-            ahead.add(moved(view, 0, top, most(0, begin - origin)), count, end - most(begin, origin));
+            ahead.add(moved(view, 0, top, most(0, begin - origin)), count,
+                      end - most(begin, origin));
         };
         const auto [left, right] = patch;
         add(rows_.X, 1, left.begin, least(least(left.end, right.begin), q_));

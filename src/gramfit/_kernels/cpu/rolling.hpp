@@ -90,6 +90,7 @@ class Roller {
         results(out_.coef, q * k), results(out_.origin, p), results(out_.root, q * q);
         results(out_.level, k), results(out_.residual, k), results(out_.total, k);
         results(out_.status, k), results(out_.aliased, q), results(out_.nobs, 1);
+        results(out_.intercept_root, q);
         series_.look_ahead(first);
     }
 

@@ -115,7 +115,8 @@ GF_INLINE Vec load_halves(const char* a, const char* b) {
     if constexpr (sizeof(T) == 4) return widened((Floats)__m128d{read<double>(a), read<double>(b)});
     else return _mm256_set_m128d(read<__m128d>(b), read<__m128d>(a));
 #else
-    return from_lanes([&](int l) { return double(read<T>((l < HALF ? a : b) + l % HALF * sizeof(T))); });
+    return from_lanes(
+        [&](int l) { return double(read<T>((l < HALF ? a : b) + l % HALF * sizeof(T))); });
 #endif
 }
 

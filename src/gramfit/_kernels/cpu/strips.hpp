@@ -9,8 +9,12 @@ namespace gramfit {
 inline namespace GF_TARGET {
 
 // Strip 0 of `m` columns is the narrow one, since a tile of few rows wastes less than few lanes.
-GF_INLINE Index strip_start(Index m, Index s) { return most(0, m - (pieces(m, LANES) - s) * LANES); }
-GF_INLINE Index strip_of(Index m, Index column) { return (column + round_up(m, LANES) - m) / LANES; }
+GF_INLINE Index strip_start(Index m, Index s) {
+    return most(0, m - (pieces(m, LANES) - s) * LANES);
+}
+GF_INLINE Index strip_of(Index m, Index column) {
+    return (column + round_up(m, LANES) - m) / LANES;
+}
 
 // The strips in slices, each pair of which makes a patch, counted in strips. The choice of slices
 // changes no sum.

@@ -47,49 +47,57 @@ GF_INLINE Index subtract_strips(Number* row, const Number* by, const Number* row
 template <class Number>
 __attribute__((noinline)) Index subtract_vectors(Number* row, const Number* by, const Number* rows,
                                                  Index stride, Index count, Index width) {
-    return subtract_strips<Arithmetic<Number>::exact ? 4 : 8>(row, by, rows, stride, count, width, 0);
+    constexpr int COUNT = Arithmetic<Number>::exact ? 4 : 8;
+    return subtract_strips<COUNT>(row, by, rows, stride, count, width, 0);
 }
 
 template <class Number>
 GF_INLINE void subtract_rows(const Core&, Number* row, const Number* by, const Number* rows,
                              Index stride, Index count, Index width) {
     if (count == 0) return;
-    const Index done = width < 2 * LANES ? 0 : subtract_vectors(row, by, rows, stride, count, width);
+    const Index done =
+        width < 2 * LANES ? 0 : subtract_vectors(row, by, rows, stride, count, width);
     subtract_rows(Solo{}, row + done, by, rows + done, stride, count, width - done);
 }
 
-// Rows that take the earlier ones together, as matrix products, which reads those only once.
-constexpr Index BATCH = 16;
-
-__attribute__((noinline)) inline void subtract_from_batch(Estimate<double>& e, Index top, Index first,
-                                                          Index end) {
-    const Index q = e.q, m = e.m, depth = end - first, batch = least(BATCH, q - top);
-    const Buffer<double> by(BATCH * depth);  // in strips of LANES rows
-    for (Index j = first; j < end; ++j)
-        for (Index i = 0; i < batch; i += LANES)
-            for (Index l = 0; l < LANES; ++l)
-                by[i * depth + (j - first) * LANES + l] =
-                    i + l < batch ? -e.pivot_rows[j * m + top + i + l] * e.inverse[j] : 0;
+// Subtract the rows `earlier` from the rows `batch`, as matrix products.
+__attribute__((noinline)) inline void subtract_from_batch(Estimate<double>& e, Span batch,
+                                                          Span earlier) {
+    // A few rows at a time, each read from end to end, which the hardware can prefetch.
+    constexpr Index DEPTH = 16;
+    const Index q = e.q, m = e.m, height = batch.end - batch.begin;
+    const Buffer<double> by(round_up(height, LANES) * DEPTH);  // in strips of LANES rows
     Lookahead idle;
-    const auto subtract = [&](double* matrix, Index stride, Index from, Span columns) {
-        const Index count = least(ACROSS, pieces(columns.end - columns.begin, LANES));
-        const Vectors rows{matrix + from * stride + columns.begin, stride, LANES, count};
-        for (Index i = 0; i < batch; i += LANES)
-            add_outer(by + i * depth + (from - first) * LANES, rows, end - from,
-                      matrix + (top + i) * stride + columns.begin, stride, batch - i, idle);
-    };
-    // Whole vectors reach below the diagonal, where nothing is read.
-    for (Index c = m - round_up(m - top, LANES); c < m; c += ACROSS * LANES)
-        subtract(e.pivot_rows, m, first, {c, m});
-    for (Index c = 0; c < end; c += ACROSS * LANES)
-        subtract(e.directions, q, most(c, first), {c, end});
+    for (Index top = earlier.begin; top < earlier.end; top += DEPTH) {
+        const Index depth = least(DEPTH, earlier.end - top);
+        for (Index j = 0; j < depth; ++j) {
+            const double* const row = e.pivot_rows + (top + j) * m + batch.begin;
+            for (Index i = 0; i < round_up(height, LANES); ++i)
+                by[(i / LANES * DEPTH + j) * LANES + i % LANES] =
+                    i < height ? -row[i] * e.inverse[top + j] : 0;
+        }
+        const auto subtract = [&](double* matrix, Index stride, Span columns) {
+            for (Index c = columns.begin; c < columns.end; c += ACROSS * LANES) {
+                const Index count = least(ACROSS, pieces(columns.end - c, LANES));
+                for (Index i = 0; i < height; i += LANES)
+                    add_outer(by + i * DEPTH, {matrix + top * stride + c, stride, LANES, count},
+                              depth, matrix + (batch.begin + i) * stride + c, stride, height - i,
+                              idle);
+            }
+        };
+        // Whole vectors reach below the diagonal, where nothing is read.
+        subtract(e.pivot_rows, m, {m - round_up(m - batch.begin, LANES), m});
+        subtract(e.directions, q, {0, top + depth});
+    }
 }
 
+// Rows go in batches, so that the earlier ones are read once for a batch, not once for a row.
 GF_INLINE Index subtract_ahead(const Core&, Estimate<double>& e, Index i, Index first, Index begin,
                                Index end) {
-    if (i % BATCH) return begin;
-    if (end - first < BATCH - 1) return first;
-    subtract_from_batch(e, i, first, end);
+    const Index batch = e.q < 400 ? 16 : 32;
+    if (i & (batch - 1)) return begin;
+    if (end == first) return first;
+    subtract_from_batch(e, {i, least(e.q, i + batch)}, {first, end});
     return end;
 }
 

@@ -105,7 +105,8 @@ struct Exact {
     template <int COUNT>
     static GF_INLINE void commit(Sum sums, const Target& to) {
         GF_UNROLL for (int l = 0; l < COUNT; ++l) {
-            const auto total = Pair<double>{to.hi[l], to.lo[l]} + Pair<double>{sums.hi[l], sums.lo[l]};
+            const auto total =
+                Pair<double>{to.hi[l], to.lo[l]} + Pair<double>{sums.hi[l], sums.lo[l]};
             to.hi[l] = total.hi, to.lo[l] = total.lo;
         }
     }
@@ -145,7 +146,8 @@ GF_INLINE void tile(const Columns left, const Columns right, Index rows, const T
             if (j == (UPPER ? i : 0)) a[i] = Mode::entry(left, i, row);
             Mode::add(sums[i][j], a[i], b[j]);
         });
-        if ((row & 7 * LANES) == 7 * LANES) each([&](int i, int j) GF_LAMBDA { Mode::tidy(sums[i][j]); });
+        if ((row & 7 * LANES) == 7 * LANES)
+            each([&](int i, int j) GF_LAMBDA { Mode::tidy(sums[i][j]); });
     }
     each([&](int i, int j) GF_LAMBDA {
         sums[i][j] = Mode::finish(sums[i][j], Mode::start(left, i, right, j));
@@ -171,10 +173,11 @@ void multiply(const Columns& left, Index height, const Columns& right, Index wid
                 tile<Mode, TALL, J, false>(left.from(i), columns, rows, to.at(i, j), ahead);
             for (; i < above; i += SIDE)
                 with_constant<SIDE>(above - i, [&](auto down) GF_LAMBDA {
-                    tile<Mode, decltype(down)::value, J, false>(left.from(i), columns, rows, to.at(i, j),
-                                                                ahead);
+                    tile<Mode, decltype(down)::value, J, false>(left.from(i), columns, rows,
+                                                                to.at(i, j), ahead);
                 });
-            if (above < height) tile<Mode, J, J, true>(left.from(j), columns, rows, to.at(j, j), ahead);
+            if (above < height)
+                tile<Mode, J, J, true>(left.from(j), columns, rows, to.at(j, j), ahead);
         });
     }
 }

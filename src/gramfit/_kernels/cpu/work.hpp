@@ -64,7 +64,9 @@ GF_INLINE void parallel(Index count, double work, int threads, const Task& task)
     if (threads <= 1 || count <= 1) {
         for (Index i = 0; i < count; ++i) task(i);
     } else {
-        const auto call = [](const void* context, Index i) { (*static_cast<const Task*>(context))(i); };
+        const auto call = [](const void* context, Index i) {
+            (*static_cast<const Task*>(context))(i);
+        };
         run_tasks(count, threads, call, &task);
     }
 }

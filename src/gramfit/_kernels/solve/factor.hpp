@@ -61,8 +61,9 @@ GF_INLINE void eliminate(const Team& team, const Model& model, Real ridge, Estim
     using A = Arithmetic<Number>;
     const Limits& limits = model.limits;
     const Index q = e.q, m = e.m, first = is_shifted(model) ? 0 : 1;
-    const Real cancelled = ridge > Real{} ? Real{} + limits.exact_noise
-                                          : Real{} + limits.alias_cancelled * limits.alias_cancelled;
+    const Real cancelled = ridge > Real{}
+                               ? Real{} + limits.exact_noise
+                               : Real{} + limits.alias_cancelled * limits.alias_cancelled;
     if (team.rank == 0) e.inverse[0] = A::of(Real{});
     // Rows from `end` on were all left out, as most are when there are more columns than rows.
     for (Index i = first, end = first, begin = first; i < q; ++i) {
@@ -99,6 +100,7 @@ GF_INLINE void eliminate(const Team& team, const Model& model, Real ridge, Estim
 template <class Team, class Number, class Real>
 GF_INLINE void measure(const Team& team, const Model& model, const Sums<Real>& sums,
                        Estimate<Number>& e) {
+    using A = Arithmetic<Number>;
     const Index q = e.q;
     GF_SHARE(j, q) e.variance[j] = Real{};
     for (Index i = 0; i < q; ++i) {
@@ -109,10 +111,10 @@ GF_INLINE void measure(const Team& team, const Model& model, const Sums<Real>& s
         }
     }
     GF_SHARE(i, q) {
-        Real share = e.direction(i, 0);
-        if (is_shifted(model))
-            for (Index j = 1; j <= i; ++j) share = fused(-sums.shift[j], e.direction(i, j), share);
-        e.at_zero[i] = share;
+        Number share = e.directions[i * q];
+        for (Index j = 1; is_shifted(model) && j <= i; ++j)
+            share = A::less_product(share, A::of(sums.shift[j]), e.directions[i * q + j]);
+        e.at_zero[i] = high(share);
     }
     team.sync();
     Real excess{}, at_zero{};
@@ -122,14 +124,13 @@ GF_INLINE void measure(const Team& team, const Model& model, const Sums<Real>& s
         excess += kept ? e.variance[j] * e.lengths[j] * e.lengths[j] - 1.0 : Real{};
         at_zero = fused(e.at_zero[j] * e.weight(j), e.at_zero[j], at_zero);
         // Rounding can make a column look aliased, but cannot make it vanish.
-        if (!Arithmetic<Number>::exact && takes_part(model, j))
+        if (!A::exact && takes_part(model, j))
             e.sound = e.sound && (model.anchor ? kept : kept || e.lengths[j] == Real{});
     }
     if (team.rank == 0) e.variance[q] = at_zero;
     const Real half = magnitude(excess) * 0.5;
     e.growth = 1.0 + half + square_root(half * (half + 2.0));
-    e.noise = Real{} + (Arithmetic<Number>::exact ? model.limits.exact_noise
-                                                  : model.limits.fast_noise);
+    e.noise = Real{} + (A::exact ? model.limits.exact_noise : model.limits.fast_noise);
 }
 
 // The RSS with its penalty, then the coefficients in place of the eliminated responses.

@@ -33,7 +33,7 @@ struct Solutions {
     Index* nobs;
     double *origin, *level;
     double* null;  // arrives zeroed, and is written only where a column is aliased
-    double *root, *residual, *total, *factor;
+    double *root, *intercept_root, *residual, *total, *factor;
 };
 
 // One fit's Sums. Rows have 1 + p + k entries. Only the upper triangle is read, and of the last

@@ -40,11 +40,18 @@ GF_INLINE void report_design(const Team& team, const Model& model, const Sums<Re
         GF_SHARE(j, e.q) e.variance[j] = square_root(e.weight(j)) + spoil;
         team.sync();
     }
-    if (out.root)
+    if (out.root) {
         write_matrix(team, model, out.root, fit, [&](Index j, Index i) {
-            const Real entry = anchor && j == 0 ? e.at_zero[i] / sums.shift[anchor] : e.direction(i, j);
+            const bool at_anchor = anchor && j == 0;
+            const Real entry = at_anchor ? e.at_zero[i] / sums.shift[anchor] : e.direction(i, j);
             return entry * roots[i] * sums.row_scale * sums.scale[j ? j : anchor];
         });
+        const Index q = model.p + model.intercept;
+        GF_SHARE(i, q) {
+            const Real entry = model.intercept ? e.at_zero[i] * roots[i] * sums.row_scale : spoil;
+            team.store(out.intercept_root + fit * q + i, q, entry);
+        }
+    }
     if (out.factor)
         write_matrix(team, model, out.factor, fit, [&](Index i, Index j) {
             const Index column = j ? j : anchor;
@@ -68,7 +75,8 @@ GF_FUNCTION void report_null(const Team& team, const Model& model, const Sums<Re
     team.sync();
     write_matrix(team, model, out.null, fit, [&](Index j, Index i) {
         const Real entry = e.direction(i, j);
-        const Real kept = i == j ? entry : magnitude(entry) * e.lengths[j] >= least[i] ? entry : Real{};
+        const auto matters = magnitude(entry) * e.lengths[j] >= least[i];
+        const Real kept = i == j ? entry : (matters ? entry : Real{});
         return e.weight(i) == Real{} ? kept * sums.scale[j] / sums.scale[i] : Real{};
     });
 }

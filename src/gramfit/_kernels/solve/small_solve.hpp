@@ -25,8 +25,8 @@ GF_INLINE Pair<Real> size_and_penalty(const Model& model, const Sums<Real>& sums
 template <class Number>
 GF_INLINE auto factor_holds(const Model& model, const Estimate<Number>& e) {
     const Limits& limits = model.limits;
-    return e.sound &&
-           e.noise * e.growth <= (model.detail >= STATISTICS ? limits.statistics : limits.contraction);
+    const double allowed = model.detail >= STATISTICS ? limits.statistics : limits.contraction;
+    return e.sound && e.noise * e.growth <= allowed;
 }
 
 // Compare response r's error bounds with the promise. Squares spare the roots, and only tighten it.
