@@ -59,12 +59,13 @@ def test_harder_data_take_only_what_they_need(kernel):
 @pytest.mark.parametrize(
     "problem",
     [
-        sample(120_000, 5),
+        sample(250_000, 5),
         sample(9000, 40, 1e7),
         sample(9000, 3, noise=0, k=(210,)),
         sample(1100, 170, k=(30,)),
+        sample(700, 560, 1e6),
     ],
-    ids=["fast", "exact", "responses", "slices"],
+    ids=["fast", "exact", "responses", "slices", "elimination"],
 )
 def test_the_thread_count_changes_no_bit(kernel, problem):
     X, y = problem
@@ -76,10 +77,10 @@ def test_the_thread_count_changes_no_bit(kernel, problem):
 
 
 def test_calls_from_several_threads_at_once():
-    X, y = sample(100_000)
-    want = [gf.solve(X[:n], y[:n]) for n in (50, 100_000)] * 16
+    X, y = sample(200_000)
+    want = [gf.solve(X[:n], y[:n]) for n in (50, 200_000)] * 16
     with ThreadPoolExecutor(4) as pool:
-        got = list(pool.map(lambda n: gf.solve(X[:n], y[:n]), [50, 100_000] * 16))
+        got = list(pool.map(lambda n: gf.solve(X[:n], y[:n]), [50, 200_000] * 16))
     assert_array_equal(got, want)
 
 

@@ -68,7 +68,7 @@ class Ladder {
     bool attempt(const Solutions& out, Index index) {
         const Buffer<double> memory(Estimate<Number>::size(model_));
         Estimate<Number> e(model_, memory);
-        estimate(Core{}, model_, sums_, ridge_, e);
+        estimate(Core{{}, threads_}, model_, sums_, ridge_, e);
         bool settled = is_settled(sums_, e);
         for (int step = 0; step < model_.limits.refinements; ++step) {
             if ((settled && !(polish_ && step == 0)) || !is_refinable(model_, e)) break;

@@ -67,7 +67,7 @@ class Summation {
     // A power of two, which shares out evenly.
     Index count_segments() const {
         const double work = row_work(model_) * double(rows_.n);
-        if (work < THREAD_WORK) return 1;
+        if (work < (pass_ == Pass::FAST ? 2 : 1) * THREAD_WORK) return 1;
         // Each segment keeps its own sums: about 12 MB in all, or an eighth of a byte for each
         // number read. Clearing and adding them costs about as much as 256 rows of a fast pass.
         const Index affordable = most(12 << 20, rows_.n * m_ / 8) / (16 * sums_size(model_));

@@ -6,8 +6,8 @@
 
 namespace gramfit {
 
-// It takes fits of up to about 100 µs. On larger ones Python's share does not show.
-constexpr Index SHORTCUT_COLUMNS = 64, SHORTCUT_WORK = 3000000;
+// It takes fits too small for a second thread. On larger ones Python's share hardly shows.
+constexpr Index SHORTCUT_COLUMNS = 128, SHORTCUT_WORK = 8000000;
 
 // An unbatched float ndarray of `n` rows and at most `axes` axes; else a View without data.
 inline View plain_view(nb::handle object, Index n, int axes) {

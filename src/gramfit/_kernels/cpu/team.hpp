@@ -1,4 +1,5 @@
-// The small solve's team on the CPU: one thread, with vectors along the rows of the matrix.
+// The small solve's team on the CPU: one thread, with vectors along the rows of the matrix. A wide
+// matrix's batches of rows are shared out among `threads`.
 #pragma once
 
 #include "outer.hpp"
@@ -7,7 +8,9 @@
 namespace gramfit {
 inline namespace GF_TARGET {
 
-struct Core : Solo {};
+struct Core : Solo {
+    int threads = 1;
+};
 
 // LANES neighbouring Numbers. Pairs come out in a shuffled order, which `put` undoes.
 GF_INLINE Vec get(const double* from) { return load(from); }
@@ -60,11 +63,12 @@ GF_INLINE void subtract_rows(const Core&, Number* row, const Number* by, const N
     subtract_rows(Solo{}, row + done, by, rows + done, stride, count, width - done);
 }
 
+// Earlier rows are taken a few at a time, each read from end to end, which the hardware prefetches.
+constexpr Index DEPTH = 16;
+
 // Subtract the rows `earlier` from the rows `batch`, as matrix products.
 __attribute__((noinline)) inline void subtract_from_batch(Estimate<double>& e, Span batch,
                                                           Span earlier) {
-    // A few rows at a time, each read from end to end, which the hardware can prefetch.
-    constexpr Index DEPTH = 16;
     const Index q = e.q, m = e.m, height = batch.end - batch.begin;
     const Buffer<double> by(round_up(height, LANES) * DEPTH);  // in strips of LANES rows
     Lookahead idle;
@@ -91,13 +95,37 @@ __attribute__((noinline)) inline void subtract_from_batch(Estimate<double>& e, S
     }
 }
 
+// In pairs the arithmetic outweighs the loads, so one row at a time will do.
+__attribute__((noinline)) inline void subtract_from_batch(Estimate<Pair<double>>& e, Span batch,
+                                                          Span earlier) {
+    const Index q = e.q, m = e.m;
+    Pair<double> by[DEPTH];
+    for (Index top = earlier.begin; top < earlier.end; top += DEPTH) {
+        const Index depth = least(DEPTH, earlier.end - top);
+        const Pair<double>* const rows = e.pivot_rows + top * m;
+        for (Index i = batch.begin; i < batch.end; ++i) {
+            for (Index j = 0; j < depth; ++j) by[j] = rows[j * m + i] * e.inverse[top + j];
+            const Index c = m - round_up(m - i, LANES);
+            subtract_rows(Core{}, e.pivot_rows + i * m + c, by, rows + c, m, depth, m - c);
+            subtract_rows(Core{}, e.directions + i * q, by, e.directions + top * q, q, depth,
+                          least(q, round_up(top + depth, LANES)));
+        }
+    }
+}
+
 // Rows go in batches, so that the earlier ones are read once for a batch, not once for a row.
-GF_INLINE Index subtract_ahead(const Core&, Estimate<double>& e, Index i, Index first, Index begin,
-                               Index end) {
+template <class Number>
+GF_INLINE Index subtract_ahead(const Core& team, Estimate<Number>& e, Index i, Index first,
+                               Index begin, Index end) {
     const Index batch = e.q < 400 ? 16 : 32;
     if (i & (batch - 1)) return begin;
     if (end == first) return first;
-    subtract_from_batch(e, {i, least(e.q, i + batch)}, {first, end});
+    const Index rows = least(batch, e.q - i), share = round_up(pieces(rows, team.threads), LANES);
+    const double work = double(rows * end * e.m) * (Arithmetic<Number>::exact ? 16 : 1);
+    parallel(pieces(rows, share), work, team.threads, [&](Index part) {
+        const Span own{i + part * share, i + least(rows, (part + 1) * share)};
+        subtract_from_batch(e, own, {first, end});
+    });
     return end;
 }
 

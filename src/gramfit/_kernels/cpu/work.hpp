@@ -54,8 +54,9 @@ class Buffer {
     T* data_;
 };
 
-// Work is counted in multiply-adds. A thread costs about this much to start and join.
-constexpr Index THREAD_WORK = 1500000;
+// Work is counted in multiply-adds. A thread costs about this much to start, on a core that was
+// asleep, and to join.
+constexpr Index THREAD_WORK = 4000000;
 
 // task(0 .. count - 1), on as many of `threads` as `work` pays for.
 template <class Task>
