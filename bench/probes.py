@@ -10,6 +10,7 @@ import time
 import warnings
 from collections.abc import Callable
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -24,10 +25,14 @@ from bench.timing import clock
 Facts = dict[str, Any]
 
 STREAM_CHUNK = 250_000
-IMPORT_TIMER = (
-    "import numpy, time; start = time.perf_counter(); import gramfit;"
-    "print(time.perf_counter() - start)"
-)
+IMPORT_TIMER = """
+import numpy, time
+start = time.perf_counter()
+import gramfit
+imported = time.perf_counter()
+gramfit.ols([0, 1, 2], [1, 2, 4]).stderr
+print([imported - start, time.perf_counter() - imported])
+"""
 MEMORY_PROBLEMS: dict[str, Callable[[int, int], Problem]] = {
     "strided": problems.strided,
     "aliased": lambda n, p: problems.aliased(problems.tall(n, p)),
@@ -36,9 +41,12 @@ MEMORY_PROBLEMS: dict[str, Callable[[int, int], Problem]] = {
 
 
 def import_time(repeats: int) -> Facts:
-    """What `import gramfit` adds to NumPy's import. The first run may write bytecode."""
-    times = [_python("-c", IMPORT_TIMER) for _ in range(repeats + 1)]
-    return {"seconds": statistics.median(times[1:])}
+    """What `import gramfit` adds to NumPy's import, and the first fit, which loads the rest."""
+    with TemporaryDirectory() as cache:  # the first run writes bytecode, as an install does
+        env = {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": cache}
+        times = [_python("-c", IMPORT_TIMER, **env) for _ in range(repeats + 1)]
+    seconds, first_fit = np.median(times[1:], axis=0).tolist()
+    return {"seconds": seconds, "first_fit": first_fit}
 
 
 def extra_memory(solver: str, kind: str, n: int, p: int) -> Facts:

@@ -10,6 +10,7 @@ from bench.targets import TARGETS, NotMeasured, Target
 LOST_DIGITS = 1.0  # a drop beyond this is a regression
 PROBED = {
     "seconds": "time",
+    "first_fit": "first fit",
     "gram_seconds": "of which in Gram",
     "growth": "late chunks' time over early",
     "x_bytes": "X",

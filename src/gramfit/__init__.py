@@ -6,18 +6,18 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from gramfit._backends.records import Status
-from gramfit._fit.lstsq import lstsq
-from gramfit._fit.ols import ols
-from gramfit._fit.result import Fit
-from gramfit._fit.solve import solve
-from gramfit._fit.verdict import FitWarning
 
 if TYPE_CHECKING:
     from gramfit._config import show_config
     from gramfit._fit.cross_validate import CrossValidation, cross_validate
     from gramfit._fit.gram import Gram
     from gramfit._fit.grouped import grouped
+    from gramfit._fit.lstsq import lstsq
+    from gramfit._fit.ols import ols
+    from gramfit._fit.result import Fit
     from gramfit._fit.rolling import rolling
+    from gramfit._fit.solve import solve
+    from gramfit._fit.verdict import FitWarning
     from gramfit._formula.anova import anova
     from gramfit._formula.lm import lm
     from gramfit._formula.model import Model
@@ -44,14 +44,19 @@ __all__ = [
 # Loaded on first use, which keeps `import gramfit` quick and the extras optional.
 _HOMES = {
     "CrossValidation": "_fit.cross_validate",
+    "Fit": "_fit.result",
+    "FitWarning": "_fit.verdict",
     "Gram": "_fit.gram",
     "Model": "_formula",
     "anova": "_formula",
     "cross_validate": "_fit.cross_validate",
     "grouped": "_fit.grouped",
     "lm": "_formula",
+    "lstsq": "_fit.lstsq",
+    "ols": "_fit.ols",
     "rolling": "_fit.rolling",
     "show_config": "_config",
+    "solve": "_fit.solve",
 }
 
 
