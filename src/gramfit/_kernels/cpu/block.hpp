@@ -59,16 +59,20 @@ class Block {
         rows_ = round_up(count, pass_ == Pass::FAST ? LANES : UNROLL * LANES);
         ahead.spread(turns());
         const Index live = load_rows(top, count, ahead);
-        if (pass_ == Pass::FAST) products<Fast>(sums, ahead);
+        if (pass_ == Pass::FAST && group_ && side() == m_ && m_ <= Fast::CORNER)
+            multiply_corner<Weighing>({z_.hi, weights_, nullptr, stride_}, z_, m_, rows_, sums,
+                                      ahead);
+        else if (pass_ == Pass::FAST) products<Fast>(sums, ahead);
         else if (z_.lo) products<Exact<true>>(sums, ahead);
         else products<Exact<false>>(sums, ahead);
         return live;
     }
 
   private:
-    // The side of the triangle of products. A lone response is one more column of it: its row is
-    // the row of squares.
-    Index side() const { return !design_ ? 0 : k_ == 1 ? m_ : panel_.q; }
+    // The columns of the left operand. A lone response is one of them: its row is that of squares.
+    Index lefts() const { return k_ == 1 ? m_ : panel_.q; }
+    // The side of the triangle of products.
+    Index side() const { return design_ ? lefts() : 0; }
 
     // Roughly how many times the loops over this block will fetch.
     Index turns() const {
@@ -77,7 +81,8 @@ class Block {
         const Index rest = side() == m_ ? 0 : panel_.k, across = pieces(side(), wide);
         const Index squares =
             across * (across - 1) / 2 + pieces(panel_.q, wide) * pieces(rest, wide);
-        return (across + squares * wide / tall + rest + m_ / 2) * (rows_ / LANES);
+        const Index saved = fast && across > 1;  // by the corner
+        return (across - saved + squares * wide / tall + rest + m_ / 2) * (rows_ / LANES);
     }
 
     Index load_rows(Index top, Index count, Lookahead& ahead) {
@@ -220,8 +225,8 @@ class Block {
     GF_INLINE void products(const Target& sums, Lookahead& ahead) const {
         const Index q = panel_.q, y = q + panel_.first;
         const Index side = this->side(), rest = side == m_ ? 0 : panel_.k;
-        for (Index i = 0; i < most(side, q); i += GROUP) {
-            const Index height = least(GROUP, most(side, q) - i);
+        for (Index i = 0; i < lefts(); i += GROUP) {
+            const Index height = least(GROUP, lefts() - i);
             const Columns left = weighted(i, height);
             if (side)
                 multiply<Mode>(left, height, z_.from(i), side - i, true, rows_, sums.at(i, i),
@@ -229,7 +234,7 @@ class Block {
             if (rest)
                 multiply<Mode>(left, height, z_.from(q), rest, false, rows_, sums.at(i, y), ahead);
         }
-        for (Index r = 0; r < rest; ++r)
+        for (Index r = 0; k_ > 1 && r < rest; ++r)
             multiply<Mode>(weighted(q + r, 1), 1, z_.from(q + r), 1, true, rows_, sums.at(q, y + r),
                            ahead);
     }

@@ -144,7 +144,8 @@ void pack_as(const View& view, Index rows, Index padded, Index width, const Pack
     const Index whole = rows - rows % LANES;
     const bool by_rows = view.column_stride == SIZE;
     const bool gapless = by_rows && view.row_stride == width * SIZE;
-    if (by_rows && width >= LANES) pack_transposed<T>(view, whole, width, out, ahead);
+    constexpr Index WIDE = HALF > 1 ? 8 : LANES;  // on fewer columns, halves are quicker
+    if (by_rows && width >= WIDE) pack_transposed<T>(view, whole, width, out, ahead);
     else if (HALF > 1 && by_rows && width >= HALF) pack_halves<T>(view, whole, width, out, ahead);
     else if (HALF > 2 && gapless && width == 2) pack_gapless<T, 0, 1>(view, whole, out, ahead);
     else if (HALF > 3 && gapless && width == 3) pack_gapless<T, 0, 1, 2>(view, whole, out, ahead);

@@ -36,6 +36,7 @@ struct Patch {
 // Plain sums, added to `lo` alone; the pass moves them into `hi` before that chain grows long.
 struct Fast {
     static constexpr int SIDE = GF_REGISTERS == 32 ? 4 : 3, TALL = GF_REGISTERS == 32 ? 6 : 4;
+    static constexpr int CORNER = 2 * SIDE;
     using Sum = Vec;
 
     static GF_INLINE Sum start(const Columns&, int, const Columns&, int) { return Vec{}; }
@@ -46,6 +47,7 @@ struct Fast {
 #endif
         return value;
     }
+    static GF_INLINE Vec weigh(Vec entry, const Columns&, Index) { return entry; }
     static GF_INLINE void add(Sum& sum, Vec a, Vec b) { sum = fused(a, b, sum); }
     static GF_INLINE void tidy(Sum&) {}
     static GF_INLINE Sum finish(Sum sum, Sum) { return sum; }
@@ -58,6 +60,14 @@ struct Fast {
         } else {
             GF_UNROLL for (int l = 0; l < COUNT; ++l) to.lo[l] += sums[l];
         }
+    }
+};
+
+// Plain sums that apply the weights, given as the left operand's `lo`, as they go. On a few columns
+// that costs less than a weighted copy.
+struct Weighing : Fast {
+    static GF_INLINE Vec weigh(Vec entry, const Columns& left, Index row) {
+        return entry * load(left.lo + row);
     }
 };
 
@@ -82,7 +92,7 @@ constexpr double HEADROOM = 2.0625;
 // entries are pairs too.
 template <bool LOW>
 struct Exact {
-    static constexpr int SIDE = GF_REGISTERS == 32 ? 3 : 2, TALL = SIDE;
+    static constexpr int SIDE = GF_REGISTERS == 32 ? 3 : 2, TALL = SIDE, CORNER = SIDE;
     using Sum = Pair<Vec>;
 
     static GF_INLINE Sum start(const Columns& left, int i, const Columns& right, int j) {
@@ -92,6 +102,7 @@ struct Exact {
         const Index at = j * columns.stride + row;
         return {load(columns.hi + at), LOW ? load(columns.lo + at) : Vec{}};
     }
+    static GF_INLINE Sum weigh(Sum entry, const Columns&, Index) { return entry; }
     static GF_INLINE void add(Sum& sum, Sum a, Sum b) {
         // The small terms join `lo` after one another, off the chain of additions to it.
         Sum step{sum.hi, LOW ? fused(a.hi, b.lo, a.lo * b.hi) : -Vec{}};
@@ -121,12 +132,13 @@ GF_INLINE void commit_row(const typename Mode::Sum* sums, const Target& to) {
 
 template <class Mode, int I, int J, bool UPPER, int ROW = 0>
 GF_INLINE void commit_tile(const typename Mode::Sum (&sums)[I][J], const Target& to) {
-    constexpr int FIRST = UPPER ? ROW : 0;
+    constexpr int FIRST = UPPER && ROW > I - J ? ROW - (I - J) : 0;
     commit_row<Mode, J - FIRST>(sums[ROW] + FIRST, to.at(ROW, FIRST));
     if constexpr (ROW + 1 < I) commit_tile<Mode, I, J, UPPER, ROW + 1>(sums, to);
 }
 
-// I columns of `left` against J of `right`; only the upper triangle if UPPER.
+// I columns of `left` against J of `right`. If UPPER, the two end at the same column, and entries
+// below the diagonal are skipped.
 template <class Mode, int I, int J, bool UPPER>
 GF_INLINE void tile(const Columns left, const Columns right, Index rows, const Target to,
                     Lookahead& ahead) {
@@ -134,7 +146,7 @@ GF_INLINE void tile(const Columns left, const Columns right, Index rows, const T
     const auto each = [](auto&& visit) GF_LAMBDA {
         GF_UNROLL for (int i = 0; i < I; ++i)
             GF_UNROLL for (int j = 0; j < J; ++j)
-                if (!UPPER || j >= i) visit(i, j);
+                if (!UPPER || j >= i - (I - J)) visit(i, j);
     };
     each([&](int i, int j) GF_LAMBDA { sums[i][j] = Mode::start(left, i, right, j); });
     Lookahead::Loop loop(ahead);
@@ -143,7 +155,8 @@ GF_INLINE void tile(const Columns left, const Columns right, Index rows, const T
         typename Mode::Sum a[I], b[J];
         GF_UNROLL for (int j = 0; j < J; ++j) b[j] = Mode::entry(right, j, row);
         each([&](int i, int j) GF_LAMBDA {
-            if (j == (UPPER ? i : 0)) a[i] = Mode::entry(left, i, row);
+            if (j == 0 || (UPPER && j == i - (I - J)))
+                a[i] = Mode::weigh(Mode::entry(left, i, row), left, row);
             Mode::add(sums[i][j], a[i], b[j]);
         });
         if ((row & 7 * LANES) == 7 * LANES)
@@ -155,13 +168,37 @@ GF_INLINE void tile(const Columns left, const Columns right, Index rows, const T
     commit_tile<Mode, I, J, UPPER>(sums, to);
 }
 
+// The triangle of the first M columns, in as few tiles as the registers allow: a tile of few sums
+// takes as long as a full one, since each addition waits for the one before.
+template <class Mode, int M>
+void corner(const Columns& left, const Columns& right, Index rows, const Target& to,
+            Lookahead& ahead) {
+    constexpr int J = [] {
+        int j = 1;
+        while (j < M && (j + 1) * (2 * M - j) / 2 <= Mode::SIDE * Mode::TALL) ++j;
+        return j;
+    }();
+    if constexpr (J < M) corner<Mode, M - J>(left, right, rows, to, ahead);
+    tile<Mode, M, J, true>(left, right.from(M - J), rows, to.at(0, M - J), ahead);
+}
+
+template <class Mode>
+GF_INLINE void multiply_corner(const Columns& left, const Columns& right, Index side, Index rows,
+                               const Target& to, Lookahead& ahead) {
+    with_constant<Mode::CORNER>(side, [&](auto known) GF_LAMBDA {
+        corner<Mode, decltype(known)::value>(left, right, rows, to, ahead);
+    });
+}
+
 // `height` columns of `left` against `width` of `right`. If `upper`, they start at the same
 // column, and entries below the diagonal are skipped.
 template <class Mode>
 void multiply(const Columns& left, Index height, const Columns& right, Index width, bool upper,
               Index rows, const Target& to, Lookahead& ahead) {
     constexpr int SIDE = Mode::SIDE;
-    for (Index j = 0; j < width; j += SIDE) {
+    const Index done = upper ? least(height, Mode::CORNER) : 0;
+    if (upper) multiply_corner<Mode>(left, right, done, rows, to, ahead);
+    for (Index j = done; j < width; j += SIDE) {
         with_constant<SIDE>(width - j, [&](auto across) GF_LAMBDA {
             constexpr int J = decltype(across)::value;
             // One column on the right leaves registers for a tile twice as tall.
