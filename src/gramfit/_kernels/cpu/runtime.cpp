@@ -8,9 +8,31 @@
 #include <thread>
 #include <vector>
 
+#ifdef __linux__
+#include <pthread.h>
+#include <sched.h>
+#endif
+
 #include "api.hpp"
 
 namespace gramfit {
+namespace {
+
+// In a virtual machine Linux takes a sleeping core for a busy one, and queues a new thread behind
+// its parent for milliseconds. Barring the parent's core for an instant moves it to another.
+void send_away([[maybe_unused]] std::thread& thread) {
+#ifdef __linux__
+    cpu_set_t allowed;
+    const int own = sched_getcpu();
+    if (own < 0 || sched_getaffinity(0, sizeof allowed, &allowed) != 0) return;
+    cpu_set_t others = allowed;
+    CPU_CLR(own, &others);
+    pthread_setaffinity_np(thread.native_handle(), sizeof others, &others);
+    pthread_setaffinity_np(thread.native_handle(), sizeof allowed, &allowed);
+#endif
+}
+
+}  // namespace
 
 void* allocate(Index bytes) {
     return ::operator new(static_cast<std::size_t>(bytes), std::align_val_t{64});
@@ -34,7 +56,7 @@ void run_tasks(Index count, int threads, void (*task)(const void*, Index), const
     std::vector<std::thread> others;
     others.reserve(threads);
     try {
-        for (Index i = 1; i < threads && i < count; ++i) others.emplace_back(work);
+        for (Index i = 1; i < threads && i < count; ++i) send_away(others.emplace_back(work));
     } catch (const std::system_error&) {
         // The system has no more threads to give: those that started do the work.
     }
