@@ -8,6 +8,8 @@ inline namespace GF_TARGET {
 
 // Vectors across a tile: with LANES rows of sums, three fill the registers.
 constexpr int ACROSS = 3;
+// Rows between fetches, whose instructions would otherwise crowd out the products.
+constexpr int ROWS_A_TURN = 4;
 
 // `count` vectors, `gap` apart, in each of some rows that are `stride` apart.
 struct Vectors {
@@ -26,14 +28,19 @@ GF_INLINE void outer_tile(const double* left, const Vectors right, Index depth, 
         }
     Lookahead::Loop loop(ahead);
     const double* row = right.at;
-    for (const double* end = left + depth * LANES; left < end; left += LANES, row += right.stride) {
-        loop.fetch();
+    const auto add_row = [&]() GF_LAMBDA {
         Vec b[WIDTH];
         GF_UNROLL for (int v = 0; v < WIDTH; ++v) b[v] = load(row + v * right.gap);
         GF_UNROLL for (int i = 0; i < HEIGHT; ++i)
             GF_UNROLL for (int v = 0; v < WIDTH; ++v)
                 sums[i][v] = fused(splat(left[i]), b[v], sums[i][v]);
+        left += LANES, row += right.stride;
+    };
+    for (; depth >= ROWS_A_TURN; depth -= ROWS_A_TURN) {
+        loop.fetch();
+        GF_UNROLL for (int r = 0; r < ROWS_A_TURN; ++r) add_row();
     }
+    for (; depth > 0; --depth) add_row();
     GF_UNROLL for (int i = 0; i < HEIGHT; ++i, to += stride)
         GF_UNROLL for (int v = 0; v < WIDTH; ++v)
             if (i < height) store(to + v * LANES, load(to + v * LANES) + sums[i][v]);

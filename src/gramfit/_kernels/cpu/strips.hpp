@@ -71,7 +71,7 @@ class Strips {
     Index add(Index top, Index count, const Target& sums, Lookahead& ahead) {
         top_ = top, rows_ = count;
         const Index pairs = (left_.end - left_.begin) * (right_.end - right_.begin);
-        ahead.spread(count * pieces(pairs, apart_ ? ACROSS : 2 * ACROSS));
+        ahead.spread(pieces(count, ROWS_A_TURN) * pieces(pairs, apart_ ? ACROSS : 2 * ACROSS));
         if (apart_) pack_strips(left_, ahead);
         pack_strips(right_, ahead);
         const Index live = source_.weights.data ? weigh(ahead) : count;
