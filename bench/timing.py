@@ -15,7 +15,7 @@ from bench.problems import Array
 
 ROUNDS = 4
 MOST_CALLS = 1000
-SHORT = 0.01  # seconds; such a call would feel the pause before its turn, so one goes untimed
+LEAD_IN = 0.01  # seconds of untimed calls before a turn, to wake the core and the threads
 LONG = 3.0  # seconds; beside such a call a cold start is small, so the first call is the sample
 POLL = 0.012  # seconds; longer than a scheduler tick, at which other threads' CPU time is counted
 
@@ -101,7 +101,7 @@ def interleave(
             else:
                 count = _affordable(times, estimate, budget)
             if count:
-                untimed = int(estimate < SHORT)
+                untimed = int(LEAD_IN / max(estimate, 1e-6))
                 times += runner.burst(untimed + count)[untimed:]
     return samples
 

@@ -18,9 +18,9 @@ def runner(seconds, turns, name="", **options):
 
 def test_solvers_take_turns_and_short_calls_warm_up_each_time():
     turns = []
-    runners = {name: runner(1e-5, turns, name) for name in "ab"}
+    runners = {name: runner(3e-4, turns, name) for name in "ab"}
     samples = timing.interleave(runners, budget=1e-9, repeats=1000)
-    assert turns == [("a", 251), ("b", 251)] * 4
+    assert turns == [("a", 33 + 250), ("b", 33 + 250)] * 4
     assert [len(times) for times in samples.values()] == [1000, 1000]
 
 
