@@ -21,7 +21,7 @@ from gramfit._fit.arrays import as_floats
 from gramfit._fit.blocks import sum_blocks
 from gramfit._fit.chunk import Summed, add, refuse, sum_rows
 from gramfit._fit.columns import checked_columns, positions
-from gramfit._fit.inputs import check_missing, checked_ridge
+from gramfit._fit.inputs import check_intercept, check_missing, checked_ridge
 from gramfit._fit.result import Fit, Layout
 from gramfit._fit.verdict import announce
 
@@ -150,8 +150,7 @@ class Gram:
         return backend_of(self._state.tally.guard)
 
     def _options(self, intercept: Any, detail: Detail) -> Options:
-        if not isinstance(intercept, bool | np.bool_):
-            raise ValueError(f"intercept must be True or False, not {intercept!r}")
+        check_intercept(intercept)
         state, work = self._state, self._state.tally.guard.dtype
         work_bits = self._backend.xp.finfo(work).bits
         limits = trust.limits(state.design_bits, state.result_bits, work_bits)

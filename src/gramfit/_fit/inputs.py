@@ -36,8 +36,7 @@ def prepare(
     allow_complex: bool = False,
 ) -> Inputs:
     """Convert and check the arguments that all entry points share."""
-    if not isinstance(intercept, bool | np.bool_):
-        raise ValueError(f"intercept must be True or False, not {intercept!r}")
+    check_intercept(intercept)
     backend = backend_of(X, y, weights, ridge)
     xp = backend.xp
     like = native(backend, X, y, weights, ridge)
@@ -84,6 +83,11 @@ def checked_ridge(
     if backend.concrete(ridge) and not bool(xp.all(valid)):
         raise ValueError("ridge must hold finite numbers, zero or more")
     return xp.broadcast_to(xp.where(valid, ridge, xp.full_like(ridge, xp.nan)), batch)
+
+
+def check_intercept(intercept: Any) -> None:
+    if not isinstance(intercept, bool | np.bool_):
+        raise ValueError(f"intercept must be True or False, not {intercept!r}")
 
 
 def check_missing(missing: Any) -> None:
