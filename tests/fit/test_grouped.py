@@ -121,8 +121,9 @@ def test_layout_and_other_groups_change_no_bit():
 
 
 def test_the_thread_count_changes_no_bit(kernel):
-    problem, options = for_kernel(*sample(150_000, 4))
-    labels = np.random.default_rng(0).integers(-1, 4000, 150_000).clip(max=600)
+    # The last group is large enough to take all the threads itself.
+    problem, options = for_kernel(*sample(400_000, 4))
+    labels = np.random.default_rng(0).integers(-1, 4000, 400_000).clip(max=600)
     alone, shared = (kernel.grouped(problem, labels, 601, options, count) for count in (1, 3))
     assert_same_bits(alone, shared)
     assert_array_equal(alone[3], np.bincount(labels + 1)[1:])
