@@ -63,6 +63,7 @@ def host(array):
 def using(backend):
     """Send NumPy arrays through another backend's kernels."""
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(numpy_backend.BACKEND, "__class__", type(backend))
         for name, value in list(vars(backend).items()):
             patch.setitem(vars(numpy_backend.BACKEND), name, value)
         yield
@@ -72,7 +73,7 @@ def using(backend):
 def opened(variant):
     module = import_module(VARIANTS[variant][1])
     if (kernel := KERNELS.get(variant.removeprefix("numpy-"))) is not None:
-        with using(numpy_backend.tuned(kernel)):
+        with using(numpy_backend.NumPy("numpy", np, kernel=kernel)):
             yield Library(variant, module)
     elif variant.startswith("cuda-"):
         with using(emulator.backend(emulator.launcher(variant.removeprefix("cuda-")))):

@@ -15,9 +15,11 @@ LAYERS = [
     {"__init__", "__main__", "_config", "_cli"},
     {"plot", "sklearn"},
     {"_formula"},
-    {"_fit"},
-    {"_core"},
+    {"_api"},
+    {"_results"},
+    {"_inputs"},
     {"_backends"},
+    {"_core"},
     {"_kernels"},
 ]
 DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer}

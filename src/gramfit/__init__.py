@@ -5,22 +5,22 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from gramfit._backends.records import Status
+from gramfit._core.records import Status
 
 if TYPE_CHECKING:
+    from gramfit._api.cross_validate import CrossValidation, cross_validate
+    from gramfit._api.gram import Gram
+    from gramfit._api.grouped import grouped
+    from gramfit._api.lstsq import lstsq
+    from gramfit._api.ols import ols
+    from gramfit._api.rolling import rolling
+    from gramfit._api.solve import solve
     from gramfit._config import show_config
-    from gramfit._fit.cross_validate import CrossValidation, cross_validate
-    from gramfit._fit.gram import Gram
-    from gramfit._fit.grouped import grouped
-    from gramfit._fit.lstsq import lstsq
-    from gramfit._fit.ols import ols
-    from gramfit._fit.result import Fit
-    from gramfit._fit.rolling import rolling
-    from gramfit._fit.solve import solve
-    from gramfit._fit.verdict import FitWarning
     from gramfit._formula.anova import anova
     from gramfit._formula.lm import lm
     from gramfit._formula.model import Model
+    from gramfit._results.faults import FitWarning
+    from gramfit._results.fit import Fit
 
 __version__ = "0.1.0"
 __all__ = [
@@ -43,20 +43,20 @@ __all__ = [
 
 # Loaded on first use, which keeps `import gramfit` quick and the extras optional.
 _HOMES = {
-    "CrossValidation": "_fit.cross_validate",
-    "Fit": "_fit.result",
-    "FitWarning": "_fit.verdict",
-    "Gram": "_fit.gram",
+    "CrossValidation": "_api.cross_validate",
+    "Fit": "_results.fit",
+    "FitWarning": "_results.faults",
+    "Gram": "_api.gram",
     "Model": "_formula",
     "anova": "_formula",
-    "cross_validate": "_fit.cross_validate",
-    "grouped": "_fit.grouped",
+    "cross_validate": "_api.cross_validate",
+    "grouped": "_api.grouped",
     "lm": "_formula",
-    "lstsq": "_fit.lstsq",
-    "ols": "_fit.ols",
-    "rolling": "_fit.rolling",
+    "lstsq": "_api.lstsq",
+    "ols": "_api.ols",
+    "rolling": "_api.rolling",
     "show_config": "_config",
-    "solve": "_fit.solve",
+    "solve": "_api.solve",
 }
 
 

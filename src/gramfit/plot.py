@@ -27,9 +27,9 @@ except ImportError as error:
         'plots need matplotlib; install it with: pip install "gramfit[plot]"'
     ) from error
 
-from gramfit._fit.display import printable
-from gramfit._fit.result import Fit
-from gramfit._fit.sample import Sample, sample_of
+from gramfit._results.display import printable
+from gramfit._results.fit import Fit
+from gramfit._results.sample import Sample, sample_of
 
 __all__ = ["diagnostics", "fit", "line", "overview", "plane", "residuals"]
 

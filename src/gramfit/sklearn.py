@@ -17,10 +17,10 @@ except ImportError as error:
         'gramfit.sklearn needs scikit-learn; install it with: pip install "gramfit[sklearn]"'
     ) from error
 
+from gramfit._api.gram import Gram
+from gramfit._api.shortest import Shortest, checked_sums, fit_rows, fit_sums
 from gramfit._backends import NUMPY, backend_of
-from gramfit._backends.records import Array
-from gramfit._fit.gram import Gram
-from gramfit._fit.shortest import Shortest, checked_sums, fit_rows, fit_sums
+from gramfit._core.records import Array
 
 __all__ = ["LinearRegression"]
 

@@ -11,7 +11,6 @@ import sys
 import tempfile
 import threading
 from contextlib import nullcontext
-from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
@@ -19,7 +18,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from gramfit._backends.cupy_job import JOB, MOST_THREADS, Tuning
-from gramfit._backends.cupy_launch import Launcher
+from gramfit._backends.cupy_launch import Cuda, Launcher
 from gramfit._kernels import cuda
 
 HERE = Path(__file__).parent
@@ -182,15 +181,19 @@ def launcher(route="whole"):
     return Launcher(Emulator(), ALL_ROUTES[route])
 
 
+class Emulated(Cuda):
+    """CuPy's arrays are aligned, so others are copied as it would."""
+
+    def fit_columns(self, problem, options):
+        return super().fit_columns(self._aligned(problem), options)
+
+    def exact_sums(self, problem, options):
+        return super().exact_sums(self._aligned(problem), options)
+
+    def _aligned(self, problem):
+        return problem._make(a if a is None else np.require(a, requirements="A") for a in problem)
+
+
 def backend(launcher):
-    """For `tests.libraries.using`. CuPy's arrays are aligned, so others are copied as it would."""
-
-    def aligned(hook):
-        def call(problem, options):
-            arrays = (a if a is None else np.require(a, requirements="A") for a in problem)
-            return hook(problem._make(arrays), options)
-
-        return call
-
-    plain = launcher.backend("numpy", np)
-    return replace(plain, fit=aligned(plain.fit), exact_sums=aligned(plain.exact_sums))
+    """For `tests.libraries.using`."""
+    return Emulated("numpy", np, launcher=launcher)

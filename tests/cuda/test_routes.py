@@ -6,8 +6,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import gramfit as gf
 from gramfit._backends.cupy_launch import Launcher
-from gramfit._backends.records import Detail
-from gramfit._fit.inputs import prepare
+from gramfit._core.records import Detail
+from gramfit._inputs.door import prepare
 from tests.cuda import emulator
 from tests.promise import assert_promise, design
 

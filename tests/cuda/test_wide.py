@@ -6,8 +6,8 @@ from numpy.testing import assert_allclose
 
 import gramfit as gf
 from gramfit._backends.cupy_launch import Launcher
+from tests.api import test_promise as promise
 from tests.cuda import emulator
-from tests.fit import test_promise as promise
 from tests.kernels import test_contract as contract
 from tests.promise import FLOAT32, FLOAT64, design
 

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 import gramfit as gf
-from gramfit._core import passes
+from gramfit._core.solve import passes
 from tests.jax.compiling import TIMEOUT, for_gpu, quick
 from tests.promise import FLOAT32_ONLY, FLOAT64, assert_promise, hard_problem
 

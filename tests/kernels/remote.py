@@ -3,13 +3,12 @@
 import ctypes
 import io
 import subprocess
-from dataclasses import replace
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from gramfit._backends.numpy import GENERIC, tuned
-from gramfit._backends.records import Detail
+from gramfit._backends.numpy import NumPy, PlainNumPy
+from gramfit._core.records import Detail
 
 FIT, FAST_SUMS, EXACT_SUMS, GROUPED, ROLLING = range(5)
 
@@ -28,16 +27,19 @@ def _view(array):
     return header + ctypes.string_at(low, high - low)
 
 
+class Remote(NumPy):
+    shortcut = PlainNumPy.shortcut
+    solve_sums = PlainNumPy.solve_sums
+
+
 class Kernel:
     """The methods of the compiled module's kernels, for the driver that `command` starts."""
-
-    shortcut = staticmethod(GENERIC.shortcut)
 
     def __init__(self, command):
         self.command = command
 
     def backend(self):
-        return replace(tuned(self), solve_sums=GENERIC.solve_sums)
+        return Remote("numpy", np, kernel=self)
 
     def fit(self, problem, options, threads):
         return self._solve(FIT, problem, options, threads)

@@ -7,9 +7,9 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import gramfit as gf
-from gramfit import _core
-from gramfit._backends.records import Detail
-from gramfit._fit.inputs import prepare
+from gramfit._core.records import Detail
+from gramfit._core.solve import fitting
+from gramfit._inputs.door import prepare
 from tests.libraries import host
 from tests.promise import FLOAT32, FLOAT64, assert_promise, design
 
@@ -50,7 +50,7 @@ def fractions(array):
 
 def exact_sums(X, Y, weights):
     backend, problem, options, *_ = prepare(X, Y, weights, intercept=True, detail=Detail.COEF)
-    return _core.exact_sums(backend, problem, options)
+    return fitting.exact_sums(backend, problem, options)
 
 
 def wanted_sums(sums, X, Y, w, convert):

@@ -12,8 +12,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import gramfit as gf
-from gramfit._backends.records import Detail
-from gramfit._fit.inputs import prepare
+from gramfit._core.records import Detail
+from gramfit._inputs.door import prepare
 from gramfit._kernels import loader, threads
 from tests.libraries import KERNELS
 

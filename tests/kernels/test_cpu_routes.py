@@ -5,8 +5,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import gramfit as gf
-from gramfit._backends.records import Detail, Solution, Sums
-from gramfit._fit.inputs import prepare
+from gramfit._core.records import Detail, Solution, Sums
+from gramfit._inputs.door import prepare
 from tests.kernels.test_contract import LAYOUTS, wanted_sums
 from tests.libraries import KERNELS
 from tests.promise import FLOAT32, FLOAT64, assert_promise, hard_problem

@@ -19,8 +19,8 @@ ROOT = HERE.parent.parent
 SOURCES = ROOT / "src" / "gramfit" / "_kernels"
 FLAGS = ["-std=c++17", "-ffp-contract=off", "-fno-math-errno", "-pthread", f"-I{SOURCES}"]
 CONTRACT = ["tests/kernels/test_contract.py", "tests/kernels/test_cpu_routes.py"]
-CONTRACT += [f"tests/fit/test_{name}.py" for name in ("promise", "hard_cases", "ols")]
-CONTRACT += [f"tests/fit/test_{name}.py" for name in ("grouped", "rolling", "rolling_kernel")]
+CONTRACT += [f"tests/api/test_{name}.py" for name in ("promise", "hard_cases", "ols")]
+CONTRACT += [f"tests/api/test_{name}.py" for name in ("grouped", "rolling", "rolling_kernel")]
 # These tests run another library, whichever backend is asked for.
 ELSEWHERE = "not (jit or xla or gradient or strict or torch)"
 
@@ -64,7 +64,7 @@ def assert_remote_passes(compiler, folder, flags, launcher):
     setup = (
         "import gramfit._backends.numpy as b; from tests.kernels import remote; b.KERNEL = None;"
         f"kernel = remote.Kernel({[*launcher, str(folder / 'driver')]!r});"
-        "vars(b.BACKEND).update(vars(kernel.backend()));"
+        "b.BACKEND.__class__, b.BACKEND.kernel = type(kernel.backend()), kernel;"
         "from tests import libraries; libraries.KERNELS['remote'] = kernel"
     )
     # The test of memory would count the copy that goes down the pipe.

@@ -208,7 +208,7 @@ def test_forward_mode_and_torch_func():
 @pytest.mark.parametrize("has_float64", [True, False])
 def test_autocast_and_reduced_precision_change_nothing(monkeypatch, has_float64):
     if not has_float64:
-        monkeypatch.setattr(gf._backends.seam.Backend, "widest_float", lambda *_: torch.float32)
+        monkeypatch.setattr(gf._core.seam.Backend, "widest_float", lambda *_: torch.float32)
     rng = np.random.default_rng(0)
     X, y = np.float32(rng.normal(size=(600, 24))), np.float32(rng.normal(size=600))
 

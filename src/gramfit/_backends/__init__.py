@@ -8,9 +8,10 @@ from typing import Any
 
 from numpy import ndarray
 
+from gramfit._backends.generic import Generic
 from gramfit._backends.numpy import BACKEND as NUMPY
-from gramfit._backends.records import Array, Solution
-from gramfit._backends.seam import Backend
+from gramfit._core.records import Array, Solution
+from gramfit._core.seam import Backend
 
 __all__ = ["NUMPY", "TUNED", "backend_named", "backend_of", "is_dask", "plain_coef"]
 
@@ -21,7 +22,7 @@ _OK = bytes(4)  # a single int32 status
 
 def backend_of(*arrays: Any) -> Backend:
     """The backend for these arguments. Whatever is not another library's array counts as NumPy."""
-    found = NUMPY
+    found: Backend = NUMPY
     for array in arrays:
         backend = _by_type.get(type(array)) or _by_type.setdefault(type(array), _identify(array))
         if backend is not NUMPY and backend is not found:
@@ -69,4 +70,4 @@ def _identify(array: Any) -> Backend:
 
 @cache
 def _generic(xp: Any) -> Backend:
-    return Backend(xp.__name__, xp)
+    return Generic(xp.__name__, xp)

@@ -9,8 +9,8 @@ from typing import Any
 import cupy
 from array_api_compat import cupy as xp
 
-from gramfit._backends.cupy_launch import Launcher
-from gramfit._backends.records import Array, Status
+from gramfit._backends.cupy_launch import Cuda, Launcher
+from gramfit._core.records import Array, Status
 from gramfit._kernels import cuda
 
 
@@ -53,4 +53,4 @@ def _on_device(status: Status) -> Array:
 Status.__cupy_get_ndarray__ = _on_device  # type: ignore[attr-defined]
 
 # Each array operation is a launch, so the generic passes take larger chunks than on a CPU.
-BACKEND = Launcher(Gpu()).backend("cupy", xp, chunk=2**22)
+BACKEND = Cuda("cupy", xp, chunk=2**22, launcher=Launcher(Gpu()))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gramfit._backends.records import Limits, Solution, Sums
+from gramfit._core.records import Limits, Solution, Sums
 
 
 class Step(IntEnum):

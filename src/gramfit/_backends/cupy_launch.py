@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
@@ -21,8 +22,8 @@ from gramfit._backends.cupy_job import (
     plan,
     product_tasks,
 )
-from gramfit._backends.records import Array, Detail, Options, Problem, Solution, Sums
-from gramfit._backends.seam import Backend
+from gramfit._backends.generic import Generic
+from gramfit._core.records import Array, Detail, Options, Problem, Solution, Sums
 
 _NO_VIEW = (0, 0, 0, 0, 0)
 _TUNING = Tuning()
@@ -46,16 +47,32 @@ class Driver(Protocol):
         """Wait for the array, and copy it to the host."""
 
 
+@dataclass(eq=False, kw_only=True)
+class Cuda(Generic):
+    """A library on the CUDA kernels, and on the core for the shapes that they decline."""
+
+    launcher: Launcher
+
+    def fit_columns(self, problem: Problem, options: Options) -> Solution:
+        return self.launcher.fit(problem, options) or super().fit_columns(problem, options)
+
+    def exact_sums(self, problem: Problem, options: Options) -> Sums:
+        return self.launcher.exact_sums(problem, options) or super().exact_sums(problem, options)
+
+    def solve_sums(self, sums: Sums, ridge: Array | None, options: Options) -> Solution:
+        found = self.launcher.solve_sums(sums, ridge, options)
+        return found or super().solve_sums(sums, ridge, options)
+
+    def to_host(self, array: Array) -> Any:
+        return self.launcher.to_host(array)
+
+
 class Launcher:
     """A backend's tuned kernels, on one driver."""
 
     def __init__(self, driver: Driver, tuning: Tuning = _TUNING) -> None:
         self.driver, self.tuning = driver, tuning
         self._last = threading.local()
-
-    def backend(self, name: str, xp: Any, **others: Any) -> Backend:
-        hooks = {"fit": self.fit, "exact_sums": self.exact_sums, "solve_sums": self.solve_sums}
-        return Backend(name, xp, to_host=self.to_host, **hooks, **others)  # type: ignore[arg-type]
 
     def fit(self, problem: Problem, options: Options, passes: Array = None) -> Solution | None:
         """`passes`, (fits, 3) of int64, receives each fit's fast, residual and exact passes."""

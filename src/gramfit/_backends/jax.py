@@ -14,15 +14,13 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.sharding import NamedSharding, PartitionSpec, auto_axes
 
-from gramfit._backends import jax_fit, jax_rows, jax_windows, seam
-from gramfit._backends.records import Array
-from gramfit._backends.seam import Backend, each
+from gramfit._backends import jax_fit, jax_rows, jax_windows
+from gramfit._backends.generic import Generic
+from gramfit._core.records import Array, Options, Problem, Solution, Windows
+from gramfit._core.seam import Backend, each
+from gramfit._core.solve import adaptive, fitting
 
 T = TypeVar("T")
-
-
-def _concrete(array: Array) -> bool:
-    return not isinstance(array, jax.core.Tracer)
 
 
 def _scope() -> AbstractContextManager[Any]:
@@ -87,43 +85,67 @@ def _any_in_batch(size: int, batched: list[bool], flags: Array) -> tuple[Array, 
     return _any(flags), False
 
 
-def _repeat(xp: Any, step: Callable[[T], tuple[T, Array]], state: T) -> T:
-    def body(current: tuple[T, Array]) -> tuple[T, Array]:
-        state, again = step(current[0])
-        return state, _any(again)
+class Jax(Generic):
+    def fit(self, problem: Problem, options: Options) -> Solution:
+        return self.stage(fitting.fit, problem, options)
 
-    result: T = lax.while_loop(lambda current: current[1], body, (state, jnp.array(True)))[0]
-    return result
+    def fit_columns(self, problem: Problem, options: Options) -> Solution:
+        return jax_fit.route(adaptive.fit_columns, self, problem, options)
+
+    def rolling(self, problem: Problem, windows: Windows, options: Options) -> Solution | None:
+        return jax_windows.rolling(problem, windows, options)
+
+    def device(self, array: Array) -> Any:
+        return None
+
+    def widest_float(self, array: Array) -> Any:
+        return (
+            jnp.float64 if jax.dtypes.canonicalize_dtype(np.float64) == np.float64 else jnp.float32
+        )
+
+    def concrete(self, array: Array) -> bool:
+        return not isinstance(array, jax.core.Tracer)
+
+    def to_host(self, array: Array) -> Any:
+        return np.asarray(array)
+
+    def repeat(self, step: Callable[[T], tuple[T, Array]], state: T) -> T:
+        def body(current: tuple[T, Array]) -> tuple[T, Array]:
+            state, again = step(current[0])
+            return state, _any(again)
+
+        result: T = lax.while_loop(lambda current: current[1], body, (state, jnp.array(True)))[0]
+        return result
+
+    def redo(self, needed: Array, function: Callable[..., T], inputs: Any, kept: T) -> T:
+        """Shapes are fixed, so every fit is redone if any needs it."""
+        if self.concrete(needed):
+            return super().redo(needed, function, inputs, kept)
+
+        def merge(new: Array, old: Array) -> Array:
+            return jnp.where(jnp.expand_dims(needed, range(1, old.ndim)), new, old)
+
+        result: T = lax.cond(
+            _any(needed), lambda: each(merge, function(*inputs), kept), lambda: kept
+        )
+        return result
+
+    def stage(self, function: Callable[..., T], inputs: Any, options: Any) -> T:
+        result: T = _stage(function, self, inputs, options)
+        return result
+
+    def derive(
+        self, function: Callable[..., T], surrogate: Callable[..., T], inputs: Any, options: Any
+    ) -> T:
+        return _derive(function, surrogate, self, inputs, options)
+
+    def hold(self, array: Array) -> Array:
+        return lax.stop_gradient(array)
+
+    scope = staticmethod(_scope)
+    reduce_rows = staticmethod(jax_rows.reduce_rows)
+    sample_rows = staticmethod(jax_rows.sample_rows)
+    loop = staticmethod(jax_rows.loop)
 
 
-def _redo(xp: Any, needed: Array, function: Callable[..., T], inputs: Any, kept: T) -> T:
-    """Shapes are fixed, so every fit is redone if any needs it."""
-    if _concrete(needed):
-        return seam.redo(xp, needed, function, inputs, kept)
-
-    def merge(new: Array, old: Array) -> Array:
-        return jnp.where(jnp.expand_dims(needed, range(1, old.ndim)), new, old)
-
-    result: T = lax.cond(_any(needed), lambda: each(merge, function(*inputs), kept), lambda: kept)
-    return result
-
-
-BACKEND = Backend(
-    "jax",
-    jnp,
-    device=lambda array: None,
-    has_float64=lambda: jax.dtypes.canonicalize_dtype(np.float64) == np.float64,
-    concrete=_concrete,
-    to_host=np.asarray,
-    scope=_scope,
-    reduce_rows=jax_rows.reduce_rows,
-    sample_rows=jax_rows.sample_rows,
-    loop=jax_rows.loop,
-    repeat=_repeat,
-    redo=_redo,
-    stage=_stage,
-    derive=_derive,
-    route=jax_fit.route,
-    rolling=jax_windows.rolling,
-    hold=lax.stop_gradient,
-)
+BACKEND = Jax("jax", jnp)

@@ -22,8 +22,8 @@ from jax.interpreters import batching, mlir
 from jax.sharding import ManualAxisType, PartitionSpec
 
 from gramfit._backends import numpy as host
-from gramfit._backends.records import Array, Detail, Options, Problem, Solution
-from gramfit._backends.seam import Backend, each
+from gramfit._core.records import Array, Detail, Options, Problem, Solution
+from gramfit._core.seam import Backend, each
 
 Generic = Callable[[Backend, Problem, Options], Solution]
 
@@ -45,7 +45,7 @@ class _Call(NamedTuple):
 
 
 def route(generic: Generic, backend: Backend, problem: Problem, options: Options) -> Solution:
-    """The seam's `route`."""
+    """The seam's `fit_columns`, which is `generic` wherever the kernel cannot run."""
     operands, tree = jax.tree.flatten(problem)
     fields = _FIT.bind(*operands, call=_Call(generic, backend, options, tree))
     return Solution(*fields, *[None] * (len(Solution._fields) - len(fields)))
@@ -117,7 +117,7 @@ def _run_kernel(call: _Call, _context: Any, outputs: Any, *buffers: Any) -> None
 
     X, Y, weights, ridge = call.tree.unflatten(map(flat, arrays))
     problem = Problem(X, Y, weights, each(lambda a: a.astype(np.float64), ridge))
-    solution: Any = host.BACKEND.fit(problem, call.options._replace(dtype=np.float64))
+    solution: Any = host.BACKEND.fit_columns(problem, call.options._replace(dtype=np.float64))
     with np.errstate(all="ignore"):
         if call.options.intercept and call.options.dtype != jnp.float64:
             solution = recentred(solution, solution.origin.astype(np.float32))

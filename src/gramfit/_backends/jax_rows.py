@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from gramfit._backends.records import Array
-from gramfit._backends.seam import each
+from gramfit._core.records import Array
+from gramfit._core.seam import each
 
 T = TypeVar("T")
 

@@ -15,8 +15,8 @@ from jax.experimental.buffer_callback import buffer_callback
 
 from gramfit._backends import numpy as host
 from gramfit._backends.jax_fit import recentred
-from gramfit._backends.records import Options, Problem, Solution, Windows
-from gramfit._backends.seam import each
+from gramfit._core.records import Options, Problem, Solution, Windows
+from gramfit._core.seam import each
 
 
 def rolling(problem: Problem, windows: Windows, options: Options) -> Solution | None:

@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import Any
 
 from gramfit._backends import backend_named, backend_of
-from gramfit._backends.records import Array
+from gramfit._core.records import Array
 
 
 def host(array: Any) -> Any:

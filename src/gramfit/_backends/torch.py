@@ -4,47 +4,48 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from array_api_compat import torch as xp
 from torch.autograd import forward_ad
 
-from gramfit._backends.records import Array
-from gramfit._backends.seam import Backend, each
+from gramfit._backends.generic import Generic
+from gramfit._core.records import Array
+from gramfit._core.seam import each
+
+T = TypeVar("T")
 
 
-@contextmanager
-def _scope() -> Iterator[None]:
-    """Arithmetic is in float64 on the CPU and on CUDA, which neither autocast nor TF32 touches.
+class Torch(Generic):
+    def to_host(self, array: Array) -> Any:
+        if torch.func.debug_unwrap(array) is not array:  # inside torch.func, where it has no memory
+            dtype = str(array.dtype).removeprefix("torch.")
+            return np.array(array.tolist(), dtype).reshape(array.shape)
+        return array.numpy(force=True)
 
-    On a device without float64, autocast would narrow the products.
-    """
-    with ExitStack() as stack:
-        for kind in ("cpu", "mps", "xpu"):
-            if torch.is_autocast_enabled(kind):
-                stack.enter_context(torch.autocast(kind, enabled=False))
-        yield
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """Arithmetic is in float64 on the CPU and on CUDA, which neither autocast nor TF32 touches.
 
+        On a device without float64, autocast would narrow the products.
+        """
+        with ExitStack() as stack:
+            for kind in ("cpu", "mps", "xpu"):
+                if torch.is_autocast_enabled(kind):
+                    stack.enter_context(torch.autocast(kind, enabled=False))
+            yield
 
-def _to_host(array: Array) -> Any:
-    if torch.func.debug_unwrap(array) is not array:  # inside torch.func, where it has no memory
-        dtype = str(array.dtype).removeprefix("torch.")
-        return np.array(array.tolist(), dtype).reshape(array.shape)
-    return array.numpy(force=True)
+    def derive(
+        self, function: Callable[..., T], surrogate: Callable[..., T], inputs: Any, options: Any
+    ) -> T:
+        tracked: list[bool] = []
+        each(lambda array: tracked.append(_tracked(array)), inputs)
+        return (surrogate if any(tracked) else function)(self, inputs, options)
 
-
-def _derive(
-    function: Callable[..., Any],
-    surrogate: Callable[..., Any],
-    backend: Backend,
-    inputs: Any,
-    options: Any,
-) -> Any:
-    tracked: list[bool] = []
-    each(lambda array: tracked.append(_tracked(array)), inputs)
-    return (surrogate if any(tracked) else function)(backend, inputs, options)
+    def hold(self, array: Array) -> Array:
+        return array.detach()
 
 
 def _tracked(array: Array) -> bool:
@@ -53,11 +54,4 @@ def _tracked(array: Array) -> bool:
     return bool(backward or forward_ad.unpack_dual(array).tangent is not None)
 
 
-BACKEND = Backend(
-    "torch",
-    xp,
-    to_host=_to_host,
-    scope=_scope,
-    hold=torch.Tensor.detach,
-    derive=_derive,
-)
+BACKEND = Torch("torch", xp)

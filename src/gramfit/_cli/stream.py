@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from gramfit._api.gram import Gram
 from gramfit._backends.named import on_backend
 from gramfit._cli.chunks import DESIGN_CELLS, slices
-from gramfit._fit.gram import Gram
-from gramfit._fit.result import Fit
-from gramfit._fit.verdict import FitWarning, warn
 from gramfit._formula import Design, Model, Rows
 from gramfit._formula.model import on_host
+from gramfit._results.faults import FitWarning, warn
+from gramfit._results.fit import Fit
 
 SAMPLE_ROWS = 100_000
 MOST_FOLDS = 100

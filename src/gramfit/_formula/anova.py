@@ -9,13 +9,13 @@ import numpy as np
 import pandas as pd
 from scipy.special import fdtrc
 
-from gramfit._core.rowwise import effects
-from gramfit._fit.quiet import quiet_ols
-from gramfit._fit.result import Fit
-from gramfit._fit.verdict import warn
+from gramfit._api.quiet import quiet_ols
+from gramfit._core.stats.rowwise import effects
 from gramfit._formula.coding import widths
 from gramfit._formula.model import Model, on_host
 from gramfit._formula.rows import Rows
+from gramfit._results.faults import warn
+from gramfit._results.fit import Fit
 
 
 def anova(*models: Fit) -> pd.DataFrame:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from gramfit._api.quiet import quiet_ols
 from gramfit._backends.named import on_backend
-from gramfit._fit.quiet import quiet_ols
 from gramfit._formula.design import MAX_COLUMNS, Design
 from gramfit._formula.inputs import snapshot
 from gramfit._formula.model import Model, on_host

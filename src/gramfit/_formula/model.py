@@ -10,17 +10,17 @@ import numpy as np
 
 from gramfit._backends import NUMPY
 from gramfit._backends.named import host
-from gramfit._backends.seam import each
-from gramfit._fit.diagnostics import Diagnostics
-from gramfit._fit.display import Grid, Part, Summary, column
-from gramfit._fit.result import Fit
-from gramfit._fit.robust import Robust, as_labels
-from gramfit._fit.summary import describe, frame
-from gramfit._fit.verdict import announce, warn
+from gramfit._core.seam import each
 from gramfit._formula.design import Design
 from gramfit._formula.inputs import Inputs
 from gramfit._formula.rows import Rows
 from gramfit._formula.values import Floats, Mask
+from gramfit._results.diagnostics import Diagnostics
+from gramfit._results.display import Grid, Part, Summary, column
+from gramfit._results.faults import announce, warn
+from gramfit._results.fit import Fit
+from gramfit._results.robust import Robust, as_labels
+from gramfit._results.summary import describe, frame
 
 _LINE = 80
 
@@ -208,7 +208,7 @@ class Model(Fit):
 
     def cross_validate(self, folds: Any = 10, **options: Any) -> Any:
         """`gramfit.cross_validate` on the model's design. `folds` is a count, or a label a row."""
-        from gramfit._fit.cross_validate import cross_validate
+        from gramfit._api.cross_validate import cross_validate
 
         rows, intercept, folds = self._training, self.design.intercept, self._of_kept_rows(folds)
         return cross_validate(

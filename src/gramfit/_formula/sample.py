@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from gramfit._fit.sample import Sample
 from gramfit._formula.coding import Levels
 from gramfit._formula.design import Design
 from gramfit._formula.frame import Frame
@@ -15,6 +14,7 @@ from gramfit._formula.inputs import Inputs, as_axes, snapshot
 from gramfit._formula.model import Model
 from gramfit._formula.table import Table
 from gramfit._formula.values import Mask, as_factor, numbers
+from gramfit._results.sample import Sample
 
 
 def sample_of(model: Model, data: Any) -> Sample:

@@ -130,7 +130,7 @@ inline Model model_of(Index p, Index k, bool intercept, int detail, nb::handle l
     return model;
 }
 
-// `problem` is a Problem of _backends/records.py, with one batch axis and at least one row.
+// `problem` is a Problem of _core/records.py, with one batch axis and at least one row.
 inline Problem problem_of(nb::tuple problem) {
     const nb::object X = problem[0], Y = problem[1];
     const Index fits = extent(X, 0), n = extent(X, 1);
@@ -139,7 +139,7 @@ inline Problem problem_of(nb::tuple problem) {
             view_of(problem[2], {fits, n}), view_of(problem[3], {fits}), fits, n};
 }
 
-// `options` is an Options of _backends/records.py.
+// `options` is an Options of _core/records.py.
 inline Model model_of(Index p, Index k, nb::tuple options) {
     return model_of(p, k, nb::cast<bool>(options[0]),
                     int(PyLong_AsLong(nb::object(options[1]).ptr())), options[2]);

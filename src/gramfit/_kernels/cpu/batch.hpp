@@ -10,7 +10,8 @@ inline namespace GF_TARGET {
 
 class SmallFits {
   public:
-    static constexpr Index MOST_ROWS = 256;  // one plain chain: BLOCK_ROWS of _core/trust.py
+    static constexpr Index MOST_ROWS =
+        256;  // one plain chain: BLOCK_ROWS of _core/solve/tolerances.py
 
     // Past these sizes a vector of fits leaves the cache, and one fit at a time is as quick.
     static bool suits(const Problem& problem, const Model& model) {

@@ -28,7 +28,7 @@ class Block {
 
     // For a residual pass, `beta` holds the coefficients of all `k` responses.
     Block(Pass pass, const Rows& rows, Panel panel, const Sums<double>& frame,
-          const Pair<double>* beta, Index k)
+          const DoubleDouble<double>* beta, Index k)
         : pass_(pass), source_(rows), panel_(panel), frame_(frame), beta_(beta), k_(k),
           m_(panel.q + panel.k), design_(panel.first == 0 && pass != Pass::RESIDUAL),
           capacity_(least(rows_for(m_), round_up(rows.n, UNROLL * LANES))),
@@ -135,7 +135,7 @@ class Block {
             if (shift == 0) continue;
             double *const hi = z_.hi + j * stride_, *const lo = lows_ + j * stride_;
             for (Index i = 0, rows = rows_; i < rows; i += LANES) {
-                const Pair<Vec> z = two_sum(load(hi + i), load(ones + i) * -shift);
+                const DoubleDouble<Vec> z = two_sum(load(hi + i), load(ones + i) * -shift);
                 store(hi + i, z.hi), store(lo + i, z.lo);
                 inexact |= z.lo != 0.0;
             }
@@ -154,7 +154,7 @@ class Block {
     // Replace response r by its residual.
     template <bool LOW>
     void subtract_fitted(Index r) {
-        const Pair<double>* const beta = beta_ + panel_.first + r;
+        const DoubleDouble<double>* const beta = beta_ + panel_.first + r;
         const Index q = panel_.q, k = k_, stride = stride_;
         const bool shifted = frame_.shift[q + panel_.first + r] != 0;
         for (Index i = 0, rows = rows_; i < rows; i += UNROLL * LANES) {
@@ -162,7 +162,7 @@ class Block {
             double* const y_hi = z_.hi + (q + r) * stride + i;
             double* const y_lo = lows_ + (q + r) * stride + i;
             Vec start[UNROLL];
-            Pair<Vec> sum[UNROLL];
+            DoubleDouble<Vec> sum[UNROLL];
             GF_UNROLL for (int u = 0; u < UNROLL; ++u) start[u] = Vec{};
             for (Index j = 0; j < q; ++j) {
                 const Vec size = splat(HEADROOM * magnitude(beta[j * k].hi));
@@ -177,15 +177,16 @@ class Block {
                 GF_UNROLL for (int u = 0; u < UNROLL; ++u) {
                     const Index at = j * stride + u * LANES;
                     const Vec x = load(x_hi + at);
-                    Pair<Vec> step{sum[u].hi, LOW ? fused(load(x_lo + at), hi, x * lo) : x * lo};
+                    DoubleDouble<Vec> step{sum[u].hi,
+                                           LOW ? fused(load(x_lo + at), hi, x * lo) : x * lo};
                     add_product(step, x, hi);
                     sum[u] = {step.hi, sum[u].lo + step.lo};
                 }
             }
             GF_UNROLL for (int u = 0; u < UNROLL; ++u) {
-                const Pair<Vec> gap = two_sum(load(y_hi + u * LANES), start[u] - sum[u].hi);
+                const DoubleDouble<Vec> gap = two_sum(load(y_hi + u * LANES), start[u] - sum[u].hi);
                 const Vec low = shifted ? load(y_lo + u * LANES) : Vec{};
-                const Pair<Vec> residual = two_sum(gap.hi, gap.lo + (low - sum[u].lo));
+                const DoubleDouble<Vec> residual = two_sum(gap.hi, gap.lo + (low - sum[u].lo));
                 store(y_hi + u * LANES, residual.hi), store(y_lo + u * LANES, residual.lo);
             }
         }
@@ -214,7 +215,7 @@ class Block {
                     store(out.hi + at + i, hi * w);
                     continue;
                 }
-                const Pair<Vec> product = Pair<Vec>{hi, load(z.lo + at + i)} * w;
+                const DoubleDouble<Vec> product = DoubleDouble<Vec>{hi, load(z.lo + at + i)} * w;
                 store(out.hi + at + i, product.hi), store(out.lo + at + i, product.lo);
             }
         }
@@ -243,7 +244,7 @@ class Block {
     const Rows& source_;
     const Panel panel_;
     const Sums<double>& frame_;
-    const Pair<double>* const beta_;
+    const DoubleDouble<double>* const beta_;
     const Index k_, m_;
     const bool design_;  // whether XᵀX is among its sums
     const Index capacity_, stride_, group_;

@@ -1,4 +1,4 @@
-// Choose the shifts and scales in which a pass reads the rows: _core/frame.py.
+// Choose the shifts and scales in which a pass reads the rows: _core/solve/scaling.py.
 #pragma once
 
 #include "passes.hpp"
@@ -131,7 +131,8 @@ inline bool rescale(const Rows& rows, const Model& model, double ridge, Sums<dou
 inline bool recentre(const Model& model, Sums<double>& sums, double allowed) {
     const auto moments = [&](Index j) {
         const double offset = sums.hi[j] / sums.hi[0];
-        return Pair<double>{offset, squares_of(model, sums, j) / sums.hi[0] - offset * offset};
+        return DoubleDouble<double>{offset,
+                                    squares_of(model, sums, j) / sums.hi[0] - offset * offset};
     };
     bool off = false;
     for (Index j = 1; model.intercept && j <= model.p + model.k; ++j) {

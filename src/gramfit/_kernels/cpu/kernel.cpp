@@ -86,11 +86,11 @@ void sums(const Problem& problem, const Model& model, bool exact, const SumsBatc
 void solve_sums(const SumsBatch& batch, Index fits, const View& ridge, const Model& model,
                 const Solutions& out, int threads) {
     over_fits(fits, 8 * fit_work(model, 0), threads, [&](Index begin, Index end, int inner) {
-        const Buffer<double> memory(Estimate<Pair<double>>::size(model));
+        const Buffer<double> memory(Estimate<DoubleDouble<double>>::size(model));
         for (Index i = begin; i < end; ++i) {
             Sums<double> own = sums_of(batch, model, i);
             own.row_scale = batch.row_scale[i], own.nobs = double(batch.nobs[i]);
-            Estimate<Pair<double>> e(model, memory);
+            Estimate<DoubleDouble<double>> e(model, memory);
             estimate(Core{{}, inner}, model, own, ridge_of(ridge, i), e);
             report(Core{}, model, own, e, out, i);
         }

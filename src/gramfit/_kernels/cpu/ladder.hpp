@@ -1,4 +1,5 @@
-// One whole fit: the fast pass, then refinement or the exact pass if need be: _core/ladder.py.
+// One whole fit: the fast pass, then refinement or the exact pass if need be:
+// _core/solve/adaptive.py.
 #pragma once
 
 #include "frame.hpp"
@@ -55,7 +56,7 @@ class Ladder {
             sum_all(Pass::EXACT, rows_, model_, sums_, threads_);
             passes_.exact += 1;
         }
-        attempt<Pair<double>>(out, index);
+        attempt<DoubleDouble<double>>(out, index);
     }
 
   private:

@@ -65,7 +65,7 @@ nb::object grouped(const Kernel& kernel, nb::tuple given, nb::handle labels, Ind
     return arrays.tuple();
 }
 
-// `spans` is a Windows of _backends/records.py.
+// `spans` is a Windows of _core/records.py.
 nb::tuple rolling(const Kernel& kernel, nb::tuple given, nb::tuple spans, nb::tuple options,
                   int threads) {
     const Problem problem = problem_of(given);

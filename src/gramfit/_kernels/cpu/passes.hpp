@@ -22,7 +22,7 @@ GF_INLINE Index sums_size(const Model& model) { return (model.p + 2) * (model.p 
 class Summation {
   public:
     Summation(Pass pass, const Rows& rows, const Model& model, Sums<double>& sums,
-              const Pair<double>* beta)
+              const DoubleDouble<double>* beta)
         : pass_(pass), rows_(rows), model_(model), sums_(sums), beta_(beta), q_(model.p + 1),
           m_(q_ + model.k), by_strips_(pass == Pass::FAST && Strips::suits(model)),
           width_(most(PANEL, q_)), slicing_(model) {}
@@ -107,7 +107,7 @@ class Summation {
             live += blocks.add(top, least(step, rows.end - top), target, ahead);
             if (pass_ != Pass::FAST || (next < rows.end && ++chain % FAST_CHAIN)) continue;
             each_entry(patch, 0, [=](Index at) {
-                const Pair<double> sum = two_sum(hi[at], lo[at]);
+                const DoubleDouble<double> sum = two_sum(hi[at], lo[at]);
                 hi[at] = sum.hi, lo[at] = sum.lo;
             });
         }
@@ -129,7 +129,8 @@ class Summation {
     void add_segment(const double* own_hi, const double* own_lo) const {
         double *const hi = sums_.hi, *const lo = sums_.lo;
         each_entry({{0, q_ + 1}, {pass_ == Pass::RESIDUAL ? q_ : 0, m_}}, 0, [=](Index at) {
-            const auto sum = Pair<double>{hi[at], lo[at]} + Pair<double>{own_hi[at], own_lo[at]};
+            const auto sum =
+                DoubleDouble<double>{hi[at], lo[at]} + DoubleDouble<double>{own_hi[at], own_lo[at]};
             hi[at] = sum.hi, lo[at] = sum.lo;
         });
     }
@@ -146,7 +147,7 @@ class Summation {
     const Rows& rows_;
     const Model& model_;
     Sums<double>& sums_;
-    const Pair<double>* const beta_;
+    const DoubleDouble<double>* const beta_;
     const Index q_, m_;
     const bool by_strips_;
     const Index width_;
@@ -156,7 +157,7 @@ class Summation {
 // Fill `sums.hi`, `sums.lo` and `sums.nobs`, in the frame that `sums` holds. A residual pass takes
 // the coefficients `beta`.
 inline void sum_all(Pass pass, const Rows& rows, const Model& model, Sums<double>& sums,
-                    int threads, const Pair<double>* beta = nullptr) {
+                    int threads, const DoubleDouble<double>* beta = nullptr) {
     Summation(pass, rows, model, sums, beta).run(threads);
 }
 

@@ -1,4 +1,4 @@
-// A fit to every window of one series, a window in each lane: _core/windows.py.
+// A fit to every window of one series, a window in each lane: _core/merge/windows.py.
 //
 // Plain sums in the frame of a tile's core settle most windows. The others get Running sums, a
 // solve in pairs, and refinement against the third word, so no window's rows are read for it alone.
@@ -23,7 +23,7 @@ class Roller {
           offset_(offset),
           summer_(model_),
           entries_(summer_.entries),
-          state_size_(Estimate<Pair<Vec>>::size(model_)),
+          state_size_(Estimate<DoubleDouble<Vec>>::size(model_)),
           plain_((tiling.length + 1) * (entries_.count + 1)),
           running_((tiling.length + 2) * summer_.size),
           state_(2 * state_size_),
@@ -143,7 +143,7 @@ class Roller {
         entries_.each([&](Index at, Index, Index, Index place) GF_LAMBDA {
             sums.hi[place] = s.sums[at].hi, sums.lo[place] = s.sums[at].lo;
         });
-        Estimate<Pair<Vec>> e(model_, state_);
+        Estimate<DoubleDouble<Vec>> e(model_, state_);
         const Lanes team{{}, tiling_.length, pending_[step]};
         estimate(team, model_, sums, splat(ridge_), e);
         for (int round = 0; round < model_.limits.refinements; ++round) {
@@ -158,13 +158,14 @@ class Roller {
     }
 
     // What a residual pass would give: [1, X]ᵀWr = XᵀWy - XᵀWXβ, and rᵀWr = yᵀWy - βᵀ(XᵀWy + XᵀWr).
-    GF_OUTLINE Sums<Vec> residuals(const Running& s, Sums<Vec> sums, const Pair<Vec>* beta) const {
+    GF_OUTLINE Sums<Vec> residuals(const Running& s, Sums<Vec> sums,
+                                   const DoubleDouble<Vec>* beta) const {
         const Index q = entries_.q, m = entries_.m, k = m - q;
         sums.hi += 2 * sums_size(model_), sums.lo += 2 * sums_size(model_);
         for (Index y = q; y < m; ++y) {
             const auto less = [&](const Triple& sum, const Triple& factor, Index j) GF_LAMBDA {
-                const Pair<Vec>& coef = beta[j * k + y - q];
-                return sum + product(factor, Pair<Vec>{-coef.hi, -coef.lo});
+                const DoubleDouble<Vec>& coef = beta[j * k + y - q];
+                return sum + product(factor, DoubleDouble<Vec>{-coef.hi, -coef.lo});
             };
             Triple squares = s.sums[entries_.square(y)];
             for (Index i = 0; i < q; ++i) {

@@ -1,4 +1,4 @@
-// Sums that grow a row at a time, one run of rows in each lane: _core/tally.py.
+// Sums that grow a row at a time, one run of rows in each lane: _core/merge/tally.py.
 //
 // Each run has its own frame, which follows the rows that it has seen, so nothing that happens in
 // one lane changes a bit of another. The shift is a heavy row or a mean, and may be √n spreads off.
@@ -64,7 +64,7 @@ class Summer {
     explicit Summer(const Model& model)
         : entries(model), size(Running::size(entries)), m_(entries.m), shifted_(model.intercept),
           memory_(9 * m_), shift_(memory_), scale_(shift_ + m_), factor_(scale_ + m_),
-          row_(factor_ + m_), pairs_(reinterpret_cast<Pair<Vec>*>(row_ + m_)),
+          row_(factor_ + m_), pairs_(reinterpret_cast<DoubleDouble<Vec>*>(row_ + m_)),
           totals_(reinterpret_cast<Triple*>(pairs_ + m_)) {}
 
     const Entries entries;
@@ -96,9 +96,9 @@ class Summer {
         make_room(s, weight);
         const VecMask live = weight != 0.0;
         // Rounding √W·z to a pair changes the data by u², and leaves the sums a true Gram matrix.
-        const Pair<Vec> root = weighted ? root_of(weight * s.row_scale * s.row_scale)
-                                        : Pair<Vec>{weight * s.row_scale, Vec{}};
-        Pair<Vec>* const z = pairs_;
+        const DoubleDouble<Vec> root = weighted ? root_of(weight * s.row_scale * s.row_scale)
+                                        : DoubleDouble<Vec>{weight * s.row_scale, Vec{}};
+        DoubleDouble<Vec>* const z = pairs_;
         z[0] = root;
         for (Index j = 1; j < m_; ++j)
             z[j] = two_sum(row_[j] * s.scale[j], -s.shift[j] * s.scale[j]) * root;
@@ -163,9 +163,9 @@ class Summer {
     // HEAVY and 4·HEAVY, high in the range of doubles so that far lighter rows still register.
     static constexpr double WIDEST = 0x1p8, HEAVY = 0x1p400;
 
-    static GF_INLINE Pair<Vec> root_of(Vec square) {
+    static GF_INLINE DoubleDouble<Vec> root_of(Vec square) {
         const Vec root = square_root(square);
-        const Pair<Vec> back = two_product(root, root);
+        const DoubleDouble<Vec> back = two_product(root, root);
         return {root, root > 0.0 ? ((square - back.hi) - back.lo) / (root + root) : Vec{}};
     }
 
@@ -209,7 +209,7 @@ class Summer {
         for (Index j = 1; j < m_; ++j) moves |= shift_[j] != s.shift[j];
         moves &= s.nobs > 0.0;
         if (any(moves)) {
-            Pair<Vec>* const gap = pairs_;
+            DoubleDouble<Vec>* const gap = pairs_;
             for (Index j = 1; j < m_; ++j) {
                 gap[j] = two_sum(s.shift[j] * s.scale[j], -shift_[j] * s.scale[j]);
                 totals_[j] = tidied(s.sums[j] + product(s.sums[0], gap[j]));
@@ -228,7 +228,7 @@ class Summer {
     const bool shifted_;
     const Buffer<Vec, 1> memory_;
     Vec *const shift_, *const scale_, *const factor_, *const row_;
-    Pair<Vec>* const pairs_;
+    DoubleDouble<Vec>* const pairs_;
     Triple* const totals_;
 };
 

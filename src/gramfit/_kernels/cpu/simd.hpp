@@ -158,13 +158,13 @@ GF_INLINE void transpose(Vec (&rows)[SIDE]) {
 }  // namespace GF_TARGET
 }  // namespace gramfit
 
-#include "../solve/pair.hpp"
+#include "../solve/double_double.hpp"
 
 namespace gramfit {
 inline namespace GF_TARGET {
 
 template <class Pick>
-GF_INLINE Pair<Vec> shuffled(Pair<Vec> a, Pair<Vec> b) {
+GF_INLINE DoubleDouble<Vec> shuffled(DoubleDouble<Vec> a, DoubleDouble<Vec> b) {
     return {shuffled<Pick>(a.hi, b.hi), shuffled<Pick>(a.lo, b.lo)};
 }
 

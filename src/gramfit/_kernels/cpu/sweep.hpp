@@ -11,7 +11,8 @@
 namespace gramfit {
 inline namespace GF_TARGET {
 
-// Chains of plain additions are under twice this long, within BLOCK_ROWS of _core/trust.py.
+// Chains of plain additions are under twice this long, within BLOCK_ROWS of
+// _core/solve/tolerances.py.
 constexpr Index LONGEST_TILE = 64;
 // What a tile's suffixes should fit in, unless that leaves it shorter than SHORT_TILE.
 constexpr Index TILE_BYTES = 1 << 21, SHORT_TILE = 8;

@@ -15,17 +15,17 @@ struct Core : Solo {
 // LANES neighbouring Numbers. Pairs come out in a shuffled order, which `put` undoes.
 GF_INLINE Vec get(const double* from) { return load(from); }
 GF_INLINE void put(double* to, Vec value) { store(to, value); }
-GF_INLINE Pair<Vec> unzipped(Vec a, Vec b) {
+GF_INLINE DoubleDouble<Vec> unzipped(Vec a, Vec b) {
     return {shuffled<Butterfly<1, 0>>(a, b), shuffled<Butterfly<1, 1>>(a, b)};
 }
-GF_INLINE Pair<Vec> get(const Pair<double>* from) {
+GF_INLINE DoubleDouble<Vec> get(const DoubleDouble<double>* from) {
     return unzipped(read<Vec>(from), read<Vec>(from + LANES / 2));
 }
-GF_INLINE void put(Pair<double>* to, Pair<Vec> value) {
-    const Pair<Vec> zipped = unzipped(value.hi, value.lo);
+GF_INLINE void put(DoubleDouble<double>* to, DoubleDouble<Vec> value) {
+    const DoubleDouble<Vec> zipped = unzipped(value.hi, value.lo);
     __builtin_memcpy(to, &zipped, sizeof zipped);
 }
-GF_INLINE Pair<Vec> splat(Pair<double> a) { return {splat(a.hi), splat(a.lo)}; }
+GF_INLINE DoubleDouble<Vec> splat(DoubleDouble<double> a) { return {splat(a.hi), splat(a.lo)}; }
 
 // Handles COUNT vectors of columns at a time, then fewer, and returns how many columns are done.
 template <int COUNT, class Number>
@@ -96,13 +96,13 @@ __attribute__((noinline)) inline void subtract_from_batch(Estimate<double>& e, S
 }
 
 // In pairs the arithmetic outweighs the loads, so one row at a time will do.
-__attribute__((noinline)) inline void subtract_from_batch(Estimate<Pair<double>>& e, Span batch,
-                                                          Span earlier) {
+__attribute__((noinline)) inline void subtract_from_batch(Estimate<DoubleDouble<double>>& e,
+                                                          Span batch, Span earlier) {
     const Index q = e.q, m = e.m;
-    Pair<double> by[DEPTH];
+    DoubleDouble<double> by[DEPTH];
     for (Index top = earlier.begin; top < earlier.end; top += DEPTH) {
         const Index depth = least(DEPTH, earlier.end - top);
-        const Pair<double>* const rows = e.pivot_rows + top * m;
+        const DoubleDouble<double>* const rows = e.pivot_rows + top * m;
         for (Index i = batch.begin; i < batch.end; ++i) {
             for (Index j = 0; j < depth; ++j) by[j] = rows[j * m + i] * e.inverse[top + j];
             const Index c = m - round_up(m - i, LANES);

@@ -73,12 +73,12 @@ struct Weighing : Fast {
 
 // sum += a·b. `sum.hi` must stay above any one product and within a factor of two of where it
 // started: then its change is computed exactly, and what that misses of the product goes to `lo`.
-GF_INLINE void add_product(Pair<Vec>& sum, Vec a, Vec b) {
+GF_INLINE void add_product(DoubleDouble<Vec>& sum, Vec a, Vec b) {
 #if GF_HAS_FMA
     const Vec next = fused(a, b, sum.hi);
     sum.lo += fused(a, b, sum.hi - next);
 #else
-    const Pair<Vec> product = two_product(a, b);
+    const DoubleDouble<Vec> product = two_product(a, b);
     const Vec next = sum.hi + product.hi;
     sum.lo += ((sum.hi - next) + product.hi) + product.lo;
 #endif
@@ -93,7 +93,7 @@ constexpr double HEADROOM = 2.0625;
 template <bool LOW>
 struct Exact {
     static constexpr int SIDE = GF_REGISTERS == 32 ? 3 : 2, TALL = SIDE, CORNER = SIDE;
-    using Sum = Pair<Vec>;
+    using Sum = DoubleDouble<Vec>;
 
     static GF_INLINE Sum start(const Columns& left, int i, const Columns& right, int j) {
         return {HEADROOM * left.bounds[i] * right.bounds[j], Vec{}};
@@ -116,8 +116,8 @@ struct Exact {
     template <int COUNT>
     static GF_INLINE void commit(Sum sums, const Target& to) {
         GF_UNROLL for (int l = 0; l < COUNT; ++l) {
-            const auto total =
-                Pair<double>{to.hi[l], to.lo[l]} + Pair<double>{sums.hi[l], sums.lo[l]};
+            const auto total = DoubleDouble<double>{to.hi[l], to.lo[l]} +
+                               DoubleDouble<double>{sums.hi[l], sums.lo[l]};
             to.hi[l] = total.hi, to.lo[l] = total.lo;
         }
     }

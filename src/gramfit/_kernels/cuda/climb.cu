@@ -45,7 +45,8 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS, 1)
                                       : shared_memory + SCRATCH * blockDim.x;
         const Fit fit{job, index, work};
         // The host worked out the room. Stop rather than write past it.
-        const Index needed = fit.estimate_memory() - work + Estimate<Pair<double>>::size(job.model);
+        const Index needed =
+            fit.estimate_memory() - work + Estimate<DoubleDouble<double>>::size(job.model);
         if (needed > job.room) __trap();
         Progress now = made == START ? Progress{1, 0, START} : fit.saved();
         if (now.step != made) continue;

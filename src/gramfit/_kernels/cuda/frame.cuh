@@ -1,4 +1,4 @@
-// Choose the shifts and scales in which a pass reads the rows: _core/frame.py, by a block.
+// Choose the shifts and scales in which a pass reads the rows: _core/solve/scaling.py, by a block.
 #pragma once
 
 #include "job.cuh"

@@ -53,8 +53,10 @@ struct Progress {
 struct Target {
     double *hi, *lo;
 
-    GF_INLINE Pair<double> get(Index at) const { return {hi[at], lo[at]}; }
-    GF_INLINE void set(Index at, Pair<double> value) const { hi[at] = value.hi, lo[at] = value.lo; }
+    GF_INLINE DoubleDouble<double> get(Index at) const { return {hi[at], lo[at]}; }
+    GF_INLINE void set(Index at, DoubleDouble<double> value) const {
+        hi[at] = value.hi, lo[at] = value.lo;
+    }
 };
 
 // CuPy compiles with -ftz=true, under which a plain conversion would flush subnormals to zero.

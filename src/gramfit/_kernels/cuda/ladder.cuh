@@ -1,5 +1,5 @@
-// What one fit does between its passes: _core/ladder.py, as a machine that can stop at any pass
-// and go on in a later launch. Every branch here is taken by the whole block.
+// What one fit does between its passes: _core/solve/adaptive.py, as a machine that can stop at any
+// pass and go on in a later launch. Every branch here is taken by the whole block.
 #pragma once
 
 #include "frame.cuh"
@@ -25,7 +25,7 @@ class Ladder {
                                        : summed();
         if (next == Next::CHECK) next = checked();
         if (next == Next::SOLVE)
-            next = now.exact ? solved<Pair<double>>(made) : solved<double>(made);
+            next = now.exact ? solved<DoubleDouble<double>>(made) : solved<double>(made);
         team.sync();
         prepare(next);
         team.sync();

@@ -6,13 +6,14 @@
 namespace gramfit {
 
 // Entry `row` of column j of [1, X, Y] * scale - shift, without rounding.
-GF_INLINE Pair<double> shifted(const Fit& fit, const Column& column, Index j, Index row) {
+GF_INLINE DoubleDouble<double> shifted(const Fit& fit, const Column& column, Index j, Index row) {
     return two_sum(column[row] * fit.scale()[j], -fit.shift()[j]);
 }
 
-GF_INLINE Pair<double> residual_of(const Fit& fit, const Pair<double>* beta, Index r, Index row) {
+GF_INLINE DoubleDouble<double> residual_of(const Fit& fit, const DoubleDouble<double>* beta,
+                                           Index r, Index row) {
     const Index q = fit.q(), k = fit.k;
-    Pair<double> left = shifted(fit, fit.column(q + r), q + r, row) - beta[r];
+    DoubleDouble<double> left = shifted(fit, fit.column(q + r), q + r, row) - beta[r];
     Column x = fit.column(1);
     for (Index j = 1; j < q; ++j, x.data += fit.job.X.column_stride)
         left = left - shifted(fit, x, j, row) * beta[j * k + r];
@@ -25,26 +26,28 @@ GF_INLINE int residual_groups(const Block& team, const Model& model) {
 
 // [1, X, r]ᵀ W r in pairs, for one response's residuals r and as many columns as there are threads.
 // Each thread finds one row's residual; then the block reads those rows again, from the cache.
-GF_INLINE void sum_residuals(const Block& team, const Fit& fit, const Pair<double>* beta,
+GF_INLINE void sum_residuals(const Block& team, const Fit& fit, const DoubleDouble<double>* beta,
                              double row_scale, int task, Rows rows, Target to) {
     const int q = int(fit.q()), groups = residual_groups(team, fit.model());
     const int r = task / groups, first = task % groups * team.size;
     const Split split(team, least(team.size, q + 1 - first), rows.bottom - rows.top);
     const int j = first + split.item;
     const Column column = j > 0 && j < q ? fit.column(j) : Column{};
-    Pair<double>*const plain = team.scratch<Pair<double>>(), *const weighted = plain + team.size;
-    Pair<double> total[1] = {};
+    DoubleDouble<double>*const plain = team.scratch<DoubleDouble<double>>(), *const weighted =
+                                                                                 plain + team.size;
+    DoubleDouble<double> total[1] = {};
     for (Index top = rows.top; top < rows.bottom; top += team.size) {
         const int count = int(least<Index>(team.size, rows.bottom - top));
         const Index row = top + team.rank;
         const double weight = team.rank < count ? scaled_weight(fit.weight(row), row_scale) : 0;
-        const Pair<double> residual = weight != 0 ? residual_of(fit, beta, r, row) : Pair<double>{};
+        const DoubleDouble<double> residual =
+            weight != 0 ? residual_of(fit, beta, r, row) : DoubleDouble<double>{};
         team.sync();
         plain[team.rank] = residual, weighted[team.rank] = residual * weight;
         team.sync();
-        Pair<double> sum{};
+        DoubleDouble<double> sum{};
         for (int i = split.works() ? split.lane : count; i < count; i += split.lanes) {
-            const Pair<double> z = j == 0   ? Pair<double>{1, 0}
+            const DoubleDouble<double> z = j == 0   ? DoubleDouble<double>{1, 0}
                                    : j == q ? plain[i]
                                             : shifted(fit, column, j, top + i);
             if (weighted[i].hi != 0) sum = sum + z * weighted[i];
@@ -78,7 +81,7 @@ GF_INLINE void find_peaks(const Block& team, const Fit& fit, double row_scale, i
 template <int STEP>
 GF_INLINE int count_tasks(const Block& team, const Model& model) {
     if (STEP == FAST) return Panels<double>(team, model).tasks().count();
-    if (STEP == EXACT) return Panels<Pair<double>>(team, model).tasks().count();
+    if (STEP == EXACT) return Panels<DoubleDouble<double>>(team, model).tasks().count();
     if (STEP == RESIDUAL) return int(model.k) * residual_groups(team, model);
     return pieces(int(model.p + 1 + model.k), team.size);
 }
@@ -89,12 +92,12 @@ GF_INLINE void do_task(const Block& team, const Fit& fit, const Progress& progre
     if constexpr (STEP == FAST) {
         sum_products<double>(team, fit, progress.row_scale, task, rows, to);
     } else if constexpr (STEP == EXACT) {
-        sum_products<Pair<double>>(team, fit, progress.row_scale, task, rows, to);
+        sum_products<DoubleDouble<double>>(team, fit, progress.row_scale, task, rows, to);
     } else if constexpr (STEP == RESIDUAL) {
         const Model model = fit.model();
-        const Pair<double>* beta = progress.exact
-                                       ? Estimate<Pair<double>>(model, fit.estimate_memory()).beta
-                                       : Estimate<double>(model, fit.estimate_memory()).beta;
+        const DoubleDouble<double>* beta =
+            progress.exact ? Estimate<DoubleDouble<double>>(model, fit.estimate_memory()).beta
+                           : Estimate<double>(model, fit.estimate_memory()).beta;
         sum_residuals(team, fit, beta, progress.row_scale, task, rows, to);
     } else {
         find_peaks(team, fit, progress.row_scale, task, rows);

@@ -51,7 +51,7 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS)
         if (fit.saved().step != made) continue;
         const Index at = unit % groups * width + split.item;
         const bool wanted = split.works() && at < entries && fit.fills(int(made), at / m, at % m);
-        Pair<double> sum[1] = {};
+        DoubleDouble<double> sum[1] = {};
         for (Index segment = split.lane; wanted && segment < job.segments; segment += split.lanes)
             sum[0] = sum[0] + fit.partial(segment).get(at);
         add_lanes(team, split, sum);

@@ -22,7 +22,7 @@ struct Wanted {
     int rows, across;
 
     GF_INLINE int count() const { return rows * across - rows * (rows - 1) / 2 + across - rows; }
-    GF_INLINE Pair<int> cell(int number) const {
+    GF_INLINE DoubleDouble<int> cell(int number) const {
         int i = 0;
         for (; i < rows && number >= across - i; ++i) number -= across - i;
         return {i < rows ? i : i + number, i + number};
@@ -49,8 +49,8 @@ struct Panels {
         width = SIDE * pieces(across, pieces(across, most));
     }
     GF_INLINE Wanted tasks() const { return {pieces(q, width), pieces(m, width)}; }
-    GF_INLINE Pair<Span> spans(int task) const {
-        const Pair<int> cell = tasks().cell(task);
+    GF_INLINE DoubleDouble<Span> spans(int task) const {
+        const DoubleDouble<int> cell = tasks().cell(task);
         const int left = cell.hi * width, right = cell.lo * width;
         return {{left, least(width, (left == right ? m : q) - left)},
                 {right, least(width, m - right)}};
@@ -117,7 +117,7 @@ class Loader {
                 if (u < mine_) *to = A::of(scaled_weight(value(u), scale_)), live += value(u) != 0;
         } else {
             GF_UNROLL for (int u = 0; u < T::DEPTH; ++u, to += step * stride) {
-                const Pair<double> z = two_sum(value(u) * scale_, -shift_);
+                const DoubleDouble<double> z = two_sum(value(u) * scale_, -shift_);
                 if (u < mine_) *to = A::of(z.hi, z.lo);
             }
         }
@@ -170,7 +170,7 @@ GF_INLINE void commit(Number (&sums)[COUNT], int top, int left, int q, int m, Ta
     GF_ROLLED for (int row = top; row < top + SIDE; ++row) {
         const int end = row < q ? m : least(m, row + 1);
         const Index at = Index(least(row, q)) * m + left;
-        Pair<double> old[SIDE] = {};  // read together, so that their latencies overlap
+        DoubleDouble<double> old[SIDE] = {};  // read together, so that their latencies overlap
         GF_UNROLL for (int j = 0; j < SIDE; ++j)
             if (!fresh && left + j >= row && left + j < end) old[j] = to.get(at + j);
         GF_UNROLL for (int j = 0; j < SIDE; ++j)
@@ -195,8 +195,9 @@ GF_INLINE void sum_products(const Block& team, const Fit& fit, double row_scale,
     const Wanted wanted{least(down, pieces(larger(panels.q - left.first, 0), T::SIDE)), across};
     const Split split(team, offset ? down * across : wanted.count(),
                       pieces<Index>(rows.bottom - rows.top, 4));
-    const Pair<int> tile =
-        offset ? Pair<int>{split.item / across, split.item % across} : wanted.cell(split.item);
+    const DoubleDouble<int> tile = offset
+                                       ? DoubleDouble<int>{split.item / across, split.item % across}
+                                       : wanted.cell(split.item);
 
     Loader<Number> loader(team, fit, row_scale, left, right, offset, rows.top);
     Number* const stage = team.scratch<Number>();

@@ -7,7 +7,7 @@ using namespace gramfit;
 constexpr int PATCH = 32;
 
 // Entry (row, j) of Z, and its row's weight. Both are 0 past the end and where the weight is.
-GF_INLINE Pair<double> entry_and_weight(const Fit& fit, Index row, Index j) {
+GF_INLINE DoubleDouble<double> entry_and_weight(const Fit& fit, Index row, Index j) {
     const double weight =
         row < fit.job.n ? scaled_weight(fit.weight(row), fit.saved().row_scale) : 0;
     if (weight == 0) return {};
@@ -52,9 +52,9 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS)
          at += threads) {
         const Index i = at / m, j = at % m, from = i < fit.q() ? at : j * m + j;
         if (!fit.fills(FAST, i, j)) continue;
-        Pair<double> sum = top ? to.get(at) : Pair<double>{};
+        DoubleDouble<double> sum = top ? to.get(at) : DoubleDouble<double>{};
         for (Index block = 0; block < blocks; ++block)
-            sum = sum + Pair<double>{products[block * m * m + from], 0};
+            sum = sum + DoubleDouble<double>{products[block * m * m + from], 0};
         to.set(at, sum);
     }
 }

@@ -6,7 +6,7 @@
 // branches on a value.
 #pragma once
 
-#include "pair.hpp"
+#include "double_double.hpp"
 #include "records.hpp"
 
 #define GF_SHARE(i, count) for (Index i = team.rank; i < (count); i += team.size)
@@ -49,7 +49,7 @@ struct Estimate {
     Number* directions;  // q × q: row i is eᵢ less the regression of column i on those before it
     Number* inverse;     // q: 1 / pivot, or 0 for a column left out
     Number* multipliers;
-    Pair<Real>* beta;    // q × k, shifted and scaled
+    DoubleDouble<Real>* beta;    // q × k, shifted and scaled
     Real *penalty, *lengths;  // q
     Real* at_zero;       // q: each direction's share in the intercept
     Real* variance;      // q + 1: the diagonal of the inverse, then the intercept's
@@ -72,7 +72,7 @@ struct Estimate {
         directions = pivot_rows + q * m;
         inverse = directions + q * q;
         multipliers = inverse + q;
-        beta = reinterpret_cast<Pair<Real>*>(multipliers + q);
+        beta = reinterpret_cast<DoubleDouble<Real>*>(multipliers + q);
         penalty = reinterpret_cast<Real*>(beta + q * k);
         lengths = penalty + q;
         at_zero = lengths + q;

@@ -1,4 +1,4 @@
-// Eliminate the normal equations in column order, deciding rank: _core/eliminate.py.
+// Eliminate the normal equations in column order, deciding rank: _core/solve/eliminate.py.
 #pragma once
 
 #include "estimate.hpp"
@@ -8,8 +8,8 @@ inline namespace GF_TARGET {
 
 // Column j's squared norm about its mean (about 0 if nothing is shifted), and about 0.
 template <class Real>
-GF_INLINE Pair<Real> centred_and_raw(const Model& model, const Sums<Real>& sums, Real per_weight,
-                                     Index j) {
+GF_INLINE DoubleDouble<Real> centred_and_raw(const Model& model, const Sums<Real>& sums,
+                                             Real per_weight, Index j) {
     const Real squares = squares_of(model, sums, j);
     if (!is_shifted(model) || j == 0) return {squares, squares};
     const Real offset = sums.hi[j] * per_weight, mean = offset + sums.shift[j];
@@ -86,7 +86,7 @@ GF_INLINE void eliminate(const Team& team, const Model& model, Real ridge, Estim
             for (Index c = first; c <= i; ++c)
                 terms = fused(magnitude(high(direction[c])), e.lengths[c], terms);
             const auto kept = high(row[i]) > larger(e.variance[i], cancelled * terms * terms);
-            const Pair<Real> inverse = A::pair(A::reciprocal(row[i]));
+            const DoubleDouble<Real> inverse = A::pair(A::reciprocal(row[i]));
             e.inverse[i] = takes_part(model, i)
                                ? A::of(kept ? inverse.hi : Real{}, kept ? inverse.lo : Real{})
                                : A::of(Real{});
@@ -96,7 +96,7 @@ GF_INLINE void eliminate(const Team& team, const Model& model, Real ridge, Estim
     }
 }
 
-// The diagonal of the inverse, and from it μ (see _core/trust.py).
+// The diagonal of the inverse, and from it μ (see _core/solve/tolerances.py).
 template <class Team, class Number, class Real>
 GF_INLINE void measure(const Team& team, const Model& model, const Sums<Real>& sums,
                        Estimate<Number>& e) {

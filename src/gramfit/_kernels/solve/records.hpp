@@ -1,4 +1,4 @@
-// Plain data shared by every kernel. The names follow _backends/records.py.
+// Plain data shared by every kernel. The names follow _core/records.py.
 // Nothing under solve/ includes a system header, since NVRTC has none.
 #pragma once
 

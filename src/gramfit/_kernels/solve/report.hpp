@@ -1,4 +1,4 @@
-// From an Estimate in its frame to a Solution in the data's units: _core/report.py.
+// From an Estimate in its frame to a Solution in the data's units: _core/solve/report.py.
 #pragma once
 
 #include "estimate.hpp"

@@ -1,5 +1,6 @@
-// The small solve of every compiled kernel: _core/estimate.py, with the error model of
-// _core/trust.py. A caller runs `estimate`, then `refine` while it is wanted, then `report`.
+// The small solve of every compiled kernel: _core/solve/estimate.py, with the error model of
+// _core/solve/tolerances.py. A caller runs `estimate`, then `refine` while it is wanted, then
+// `report`.
 #pragma once
 
 #include "factor.hpp"
@@ -10,7 +11,7 @@ inline namespace GF_TARGET {
 
 // ‖y‖² + Σ (βⱼ‖xⱼ‖)², and the penalty paid.
 template <class Number, class Real>
-GF_INLINE Pair<Real> size_and_penalty(const Model& model, const Sums<Real>& sums,
+GF_INLINE DoubleDouble<Real> size_and_penalty(const Model& model, const Sums<Real>& sums,
                                       const Estimate<Number>& e, Index r) {
     Real size = squares_of(model, sums, e.q + r), paid{};
     for (Index j = 0; j < e.q; ++j) {
@@ -43,7 +44,7 @@ GF_INLINE void judge(const Model& model, const Sums<Real>& sums, Estimate<Number
     }
     e.intercept[r] = Real{};
     if (is_shifted(model)) {
-        Pair<Real> sum = e.beta[r] + Pair<Real>{sums.shift[q + r], Real{}};
+        DoubleDouble<Real> sum = e.beta[r] + DoubleDouble<Real>{sums.shift[q + r], Real{}};
         for (Index j = 1; j < q; ++j) sum = sum - e.beta[j * e.k + r] * sums.shift[j];
         const Real weight = sums.hi[0], beta = e.intercept[r] = sum.hi;
         const Real raw = centred_and_raw(model, sums, e.weight(0), q + r).lo;
@@ -55,7 +56,8 @@ GF_INLINE void judge(const Model& model, const Sums<Real>& sums, Estimate<Number
     e.settled[r] = within || !is_finite(squares_of(model, sums, q + r)) ? one : Real{};
 }
 
-// Solve `sums`, whose columns are in range (see `in_range`). Number is a Pair for exact sums.
+// Solve `sums`, whose columns are in range (see `in_range`). Number is a DoubleDouble for exact
+// sums.
 template <class Team, class Number, class Real>
 GF_INLINE void estimate(const Team& team, const Model& model, const Sums<Real>& sums, Real ridge,
                         Estimate<Number>& e) {
@@ -83,7 +85,7 @@ GF_FUNCTION void refine(const Team& team, const Model& model, const Sums<Real>& 
     Real *gradient = e.scratch, *along = e.scratch + q * k;
     GF_SHARE(at, q * k) {
         const Index j = at / k, from = j * e.m + q + at % k;
-        const Pair<Real> sum{residuals.hi[from], residuals.lo[from]};
+        const DoubleDouble<Real> sum{residuals.hi[from], residuals.lo[from]};
         gradient[at] = e.weight(j) != Real{} ? (sum - e.beta[at] * e.penalty[j]).hi : Real{};
     }
     team.sync();
@@ -100,12 +102,12 @@ GF_FUNCTION void refine(const Team& team, const Model& model, const Sums<Real>& 
         for (Index j = 0; j < q; ++j) {
             Real step{};
             for (Index i = j; i < q; ++i) step = fused(e.direction(i, j), along[i * k + r], step);
-            Pair<Real>& beta = e.beta[j * k + r];
+            DoubleDouble<Real>& beta = e.beta[j * k + r];
             const Real g = gradient[j * k + r], length = e.lengths[j];
             rss -= step * (g + e.penalty[j] * (2.0 * beta.hi + step));
             moved += step * length * (step * length);
             pull += g != Real{} ? g / length * (g / length) : Real{};
-            beta = beta + Pair<Real>{step, Real{}};
+            beta = beta + DoubleDouble<Real>{step, Real{}};
         }
         const auto [size, paid] = size_and_penalty(model, sums, e, r);
         const Real rounding = limits.exact_noise * square_root(size);

@@ -1,0 +1,217 @@
+"""`cross_validate`: training and test error of several models from one pass over the rows."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from gramfit._api.chunk import check_width, fault_in, refuse
+from gramfit._api.partition import deal, fold_sums, moved
+from gramfit._backends import NUMPY, backend_of
+from gramfit._core.merge import sums as algebra
+from gramfit._core.merge.folds import complements, errors, weight_shares
+from gramfit._core.records import Array, Detail, Options, Problem, Status, Sums
+from gramfit._core.seam import Backend, each
+from gramfit._inputs.arrays import as_floats
+from gramfit._inputs.columns import checked_columns, positions
+from gramfit._inputs.door import check_missing, checked_ridge, prepare
+from gramfit._inputs.missing import drop_missing
+from gramfit._results.faults import warn
+
+_MOST_CELLS = 2**25  # in the sums of all folds; working on them then takes about 4 GB
+
+
+@dataclass(frozen=True, eq=False)
+class CrossValidation:
+    """Weighted mean squared errors.
+
+    The leading axes `...` are one for a list of `columns`, then one for a list of `ridge` values.
+    Several responses add a last axis.
+    """
+
+    train_mse: Array  # (...): over all the training sets
+    test_mse: Array  # (...): over all rows, each predicted without its fold
+    test_stderr: Array  # (...): the standard error of `test_mse`, from the spread of the folds
+    fold_train_mse: Array = field(repr=False)  # (..., folds)
+    fold_test_mse: Array = field(repr=False)  # (..., folds)
+    status: Array = field(repr=False)  # (..., folds): of each training fit
+    folds: Array = field(repr=False)  # (n,), NumPy: each row's fold, or -1 if it does not count
+
+
+def cross_validate(
+    X: Any,
+    y: Any,
+    *,
+    folds: Any = 10,
+    seed: Any = 0,
+    columns: Any = None,
+    ridge: Any = 0.0,
+    intercept: bool = True,
+    weights: Any = None,
+    missing: str = "raise",
+) -> CrossValidation:
+    """The k-fold training and test error of `ols`.
+
+    X is `(n, p)` and y is `(n,)` or `(n, k)`. `folds` is a number, and rows are then dealt at
+    random by `seed`; or it is a label for each row. `columns` picks columns of X. A list of such
+    choices, and a list of `ridge` values, are all tried on the same folds and the same pass.
+
+    >>> X = [[i, i % 3] for i in range(12)]
+    >>> y = [2 * a + 3 * b for a, b in X]
+    >>> result = cross_validate(X, y, folds=[0, 1] * 6, columns=[[0, 1], [0]])
+    >>> result.test_mse.round(2).tolist()
+    [0.0, 5.69]
+    """
+    check_missing(missing)
+    backend, problem, options, dtype, one_response = prepare(
+        X, y, weights, intercept=intercept, detail=Detail.STATISTICS
+    )
+    _check_shapes(problem)
+    models, several = _models(columns, problem.X.shape[-1])
+    ridge = _penalties(backend, ridge, problem.X, options)
+    problem, separate = drop_missing(backend, problem) if missing == "drop" else (problem, False)
+    dealt = deal(folds, seed, _counted(backend, problem))
+    _check_size(problem, int(dealt.max()) + 1)
+
+    home = _home(backend, problem, ridge)
+    xp, ridge = home.xp, moved(backend, home, ridge)
+    with backend.scope(), home.scope():
+        test = fold_sums(backend, home, problem, options._replace(intercept=True), dealt)
+        train = complements(xp, test)
+        for sums in (train, test):  # between them, the first fold's have every row
+            refuse(fault_in(backend, problem, each(lambda a: a[0, ...], sums)))
+        options = options._replace(dtype=test.hi.dtype)
+        scores = [_score(home, train, test, chosen, ridge, options) for chosen in models]
+        by_fold = each(lambda *a: xp.stack(a) if several else a[0], *scores)
+        values = _results(xp, train, test, by_fold, separate)
+        _announce(home, values[-1])
+        shown = [_shown(backend, problem.X, a, dtype, one_response) for a in values]
+    return CrossValidation(*shown, folds=dealt)  # type: ignore[misc]
+
+
+def _home(backend: Backend, problem: Problem, ridge: Array | None) -> Backend:
+    """Where to work on the folds' sums: the host, unless they are traced.
+
+    That is thousands of operations on small arrays, each a launch or a compilation elsewhere.
+    """
+    arrays = problem.X, problem.Y[..., :0], problem.weights, ridge  # under jit, a slice is traced
+    return NUMPY if all(a is None or backend.concrete(a) for a in arrays) else backend
+
+
+def _results(
+    xp: Any, train: Sums, test: Sums, by_fold: tuple[Array, ...], separate: bool
+) -> list[Array]:
+    """The arrays of a `CrossValidation`, with the responses last."""
+    arrays = [*by_fold, *(weight_shares(xp, sums)[..., None] for sums in (train, test))]
+    on_train, on_test, status, *shares = (a[..., 0] if separate else a for a in arrays)
+    return [*_pooled(xp, on_train, on_test, *shares), on_train, on_test, status]
+
+
+def _shown(backend: Backend, like: Array, values: Array, dtype: Any, one_response: bool) -> Array:
+    """A result in the caller's library, dtype and layout."""
+    is_float = backend_of(values).xp.isdtype(values.dtype, "real floating")
+    values = values[..., 0] if one_response else values
+    values = backend.xp.asarray(
+        values, dtype=dtype if is_float else None, device=backend.device(like)
+    )
+    return values[()] if values.ndim == 0 else values
+
+
+def _score(
+    backend: Backend,
+    train: Sums,
+    test: Sums,
+    columns: list[int],
+    ridge: Array | None,
+    options: Options,
+) -> tuple[Array, ...]:
+    """`errors` of one choice of columns, with an axis in front for a list of penalties."""
+    xp, batch = backend.xp, train.nobs.shape
+    kept = positions(backend, train, columns)
+    train, test = algebra.select(xp, train, kept), algebra.select(xp, test, kept)
+
+    def penalised(value: Array | None) -> tuple[Array, ...]:
+        value = None if value is None else xp.broadcast_to(value, batch)
+        return errors(backend, train, test, value, options)
+
+    if ridge is None or ridge.ndim == 0:
+        return penalised(ridge)
+    return each(lambda *a: xp.stack(a), *(penalised(ridge[i]) for i in range(ridge.shape[0])))
+
+
+def _pooled(
+    xp: Any, on_train: Array, on_test: Array, train_share: Array, test_share: Array
+) -> tuple[Array, Array, Array]:
+    """Both means over the folds, axis -2, and the second one's standard error."""
+
+    def weighted(values: Array, share: Array) -> Array:
+        return xp.where(share == 0, xp.zeros_like(values), values * share)
+
+    test = xp.sum(weighted(on_test, test_share), axis=-2, keepdims=True)
+    unit = xp.where(test == 0, xp.ones_like(test), test)
+    variance = xp.sum(weighted(xp.square((on_test - test) / unit), test_share), axis=-2)
+    count = xp.sum(xp.astype(test_share > 0, test.dtype), axis=-2)
+    stderr = xp.sqrt(variance / (count - 1)) * unit[..., 0, :]
+    return xp.sum(weighted(on_train, train_share), axis=-2), test[..., 0, :], stderr
+
+
+def _models(columns: Any, p: int) -> tuple[list[list[int]], bool]:
+    """The columns of each model, and whether a list of models was given."""
+    nested = isinstance(columns, list | tuple) and any(
+        choice is None or isinstance(choice, slice) or np.ndim(choice) for choice in columns
+    )
+    if nested or getattr(columns, "ndim", 0) == 2:
+        return [checked_columns(choice, p) for choice in columns], True
+    return [checked_columns(columns, p)], False
+
+
+def _penalties(backend: Backend, ridge: Any, like: Array, options: Options) -> Array | None:
+    if ridge is None or isinstance(ridge, Real | str | complex):
+        return checked_ridge(backend, ridge, like, (), options.dtype)
+    ridge = as_floats(backend, like, ridge, "ridge")
+    if ridge.ndim > 1 or 0 in ridge.shape:
+        raise ValueError(
+            f"ridge must be a number or a list of them, not shape {tuple(ridge.shape)}"
+        )
+    return checked_ridge(backend, ridge, like, tuple(ridge.shape), options.dtype)
+
+
+def _counted(backend: Backend, problem: Problem) -> Array:
+    """Which rows count for some response."""
+    if problem.weights is None or not backend.concrete(problem.weights):
+        return np.ones(problem.X.shape[-2], dtype=bool)
+    return np.atleast_2d(backend.to_host(problem.weights) != 0).any(axis=0)
+
+
+def _check_shapes(problem: Problem) -> None:
+    if problem.X.ndim > 2 or problem.Y.shape[-1] == 0:
+        raise ValueError(
+            f"X has shape {tuple(problem.X.shape)} and y has {problem.Y.shape[-1]} responses; "
+            "cross_validate takes one X, (n, p), and at least one response"
+        )
+    check_width(problem)
+
+
+def _check_size(problem: Problem, folds: int) -> None:
+    *separate, _, p = problem.X.shape
+    most = _MOST_CELLS // (max(separate, default=1) * (p + 2) * (p + 1 + problem.Y.shape[-1]))
+    if folds > max(most, 10):
+        raise ValueError(
+            f"the sums of {folds:,} folds of {p:,} columns would take too much memory; "
+            f"pass at most {max(most, 10):,} folds"
+        )
+
+
+def _announce(backend: Backend, status: Array) -> None:
+    if not backend.concrete(status):
+        return
+    counts = np.bincount(backend.to_host(status).ravel(), minlength=len(Status))
+    kinds = ", ".join(f"{counts[s]} {s.name}" for s in Status if s and counts[s])
+    if kinds:
+        warn(
+            f"{counts[1:].sum()} of {counts.sum()} training fits are not OK: {kinds}; the result's "
+            ".status says which, and an aliased column counts for nothing in its fit's predictions"
+        )

@@ -1,0 +1,84 @@
+"""A fit to every group of rows, as a few batches of groups that are alike in size."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from gramfit._core.merge.subsets import fit_none, gathered, only
+from gramfit._core.records import Array, Options, Problem, Solution
+from gramfit._core.seam import Backend, each
+from gramfit._core.solve import tolerances
+from gramfit._core.solve.fitting import _flattened
+
+# A batch is padded to twice its rows at most, or by this many: fewer than one more batch costs.
+_SPARE_ROWS = 2**12
+
+
+def fit_groups(
+    backend: Backend, problem: Problem, labels: Array, count: int, options: Options
+) -> Solution:
+    """One fit for each label in `range(count)`, along a new last leading axis.
+
+    `labels` is a NumPy array of int64 in which each of those occurs. -1 leaves a row out.
+    """
+
+    def flat(problem: Problem) -> Solution:
+        series, n, p = problem.X.shape
+        if series * count == 0:
+            solution = fit_none(backend, problem, options)
+        elif tolerances.is_wide(n // count, p) or not (
+            tuned := backend.grouped(problem, labels, count, options)
+        ):
+            return _in_batches(backend, problem, labels, options)
+        else:
+            solution = tuned
+        return each(lambda a: backend.xp.reshape(a, (series, count, *a.shape[1:])), solution)
+
+    return _flattened(backend, flat, problem, problem.X.shape[:-2])
+
+
+def _in_batches(backend: Backend, problem: Problem, labels: Array, options: Options) -> Solution:
+    xp, device = backend.xp, backend.device(problem.X)
+    order = np.argsort(labels.astype(np.min_scalar_type(-labels.max() - 1)), kind="stable")
+    tally = np.bincount(labels + 1)
+    sizes, starts = tally[1:], np.cumsum(tally)[:-1]
+    batches, parts = list(_batches(sizes)), []
+    for members in batches:
+        offsets = np.arange(sizes[members[0]])
+        inside = offsets < sizes[members, None]
+        rows = order[starts[members, None] + offsets * inside]
+        batch = gathered(backend, problem, xp.asarray(rows, device=device))
+        if not inside.all():
+            batch = only(backend, batch, xp.asarray(inside, device=device))
+        parts.append(backend.fit(batch, options))
+    place = xp.asarray(np.argsort(np.concatenate(batches)), device=device)
+    return each(lambda *a: xp.take(xp.concat(a, axis=1), place, axis=1), *_alike(backend, parts))
+
+
+def _batches(sizes: Array) -> Iterator[Array]:
+    """The groups from largest to smallest, in runs that need little padding."""
+    rest = np.argsort(-sizes, kind="stable")
+    while len(rest):
+        excess = np.cumsum(sizes[rest[0]] - 2 * sizes[rest]) > _SPARE_ROWS
+        end = int(excess.argmax()) if excess.any() else len(rest)
+        yield rest[:end]
+        rest = rest[end:]
+
+
+def _alike(backend: Backend, parts: list[Solution]) -> list[Solution]:
+    """Solutions that can be joined: those of wide designs have a narrow root and no null space."""
+    if all(part.null is not None for part in parts):
+        return parts
+    xp, roots = backend.xp, [part.root for part in parts if part.root is not None]
+    width = max(root.shape[-1] for root in roots)
+
+    def widened(root: Array) -> Array:
+        shape = (*root.shape[:-1], width - root.shape[-1])
+        return xp.concat([root, xp.broadcast_to(0 * root[..., :1], shape)], axis=-1)
+
+    return [
+        p._replace(null=None, root=widened(p.root), intercept_root=widened(p.intercept_root))
+        for p in parts
+    ]

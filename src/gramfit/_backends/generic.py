@@ -1,0 +1,38 @@
+"""Any Array API library, on the core alone. The other backends start from this one."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+
+from gramfit._backends import memory
+from gramfit._core.records import Array, Options, Problem, Solution, Sums
+from gramfit._core.seam import Backend
+from gramfit._core.solve import adaptive, fitting, passes
+from gramfit._core.solve.estimate import estimate
+from gramfit._core.solve.report import report
+
+
+class Generic(Backend):
+    def fit(self, problem: Problem, options: Options) -> Solution:
+        return fitting.fit(self, problem, options)
+
+    def fit_columns(self, problem: Problem, options: Options) -> Solution:
+        return adaptive.fit_columns(self, problem, options)
+
+    def exact_sums(self, problem: Problem, options: Options) -> Sums:
+        return passes.exact_sums(self, problem, options)
+
+    def solve_sums(self, sums: Sums, ridge: Array | None, options: Options) -> Solution:
+        return report(self.xp, estimate(self, sums, ridge, options, exact=True), options)
+
+    def to_host(self, array: Array) -> Any:
+        return np.from_dlpack(array, device="cpu")
+
+    def scope(self) -> AbstractContextManager[Any]:
+        return np.errstate(all="ignore")
+
+    def require_room(self, size: int, what: str, cure: str) -> None:
+        memory.require_room(size, what, cure)

@@ -1,0 +1,1 @@
+"""Sums that add: streams, windows and folds."""

@@ -1,0 +1,202 @@
+"""From rows to a tally, and from a tally to a fit: the ladder for sums that cannot reread rows.
+
+A chunk takes the exact pass, and the third pass too if its own fit is near-perfect or nearly
+singular. A fit is solved in pairs and, if that leaves it in doubt, refined against all three words.
+Both extra steps need values that can be read; under jit the status alone tells.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+from gramfit._core.merge import sums as algebra
+from gramfit._core.merge.deep import deep_sums
+from gramfit._core.merge.tally import Tally, rescaled
+from gramfit._core.precision.double_double import DoubleDouble
+from gramfit._core.records import Array, Detail, Options, Problem, Solution, Status, Sums
+from gramfit._core.seam import Backend
+from gramfit._core.solve import tolerances
+from gramfit._core.solve.estimate import estimate
+from gramfit._core.solve.fitting import _flattened, exact_sums, solve_sums
+from gramfit._core.solve.report import report
+from gramfit._core.solve.scaling import Scaling
+
+T = TypeVar("T")
+
+# In a chunk of no more numbers than this, the third pass costs about as much as a merge.
+DEEP_CELLS = 2**14
+# Refining is an elimination in array operations, whose time grows as the cube of the columns. Up to
+# the first count it is cheap enough to bring the last digits, and up to the second to lift a flag.
+POLISH_COLUMNS = 128
+DEEP_COLUMNS = 512
+
+
+class _Reading(NamedTuple):
+    """A solution's sizes in the scaling of its sums, `(fits, k)`, as in the error model."""
+
+    rss: Array
+    size: Array  # squared
+    rounding: Array  # an RSS up to this is an exact fit's
+
+
+def tally_rows(backend: Backend, problem: Problem, options: Options) -> Tally:
+    """The tally of one chunk. `options` must ask for an intercept and statistics."""
+
+    def flat(problem: Problem) -> Tally:
+        sums = backend.stage(exact_sums, problem, options)
+        tally = Tally.of(backend.xp, sums)
+        if 0 in problem.Y.shape or not _deepens(backend, sums, options):
+            return tally
+        wanted = backend.stage(_wanting, sums, options)
+        return _where(backend, wanted, _deep, (problem, tally), options)
+
+    return _flattened(backend, flat, problem, problem.X.shape[:-2])
+
+
+def solve_tally(backend: Backend, tally: Tally, ridge: Array | None, options: Options) -> Solution:
+    """Fit from a tally, whose leading axes `ridge` shares."""
+
+    def flat(inputs: tuple[Tally, Array | None]) -> Solution:
+        first: tuple[Tally, Solution, Array] = backend.stage(_in_pairs, inputs, options)
+        tally, solution, needed = first
+        if not _deepens(backend, tally.sums, options):
+            return solution
+        return _where(backend, needed, _refined, (tally, inputs[1], solution), options)
+
+    return _flattened(backend, flat, (tally, ridge), tally.sums.nobs.shape)
+
+
+def _in_pairs(
+    backend: Backend, inputs: tuple[Tally, Array | None], options: Options
+) -> tuple[Tally, Solution, Array]:
+    """The tally in the model's scaling, its solution, and the fits that refining would improve."""
+    xp, (tally, ridge) = backend.xp, inputs
+    scaling = algebra.model_scaling(xp, tally.sums, ridge, intercept=options.intercept)
+    tally = rescaled(backend, tally, scaling, shifts=not options.intercept)
+    solution = solve_sums(backend, tally.sums, ridge, options)
+    squares = tally.sums.hi[:, -1, :]
+    polish = xp.all(tally.doubt[:, 1:] == 0, axis=-1)  # every chunk took the third pass
+    if options.detail >= Detail.STATISTICS:
+        reading = _read(xp, tally.sums, solution, squares)
+        polish = polish | xp.any(_lacks_digits(reading, options, 1), axis=-1)
+        solution = _vouched(xp, solution, reading, options)
+    needed = xp.any(solution.status == int(Status.ILL_CONDITIONED), axis=-1)
+    if solution.origin.shape[-1] <= POLISH_COLUMNS:
+        needed = needed | polish
+    return tally, solution, needed & xp.any(2 * tally.doubt < squares, axis=-1)
+
+
+def _deepens(backend: Backend, sums: Sums, options: Options) -> bool:
+    """Whether a third word can be had at a fair price, and could show in the results."""
+    shows = options.limits.exact_noise > options.limits.exact_fit
+    return shows and sums.hi.shape[-2] - 2 <= DEEP_COLUMNS and backend.concrete(sums.hi)
+
+
+def _where(
+    backend: Backend, needed: Array, step: Callable[..., T], inputs: Any, options: Options
+) -> T:
+    """Replace the last of `inputs` by `step` of them where needed. Nothing compiles in vain."""
+    result: T = inputs[-1]
+
+    def staged(*inputs: Any) -> Any:
+        return backend.stage(step, inputs, options)
+
+    if bool(backend.xp.any(needed)):
+        result = backend.redo(needed, staged, inputs, result)
+    return result
+
+
+def _wanting(backend: Backend, sums: Sums, options: Options) -> Array:
+    """`(fits,)`: whether the noise of these sums could matter to a fit that they are part of.
+
+    Adding rows lowers neither the RSS nor any eigenvalue, so the chunk's own fit can tell.
+    """
+    xp, limits = backend.xp, options.limits
+    q, m = sums.hi.shape[-2] - 1, sums.hi.shape[-1]
+    solution = solve_sums(backend, sums, None, options)
+    squares = sums.hi[:, -1, :]
+    reading = _read(xp, sums, solution, squares)
+    lengths = xp.sqrt(squares[:, :q]) / sums.scale[:, :q] / sums.row_scale[:, None]
+    growth = xp.sum(xp.square(solution.root * lengths[..., None]), axis=(-2, -1))
+    singular = tolerances.DEEP_MARGIN * limits.exact_noise * growth > limits.absolute
+    # A few rows can be fitted exactly by chance. Many rows that are need no more digits.
+    few = sums.nobs <= max(2 * q, DEEP_CELLS // m)
+    near = _lacks_digits(reading, options, tolerances.DEEP_MARGIN)
+    near = near & (few[:, None] | (reading.rss > reading.rounding))
+    flagged = solution.status == int(Status.ILL_CONDITIONED)
+    return singular | xp.any(near | flagged, axis=-1)
+
+
+def _deep(backend: Backend, inputs: tuple[Problem, Tally], options: Options) -> Tally:
+    problem, (sums, _, doubt) = inputs
+    hi, lo, guard = deep_sums(backend, problem, Scaling(sums.shift, sums.scale, sums.row_scale))
+    return Tally(sums._replace(hi=hi, lo=lo), guard, backend.xp.zeros_like(doubt))
+
+
+def _refined(
+    backend: Backend, inputs: tuple[Tally, Array | None, Solution], options: Options
+) -> Solution:
+    """Solve in pairs, then correct by residuals of the normal equations in all three words."""
+    xp, limits, (tally, ridge, _) = backend.xp, options.limits, inputs
+    first = estimate(backend, tally.sums, ridge, options, exact=True)
+    design = first.design
+    q, penalty = design.penalty.shape[-1], design.penalty[..., None]
+    converges = (design.noise * design.growth <= limits.contraction)[:, None]
+
+    def correct(
+        _: Any, state: tuple[DoubleDouble, Array, Array]
+    ) -> tuple[DoubleDouble, Array, Array]:
+        beta = state[0]
+        cross, squares = algebra.residuals(backend, tally.matrix, beta)
+        gradient = DoubleDouble(cross.hi, cross.lo).minus(beta.times(penalty))
+        step = design.root @ (design.root.mT @ gradient.hi)
+        step = xp.where(converges[..., None], step, xp.zeros_like(step))
+        return beta.plus(DoubleDouble.of(xp, step)), step, squares.hi + squares.lo
+
+    # The last round's RSS is that of the round before, and its step measures what was left then.
+    start = first.beta, first.beta.hi, first.rss
+    beta, step, rss = backend.loop(1 + int(limits.refinements), correct, start)
+    squares = design.squares + xp.concat([design.penalty, xp.zeros_like(rss)], axis=-1)
+    doubt = xp.where(
+        converges, tally.doubt + tolerances.UNIT[xp.finfo(rss.dtype).bits] * squares, squares
+    )
+    size = xp.sqrt(_squared_size(xp, beta.hi, doubt))
+    left = xp.sqrt(xp.sum(step * step * squares[:, :q, None], axis=-2) / design.growth[:, None])
+    slack = limits.exact_noise * xp.sqrt(design.growth)[:, None] * size + left
+    solution = report(xp, first._replace(beta=beta, rss=rss, slack=slack), options)
+    if options.detail < Detail.STATISTICS:
+        return solution
+    return _vouched(xp, solution, _read(xp, tally.sums, solution, doubt), options)
+
+
+def _read(xp: Any, sums: Sums, solution: Solution, doubt: Array) -> _Reading:
+    """`doubt` is the part of each column's sum of squares that carries the noise of pairs."""
+    q = sums.hi.shape[-2] - 1
+    slopes = solution.coef[:, solution.coef.shape[-2] - (q - 1) :, :]
+    slopes = slopes * sums.scale[:, None, q:] / sums.scale[:, 1:q, None]
+    squares = sums.hi[:, -1, :]
+    raw = squares[:, q:] + squares[:, :1] * xp.square(sums.shift[:, q:])
+    rounding = tolerances.exact_fit_rss(
+        xp.finfo(raw.dtype).bits, raw, _squared_size(xp, slopes, squares[:, 1:])
+    )
+    rss = xp.square(solution.residual * sums.row_scale[:, None] * sums.scale[:, q:])
+    return _Reading(rss, _squared_size(xp, slopes, doubt[:, 1:]), rounding)
+
+
+def _squared_size(xp: Any, beta: Array, squares: Array) -> Array:
+    q = beta.shape[-2]
+    return squares[:, q:] + xp.sum(beta * beta * squares[:, :q, None], axis=-2)
+
+
+def _lacks_digits(reading: _Reading, options: Options, margin: float) -> Array:
+    limits = options.limits
+    return margin * limits.exact_noise * reading.size > limits.statistics * reading.rss
+
+
+def _vouched(xp: Any, solution: Solution, reading: _Reading, options: Options) -> Solution:
+    """Flag a σ that is neither an exact fit's nor known to the promised digits."""
+    # Twice, so that chunks which each passed for exact still do so together.
+    short = _lacks_digits(reading, options, 1) & (reading.rss > 2 * reading.rounding)
+    flag = xp.full_like(solution.status, int(Status.ILL_CONDITIONED))
+    return solution._replace(status=xp.where(short, flag, solution.status))

@@ -1,0 +1,1 @@
+"""Arithmetic in two and three times the working precision."""

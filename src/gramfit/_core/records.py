@@ -1,0 +1,123 @@
+"""The records that cross the seam, between the core and a tuned kernel.
+
+Shapes use `n` rows, `p` columns, `k` responses and `q` coefficients (`p + 1` with an intercept).
+Kernels see exactly one leading batch axis, written `...` here.
+"""
+
+from __future__ import annotations
+
+from enum import IntEnum
+from typing import Any, NamedTuple, TypeAlias
+
+Array: TypeAlias = Any
+
+
+class Status(IntEnum):
+    """What became of one fit.
+
+    >>> Status(0).name
+    'OK'
+    """
+
+    OK = 0
+    RANK_DEFICIENT = 1  # some columns are aliased; the rest are fitted within the promise
+    ILL_CONDITIONED = 2  # the promised accuracy cannot be vouched for, whatever the rank
+    NONFINITE = 3  # NaN, inf or a negative weight
+    EMPTY = 4  # no row of positive weight
+
+
+class Detail(IntEnum):
+    """How much of a `Solution` is wanted."""
+
+    COEF = 0
+    STATISTICS = 1
+    FACTOR = 2
+
+
+class Limits(NamedTuple):
+    """Every threshold that a solver needs. `_core.solve.tolerances` derives them."""
+
+    relative: float
+    absolute: float
+    statistics: float
+    exact_fit: float
+    fast_noise: float
+    exact_noise: float
+    contraction: float
+    alias_centred: float
+    alias_raw: float
+    alias_cancelled: float
+    smallest_square: float
+    largest_coef: float
+    refinements: float
+    polish_cells: float
+
+
+class Options(NamedTuple):
+    """The choices that are fixed before any value is read. Hashable, so jit can key on it."""
+
+    intercept: bool
+    detail: Detail
+    limits: Limits
+    dtype: Any  # the working dtype: float64 where the device has it
+    # Among all the coefficients that fit equally well, those with the shortest slopes. Otherwise
+    # an aliased column's coefficient is 0.
+    minimum_norm: bool = False
+
+
+class Problem(NamedTuple):
+    """Real floating arrays with the same leading axes. Their dtypes may differ."""
+
+    X: Array  # (..., n, p)
+    Y: Array  # (..., n, k)
+    weights: Array | None  # (..., n)
+    ridge: Array | None  # (...), in the working dtype; None for no penalty
+
+
+class Windows(NamedTuple):
+    """The windows of a rolling fit, one ending at each row."""
+
+    length: int
+    first: int  # one that ends before this row is EMPTY
+    min_rows: int  # and so is one with fewer rows of positive weight; at least 1
+
+
+class Sums(NamedTuple):
+    """Weighted cross products of `Z = [1, X, Y] * scale - shift`, as `hi + lo`.
+
+    With `m = 1 + p + k`, rows `0..p` hold `[1, X]ᵀ W Z` in those units, and the last row holds
+    every column's sum of squares, so that YᵀY is never formed. `W` is `weights * row_scale**2`.
+    Scales are powers of two; the ones column has scale 1 and shift 0.
+    """
+
+    hi: Array  # (..., p + 2, m)
+    lo: Array  # (..., p + 2, m)
+    shift: Array  # (..., m)
+    scale: Array  # (..., m)
+    row_scale: Array  # (...)
+    nobs: Array  # (...), integer: rows of positive weight
+
+
+class Solution(NamedTuple):
+    """Finished fits in the data's own units and the working dtype. A failed fit holds NaN.
+
+    `root`, `null` and `factor` describe the design `D = [1, X - origin]`, or `X` itself without
+    an intercept, so that predictions and leverage do not cancel on data far from zero.
+    """
+
+    coef: Array  # (..., q, k); 0 for an aliased column
+    status: Array  # (..., k), int32
+    aliased: Array  # (..., q), bool
+    nobs: Array  # (...), integer
+    origin: Array  # (..., p); 0 without an intercept
+    level: Array  # (..., k): the fitted value at `origin`
+    # Column j is 0, or for an aliased j has 1 in row j and D @ null = 0. None on wide designs.
+    null: Array | None  # (..., q, q)
+    # From Detail.STATISTICS. Norms, not squares, which could overflow.
+    root: Array | None  # (..., q, r): root @ rootᵀ = (DᵀWD + ridge)⁻¹ on the kept columns
+    # (..., r): [1, -origin] @ root, formed before rounding since it can cancel.
+    intercept_root: Array | None
+    residual: Array | None  # (..., k): √RSS, without the penalty
+    total: Array | None  # (..., k): ‖y‖, centred if there is an intercept
+    # From Detail.FACTOR.
+    factor: Array | None  # (..., q, q): factorᵀ @ factor = DᵀWD + ridge

@@ -1,0 +1,197 @@
+"""The seam: all that gramfit may ask of an array library beyond the Array API.
+
+The defaults run eagerly on any conforming library, so a backend overrides only what it does
+differently. The abstract methods get their defaults from the core, in `_backends/generic.py`.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+from gramfit._core.records import Array, Options, Problem, Solution, Sums, Windows
+
+T = TypeVar("T")
+
+
+def each(function: Callable[..., Array], first: T, *others: T) -> T:
+    """Apply `function` to the matching arrays of nested tuples, passing over None."""
+    if first is None:
+        return first
+    if not isinstance(first, tuple):
+        return function(first, *others)  # type: ignore[no-any-return]
+    items = [each(function, *group) for group in zip(first, *others, strict=True)]
+    return first._make(items) if hasattr(first, "_make") else tuple(items)  # type: ignore[return-value]
+
+
+@dataclass(eq=False)
+class Backend(ABC):
+    """One array library."""
+
+    name: str
+    xp: Any
+    chunk: int = 2**18  # how many numbers of [1, X, Y] the generic passes handle at a time
+
+    @abstractmethod
+    def fit(self, problem: Problem, options: Options) -> Solution:
+        """The whole operation: any leading axes, any shape and rank, and its derivative."""
+
+    # The steps that a tuned kernel may take over. Each sees one leading axis and at least one row.
+
+    @abstractmethod
+    def fit_columns(self, problem: Problem, options: Options) -> Solution:
+        """Fit through XᵀX, leaving out the columns that earlier ones explain."""
+
+    @abstractmethod
+    def exact_sums(self, problem: Problem, options: Options) -> Sums:
+        """Double-double sums, shifted if `options.intercept`."""
+
+    @abstractmethod
+    def solve_sums(self, sums: Sums, ridge: Array | None, options: Options) -> Solution:
+        """`fit_columns` from exact sums, which have no shift unless there is an intercept."""
+
+    def grouped(
+        self, problem: Problem, labels: Array, count: int, options: Options
+    ) -> Solution | None:
+        """Each problem's fit for each label in `range(count)`, or None if there is no kernel.
+
+        The labels are NumPy's int64, and -1 leaves a row out.
+        """
+        return None
+
+    def rolling(self, problem: Problem, windows: Windows, options: Options) -> Solution | None:
+        """Each problem's fit for each window, or None if there is no kernel."""
+        return None
+
+    def shortcut(self, *arguments: Any) -> Any:
+        """One small fit straight from the caller's arguments, or None."""
+        return None
+
+    # Devices and values.
+
+    def device(self, array: Array) -> Any:
+        """Where to create arrays that will meet this one."""
+        return array.device
+
+    def widest_float(self, array: Array) -> Any:
+        """float64 if the array's device has it, else float32."""
+        dtypes = self._info.dtypes(device=self.device(array), kind="real floating")
+        return dtypes.get("float64", self.xp.float32)
+
+    @cached_property
+    def _info(self) -> Any:
+        return self.xp.__array_namespace_info__()
+
+    def concrete(self, array: Array) -> bool:
+        """False for a traced array, whose values cannot be read."""
+        return True
+
+    @abstractmethod
+    def to_host(self, array: Array) -> Any:
+        """The same values in NumPy."""
+
+    @abstractmethod
+    def scope(self) -> AbstractContextManager[Any]:
+        """Entered around all arithmetic: full-precision products, and silence about NaN."""
+
+    @abstractmethod
+    def require_room(self, size: int, what: str, cure: str) -> None:
+        """Raise MemoryError, naming `what` and `cure`, if `size` bytes would not fit."""
+
+    def special(self) -> Any:
+        """`scipy.special` if it takes these arrays, being quicker than the core's tails."""
+        return None
+
+    # Control flow, which a compiler must see as such.
+
+    def reduce_rows(
+        self,
+        part: Callable[..., T],
+        combine: Callable[[T, T], T],
+        arrays: Sequence[Array | None],
+        rows: int,
+    ) -> T:
+        """Combine `part` of successive chunks of at most `rows` rows. Rows are axis 1.
+
+        The last array is the weights, and `part` must pass over rows of zero weight. Where it is
+        None, a backend may give `part` booleans instead, false for the rows to pass over.
+        """
+        n = arrays[0].shape[1]  # type: ignore[union-attr]
+
+        def chunk(start: int) -> T:
+            span = slice(start, min(start + rows, n))
+            return part(*(None if a is None else a[:, span, ...] for a in arrays))
+
+        result = chunk(0)
+        for start in range(rows, n, rows):
+            result = combine(result, chunk(start))
+        return result
+
+    def sample_rows(self, array: Array, step: int) -> Array:
+        """About one row in every `step`."""
+        return array[:, ::step, ...]
+
+    def loop(self, count: int, step: Callable[[Any, T], T], state: T) -> T:
+        """Run `state = step(i, state)` for `i` in `range(count)`. Under jit, `i` is an array."""
+        for i in range(count):
+            state = step(i, state)
+        return state
+
+    def repeat(self, step: Callable[[T], tuple[T, Array]], state: T) -> T:
+        """Run `state, again = step(state)` until no entry of `again` is true."""
+        while True:
+            state, again = step(state)
+            if not bool(self.xp.any(again)):
+                return state
+
+    def redo(self, needed: Array, function: Callable[..., T], inputs: Any, kept: T) -> T:
+        """`function(*inputs)` for the fits where `needed` is true, and `kept` for the others.
+
+        All arrays have the fits along axis 0. `function` takes what varies by fit from `inputs`.
+        """
+        xp = self.xp
+        chosen = xp.nonzero(needed)[0]
+        if chosen.shape[0] == 0:
+            return kept
+        if chosen.shape[0] == needed.shape[0]:
+            return function(*inputs)
+        fresh = function(*each(lambda a: xp.take(a, chosen, axis=0), inputs))
+        place = xp.cumulative_sum(xp.astype(needed, chosen.dtype)) - 1
+        place = xp.where(needed, place, xp.zeros_like(place))
+
+        def merge(new: Array, old: Array) -> Array:
+            mask = xp.reshape(needed, (-1,) + (1,) * (old.ndim - 1))
+            return xp.where(mask, xp.take(new, place, axis=0), old)
+
+        return each(merge, fresh, kept)
+
+    def stage(self, function: Callable[[Backend, Any, Any], T], inputs: Any, options: Any) -> T:
+        """`function(self, inputs, options)`, compiled once for each `function` and `options`.
+
+        So `function` should be defined at the top of a module, and `options` hashable. `inputs`
+        and the result are nested tuples of arrays.
+        """
+        return function(self, inputs, options)
+
+    # Differentiation.
+
+    def derive(
+        self,
+        function: Callable[[Backend, Any, Any], T],
+        surrogate: Callable[[Backend, Any, Any], T],
+        inputs: Any,
+        options: Any,
+    ) -> T:
+        """`function(self, inputs, options)`, which is never differentiated.
+
+        When a derivative is wanted, `surrogate` takes its place.
+        """
+        return function(self, inputs, options)
+
+    def hold(self, array: Array) -> Array:
+        """The same values, as a constant to differentiation."""
+        return array

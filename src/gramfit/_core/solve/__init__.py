@@ -1,0 +1,1 @@
+"""One fit, from its rows to its `Solution`."""

@@ -1,0 +1,42 @@
+"""The generic fit: the fast pass, then refinement or the exact pass for the fits that need them.
+
+This is the specification that tuned kernels follow.
+"""
+
+from __future__ import annotations
+
+import math
+
+from gramfit._core.records import Array, Options, Problem, Solution
+from gramfit._core.seam import Backend
+from gramfit._core.solve import passes
+from gramfit._core.solve.estimate import Estimate, estimate, refinable, refine, settled
+from gramfit._core.solve.report import report
+
+
+def fit_columns(backend: Backend, problem: Problem, options: Options) -> Solution:
+    """Fit a problem that has one batch axis and at least one row."""
+    xp = backend.xp
+    cells = math.prod(problem.X.shape) + math.prod(problem.Y.shape)
+    polish = backend.concrete(problem.X) and cells <= options.limits.polish_cells
+
+    def exact(problem: Problem) -> Estimate:
+        sums = backend.exact_sums(problem, options)
+        return estimate(backend, sums, problem.ridge, options, exact=True)
+
+    def refined(problem: Problem, state: Estimate) -> Estimate:
+        return refine(backend, problem, state, options)
+
+    def next_pass(state: Estimate) -> tuple[Estimate, Array]:
+        """One more pass for each fit that it can help. Either factor allows a few refinements."""
+        done = settled(xp, state, options)
+        if polish:
+            done = done & (state.refinements > 0)
+        rough = ~done & refinable(state, options)
+        stuck = ~done & ~rough & ~state.design.exact
+        state = backend.redo(stuck, exact, (problem,), state)
+        return backend.redo(rough, refined, (problem, state), state), stuck | rough
+
+    sums = passes.fast_sums(backend, problem, options)
+    first = estimate(backend, sums, problem.ridge, options, exact=False)
+    return report(xp, backend.repeat(next_pass, first), options)

@@ -1,0 +1,180 @@
+"""The derivative of a fit: one rule for X, Y, weights and ridge, to any order.
+
+The passes that make a fit accurate round, branch and loop, so they are never differentiated.
+Take a finished fit β₀, with R Rᵀ = (DᵀWD + Λ)⁻¹ on its kept columns, and hold both constant. For
+all data nearby, with U = D R and r = Y - D β₀, the solution is exactly
+
+    β = β₀ + R G⁻¹ (UᵀW r - RᵀΛ β₀),    G = UᵀW U + RᵀΛ R,
+
+and R L⁻ᵀ is its root, for G = L Lᵀ. Differentiating that squares no condition number, because G
+is close to the identity, and divides by no gap between singular values. Each result keeps its
+value and takes the derivatives of this formula.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from gramfit._core.records import Array, Detail, Options, Problem, Solution, Status
+from gramfit._core.seam import Backend
+
+
+class _Rows(NamedTuple):
+    """The data in the working dtype, with zero for every value that no fit can have used."""
+
+    D: Array  # (fits, n, q)
+    Y: Array  # (fits, n, k): less the fit's level
+    w: Array  # (fits, n, 1)
+    penalty: Array  # (fits, q, 1): the diagonal of Λ
+
+
+def follow(
+    backend: Backend,
+    problem: Problem,
+    solution: Solution,
+    options: Options,
+    projector: Array | None = None,
+) -> Solution:
+    """`solution`, a constant with statistics, as a differentiable function of `problem`.
+
+    With `projector`, onto the span of X's rows, the solution is that of minimum norm.
+    """
+    xp, first = backend.xp, int(options.intercept)
+    rows = _rows(backend, problem, solution, options)
+    R, beta = _finite(xp, solution.root), _finite(xp, solution.coef)
+    beta = xp.concat([xp.zeros_like(beta[:, :first, :]), beta[:, first:, :]], axis=-2)
+    if projector is not None:
+        projector = _finite(xp, projector)
+        R, beta = _in_row_space(backend, rows, projector @ R, beta, projector)
+    # Responses go in units of their own norms, whose squares are in range.
+    total: Array = solution.total
+    unit = xp.where(total > 0, total, xp.ones_like(total))[:, None, :]
+    U, r = _tame(xp, rows.D @ R), _tame(xp, (rows.Y - rows.D @ beta) / unit)
+    left, penalised = (rows.w * U).mT, (rows.penalty * R).mT
+    inverse = xp.linalg.inv(xp.linalg.cholesky(_near_identity(backend, left @ U + penalised @ R)))
+    step = inverse.mT @ (inverse @ (left @ r - penalised @ beta / unit))
+    beta = beta + R @ (step * unit)
+
+    slopes, level = beta[:, first:, :], xp.sum(beta[:, :first, :], axis=-2)
+    intercept = level[:, None, :] - _finite(xp, solution.origin)[:, None, :] @ slopes
+    smooth = {"coef": xp.concat([intercept[:, :first, :], slopes], axis=-2), "level": level}
+    if options.detail >= Detail.STATISTICS:
+        smooth["root"] = R @ inverse.mT
+        at_zero = _finite(xp, solution.intercept_root)[..., None]
+        smooth["intercept_root"] = (inverse @ at_zero)[..., 0]
+        smooth["residual"] = _norms(xp, r - U @ step, rows.w) * unit[:, 0, :]
+        smooth["total"] = _spread(xp, _tame(xp, rows.Y / unit), rows.w, options) * unit[:, 0, :]
+    if options.detail >= Detail.FACTOR:
+        smooth["factor"] = inverse @ (left @ rows.D + penalised)
+    return _attached(backend, problem, solution, smooth)
+
+
+def _rows(backend: Backend, problem: Problem, solution: Solution, options: Options) -> _Rows:
+    xp, first = backend.xp, int(options.intercept)
+    X, Y = (xp.astype(a, options.dtype, copy=False) for a in problem[:2])
+    fits, n, p = X.shape
+    w = ones = xp.ones((fits, n, 1), dtype=options.dtype, device=backend.device(X))
+    if problem.weights is not None:
+        w = xp.astype(problem.weights, options.dtype, copy=False)[..., None]
+        # A zero weight has a derivative, from above, unless its row holds no numbers.
+        whole = xp.all(xp.isfinite(X), axis=-1, keepdims=True) & xp.any(
+            xp.isfinite(Y), axis=-1, keepdims=True
+        )
+        w = _only(xp, whole & (w >= 0) & xp.isfinite(w), w)
+    D = _finite(xp, X)
+    if options.intercept:
+        D = xp.concat([ones, _finite(xp, X - solution.origin[:, None, :])], axis=-1)
+        Y = Y - solution.level[:, None, :]
+    ridge = xp.zeros_like(ones[:, 0, 0]) if problem.ridge is None else _finite(xp, problem.ridge)
+    slopes = xp.arange(first + p, device=backend.device(X))[:, None] >= first
+    return _Rows(D, _finite(xp, Y), w, xp.astype(slopes, options.dtype) * ridge[:, None, None])
+
+
+def _in_row_space(
+    backend: Backend, rows: _Rows, R: Array, beta: Array, projector: Array
+) -> tuple[Array, Array]:
+    """Carry R and β₀ along with the span of D's rows, where the shortest solution lies.
+
+    At constant rank that is the span of DᵀW₀U₀. With T = (D - D₀)ᵀW₀U₀, it holds the vector
+    v + (I - P) T (I + RᵀT)⁻¹ Rᵀv for each v in the old span.
+    """
+    xp, D = backend.xp, backend.hold(rows.D)
+    T = (rows.D - D).mT @ (backend.hold(rows.w) * _tame(xp, D @ R))
+    identity = _identity(backend, projector)
+    outside = identity - projector
+    turn = outside @ T @ xp.linalg.inv(identity + R.mT @ T)
+    turn = _only(xp, xp.any(outside != 0, axis=-1, keepdims=True), turn)
+    return R + turn @ _finite(xp, R.mT @ R), beta + turn @ _finite(xp, R.mT @ beta)
+
+
+def _near_identity(backend: Backend, G: Array) -> Array:
+    """G, with its value reset wherever it is too far from the identity to be sure to factor.
+
+    That is on the diagonal for an aliased column or a failed fit, and past the promised condition.
+    """
+    xp = backend.xp
+    G = _finite(xp, G)
+    gap = backend.hold(G) - _identity(backend, G)
+    far = xp.abs(gap) * (2 * G.shape[-1]) > 1
+    return xp.where(far, (G - backend.hold(G)) + _identity(backend, G), G)
+
+
+def _attached(
+    backend: Backend, problem: Problem, solution: Solution, smooth: dict[str, Array]
+) -> Solution:
+    """The solution's values, with the derivatives of `smooth`."""
+    xp, fields = backend.xp, {}
+    undefined = _undefined(xp, problem, solution.status == int(Status.NONFINITE))
+    for name, formula in smooth.items():
+        value = getattr(solution, name)
+        live = xp.isfinite(value) & xp.isfinite(formula)
+        if name in ("coef", "root"):  # an aliased column's rows are constant zeros
+            live = live & ~solution.aliased[..., None]
+        formula = _only(xp, live, formula)
+        fields[name] = value + (formula - backend.hold(formula))
+        if name not in ("root", "intercept_root", "factor"):
+            nan = xp.astype(undefined, value.dtype)
+            fields[name] = fields[name] + (nan[:, None, :] if name == "coef" else nan)
+    return solution._replace(**fields)
+
+
+def _undefined(xp: Any, problem: Problem, failed: Array) -> Array:
+    """`(fits, k)` zeros, but NaN where `failed`: with NaN derivatives for inputs that serve no
+    other response, so that a gradient shows the failure too."""
+    inputs = _only(xp, failed, xp.sum(problem.Y, axis=-2))
+    for shared in (problem.X, problem.weights, problem.ridge):
+        if shared is not None:
+            total = xp.sum(shared[..., None], axis=tuple(range(1, shared.ndim + 1)))
+            inputs = inputs + _only(xp, xp.all(failed, axis=-1), total)[:, None]
+    return _only(xp, failed, inputs * xp.nan)
+
+
+def _spread(xp: Any, Y: Array, w: Array, options: Options) -> Array:
+    if options.intercept:
+        weight = xp.sum(w, axis=-2, keepdims=True)
+        share = w / xp.where(weight > 0, weight, xp.ones_like(weight))
+        Y = Y - xp.sum(share * Y, axis=-2, keepdims=True)
+    return _norms(xp, Y, w)
+
+
+def _norms(xp: Any, A: Array, w: Array) -> Array:
+    """Weighted norms of columns. One that is zero has no derivative, and gets zero."""
+    squares = xp.sum(w * A * A, axis=-2)
+    return xp.sqrt(xp.where(squares > 0, squares, xp.ones_like(squares)))
+
+
+def _identity(backend: Backend, like: Array) -> Array:
+    return backend.xp.eye(like.shape[-1], dtype=like.dtype, device=backend.device(like))
+
+
+def _only(xp: Any, kept: Array, A: Array) -> Array:
+    return xp.where(kept, A, xp.zeros_like(A))
+
+
+def _finite(xp: Any, A: Array) -> Array:
+    return _only(xp, xp.isfinite(A), A)
+
+
+def _tame(xp: Any, A: Array) -> Array:
+    """Zero for what would overflow in a product, as junk in a row of zero weight may."""
+    return _only(xp, xp.isfinite(A * A), A)

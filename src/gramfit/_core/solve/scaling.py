@@ -1,0 +1,144 @@
+"""The units and origin in which a pass reads the rows.
+
+Neither affects what a fit means. Scales keep squares in range, and a shift near the weighted mean
+keeps the sums from cancelling.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from gramfit._core.precision.double_double import power_of_two
+from gramfit._core.records import Array, Options, Problem
+from gramfit._core.seam import Backend, each
+from gramfit._core.solve.tolerances import BLOCK_ROWS
+
+
+class Scaling(NamedTuple):
+    """`Z = [1, X, Y] * scale - shift` and `W = weights * row_scale**2`, as in `Sums`."""
+
+    shift: Array
+    scale: Array
+    row_scale: Array
+
+
+def chunk_rows(backend: Backend, problem: Problem, width: int, block: int = BLOCK_ROWS) -> int:
+    """Whole blocks of rows that fill about one chunk, at `width` numbers a row and fit."""
+    return block * max(1, backend.chunk // (block * max(1, width * problem.X.shape[0])))
+
+
+def width(problem: Problem) -> int:
+    """The number of columns of [1, X, Y]."""
+    return int(1 + problem.X.shape[-1] + problem.Y.shape[-1])
+
+
+def columns(xp: Any, X: Array, Y: Array, dtype: Any, device: Any) -> Array:
+    """[1, X, Y] in the working dtype."""
+    ones = xp.ones((*X.shape[:-1], 1), dtype=dtype, device=device)
+    return xp.concat([ones, *(xp.astype(a, dtype, copy=False) for a in (X, Y))], axis=-1)
+
+
+def read(
+    backend: Backend, X: Array, Y: Array, weights: Array | None, dtype: Any
+) -> tuple[Array, Array]:
+    """[1, X, Y] with rows of zero weight blanked, and the weights as a column, NaN if negative."""
+    xp = backend.xp
+    Z = columns(xp, X, Y, dtype, backend.device(X))
+    if weights is None:
+        return Z, Z[..., :1]
+    w = xp.astype(weights, dtype, copy=False)[..., None]
+    return xp.where(w == 0, xp.zeros_like(w), Z), xp.where(w < 0, xp.full_like(w, xp.nan), w)
+
+
+def weighted(xp: Any, weights: Array | None) -> bool:
+    """False if a chunk's weights only mark the rows to pass over."""
+    return weights is not None and weights.dtype != xp.bool
+
+
+def sampled_scaling(backend: Backend, problem: Problem, options: Options) -> Scaling:
+    """The data's own units, and a shift from a sample of rows. A poor one costs only time."""
+    xp = backend.xp
+    n, p = problem.X.shape[-2:]
+    # Sampling error in the shift inflates the error bound by about 1 + p / samples.
+    step = max(1, n // max(64, 4 * p)) | 1
+    X, Y, weights = each(lambda a: backend.sample_rows(a, step), problem[:3])
+    first, _ = read(backend, X[:, :1, :], Y[:, :1, :], None, options.dtype)
+    scale = xp.ones_like(first[:, 0, :])
+    scaling = Scaling(xp.zeros_like(scale), scale, scale[:, 0])
+    if not options.intercept:
+        return scaling
+    sample = Problem(X, Y, weights, None)
+    _, _, reference = _extent(backend, sample, options)
+    return _centred(backend, sample, options, scaling, reference)
+
+
+def surveyed_scaling(backend: Backend, problem: Problem, options: Options) -> Scaling:
+    """Units in which every weighted column peaks near 1, and a shift from all the rows."""
+    xp = backend.xp
+    row_scale, peak, reference = _extent(backend, problem, options)
+    index = xp.arange(peak.shape[-1], device=backend.device(peak))
+    if problem.ridge is not None:  # the penalty is rescaled with its column, and must not overflow
+        penalty = xp.maximum(peak, (xp.sqrt(problem.ridge) * row_scale)[:, None])
+        peak = xp.where(index <= problem.X.shape[-1], penalty, peak)
+    scale = xp.where(index == 0, xp.ones_like(peak), 1 / power_of_two(xp, peak))
+    scaling = Scaling(xp.zeros_like(scale), scale, row_scale)
+    return _centred(backend, problem, options, scaling, reference) if options.intercept else scaling
+
+
+def _extent(backend: Backend, problem: Problem, options: Options) -> tuple[Array, Array, Array]:
+    """The row scale; each column's largest `|z|·√W`; and its value in a heaviest row."""
+    xp = backend.xp
+    rows = chunk_rows(backend, problem, width(problem))
+
+    def top_weight(w: Array) -> Array:
+        return xp.max(xp.astype(w, options.dtype), axis=1)
+
+    if problem.weights is None:
+        heaviest = xp.ones(
+            problem.X.shape[0], dtype=options.dtype, device=backend.device(problem.X)
+        )
+    else:
+        heaviest = backend.reduce_rows(top_weight, xp.maximum, [problem.weights], rows)
+    row_scale = 1 / power_of_two(xp, xp.sqrt(heaviest))
+
+    def part(X: Array, Y: Array, weights: Array | None) -> tuple[Array, Array]:
+        Z, w = read(backend, X, Y, weights, options.dtype)
+        sizes = xp.abs(Z) * (xp.sqrt(w) * row_scale[:, None, None])
+        heavy = xp.where(w == heaviest[:, None, None], Z, xp.full_like(w, -xp.inf))
+        return xp.max(sizes, axis=1), xp.max(heavy, axis=1)
+
+    peak, reference = backend.reduce_rows(
+        part, lambda a, b: each(xp.maximum, a, b), problem[:3], rows
+    )
+    return row_scale, peak, reference
+
+
+def _centred(
+    backend: Backend, problem: Problem, options: Options, scaling: Scaling, reference: Array
+) -> Scaling:
+    """Add a shift: the weighted mean, rounded to a sixteenth of the spread or so.
+
+    Averaging differences from `reference` makes a constant column exactly zero. The rounding
+    keeps small integers short, so that their sums stay exact.
+    """
+    xp = backend.xp
+    reference = reference * scaling.scale
+    row_scale = scaling.row_scale[:, None, None]
+
+    def part(X: Array, Y: Array, weights: Array | None) -> tuple[Array, ...]:
+        Z, w = read(backend, X, Y, weights, options.dtype)
+        w = w * row_scale * row_scale
+        gap = Z * scaling.scale[:, None, :] - reference[:, None, :]
+        return tuple(xp.sum(terms, axis=1) for terms in (w, w * gap, w * gap * gap))
+
+    rows = chunk_rows(backend, problem, width(problem))
+    weight, first, second = backend.reduce_rows(
+        part, lambda a, b: each(xp.add, a, b), problem[:3], rows
+    )
+    offset = first / weight
+    spread = xp.sqrt(xp.abs(second / weight - offset * offset))
+    grid = power_of_two(xp, spread) / 8
+    mean = reference + offset
+    shift = xp.where(spread > 0, xp.round(mean / grid) * grid, mean)
+    index = xp.arange(shift.shape[-1], device=backend.device(shift))
+    return scaling._replace(shift=xp.where((index > 0) & xp.isfinite(shift), shift, scaling.shift))

@@ -1,0 +1,104 @@
+"""Every tolerance, with its derivation. Tuned kernels receive them as `Limits`.
+
+The error model: scale the Gram matrix A to a unit diagonal, and let rounding move each entry by
+up to γ, independently. Then coefficient j moves by about
+
+    γ · √(A⁻¹ⱼⱼ · μ) · size,    size² = ‖y‖² + Σ (βᵢ‖xᵢ‖)²,
+
+where μ bounds the largest eigenvalue of A⁻¹; the diagonal of A⁻¹ moves by γμ of itself, and the
+RSS by γ · size². A fit is accepted when these are within the promise.
+"""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any
+
+from gramfit._core.records import Limits
+
+# Unit roundoff, and the largest binary exponent, by the width of the float.
+UNIT = {64: 2.0**-53, 32: 2.0**-24}
+_MAX_EXPONENT = {64: 1023, 32: 127}
+
+# The longest chain of plain additions in a fast pass. `fast_noise` depends on it.
+BLOCK_ROWS = 256
+
+# The promise's (a, b) and the statistics' relative error, by the (result, working) widths.
+_PROMISE = {
+    (64, 64): (1e-11, 1e-13, 1e-8),
+    (32, 64): (2e-7, 1e-7, 1e-3),
+    (32, 32): (1e-4, 1e-5, 1e-3),
+}
+
+
+@cache
+def limits(design_bits: int, result_bits: int, work_bits: int) -> Limits:
+    """The thresholds for X, results and arithmetic of these float widths."""
+    a, b, statistics = _PROMISE[result_bits, work_bits]
+    u = UNIT[work_bits]
+    # A pair rounds by about u² an operation. A kernel's longest chain adds 64 products to a low
+    # half of a few u, which comes to a standard deviation of about 6 u²; this is five of those.
+    exact_noise = 32 * u * u
+    return Limits(
+        # Half of `a` is left for rounding to the result's dtype.
+        relative=a / 2,
+        absolute=b,
+        # On squares (the RSS, variances), whose roots have half the relative error.
+        statistics=2 * statistics,
+        # An RSS below this share of ‖y‖² is a tenth of y's own rounding: any digits will do.
+        exact_fit=(UNIT[result_bits] / 10) ** 2,
+        # Adding one value c times loses at most c·u/3, and c·u/6 on average over values. Sums of
+        # varied values lose about 2u. With c ≤ BLOCK_ROWS this covers the repeated value too.
+        fast_noise=BLOCK_ROWS / 4 * u,
+        exact_noise=exact_noise,
+        # A refinement multiplies the error by γμ. Above this, the factor is no longer trusted
+        # to measure μ itself.
+        contraction=1e-2,
+        # A column is aliased when its residual on the earlier ones is below any of three lengths.
+        # 1. This share of its centred norm: room for the rounding of a long formula, yet far
+        #    below 1/cond at the promise's limit (1e-9, and 1e-5 in float32).
+        alias_centred=1e-13 if design_bits == 64 else 2e-6,
+        # 2. A few roundings of its stored values, offset included. Microsecond timestamps, one
+        #    tick apart, lie at 30u and stay.
+        alias_raw=8 * UNIT[design_bits],
+        # 3. This share of the terms that cancel to leave it: their rounding, or our own.
+        alias_cancelled=max(UNIT[design_bits], exact_noise**0.5),
+        # Between this and its reciprocal, a sum of squares leaves room for the low half of a
+        # pair and for the inverse. Columns outside are rescaled.
+        smallest_square=2.0 ** -(_MAX_EXPONENT[work_bits] // 2),
+        largest_coef=2.0 ** _MAX_EXPONENT[result_bits] * (2 - 2 * UNIT[result_bits]),
+        # Per factorisation. Two steps at `contraction` or better gain four digits or more; a
+        # third would cost as much as the exact pass.
+        refinements=2,
+        # An eager call with no more numbers than this in X and Y is refined even if it keeps the
+        # promise already. That costs less than the call itself, and brings the last digits.
+        polish_cells=1024,
+    )
+
+
+def largest_inverse_eigenvalue(xp: Any, excess: Any) -> Any:
+    """Bound μ from `excess` = trace(A⁻¹) - rank, for A with a unit diagonal.
+
+    trace(A) is the rank, so the excess is Σ(λ + 1/λ - 2) over the eigenvalues. No term is
+    negative, hence μ + 1/μ - 2 ≤ excess.
+    """
+    half = xp.abs(excess) / 2
+    return 1 + half + xp.sqrt(half) * xp.sqrt(half + 2)
+
+
+def is_wide(n: int, p: int) -> bool:
+    """Whether the p × p Gram matrix would dwarf X, so that the fit goes by X's rows instead."""
+    return p > max(2 * n, 512)
+
+
+# A chunk takes the third pass when its own fit comes within this factor of needing it, since the
+# fit to all the chunks has somewhat different coefficients.
+DEEP_MARGIN = 16
+
+
+def exact_fit_rss(bits: int, raw: Any, size: Any) -> Any:
+    """The most RSS that rounding alone explains: two ulps of y, and the noise of pairs.
+
+    `raw` is ‖y‖² uncentred, and `size` is size² in the error model.
+    """
+    return UNIT[bits] ** 2 * (16 * raw + 32 * size)

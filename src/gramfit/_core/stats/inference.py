@@ -1,0 +1,168 @@
+"""Statistics of a `Solution`, in the working dtype. Responses are the last axis."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from gramfit._core.records import Array, Solution, Status
+from gramfit._core.seam import Backend
+from gramfit._core.stats.tails import f_tail
+from gramfit._core.stats.tails import two_sided_p as two_sided_p
+
+
+def blank(xp: Any, undefined: Array, values: Array) -> Array:
+    """`values`, with NaN where `undefined`."""
+    return xp.where(undefined, xp.full_like(values, xp.nan), values)
+
+
+def _product(xp: Any, a: Array, b: Array) -> Array:
+    """`a * b`, where a NaN in one entry does not spoil the gradient of a factor that it shares."""
+    a_nan, b_nan = xp.isnan(a), xp.isnan(b)
+    known = xp.where(a_nan, xp.zeros_like(a), a) * xp.where(b_nan, xp.zeros_like(b), b)
+    return blank(xp, a_nan | b_nan, known)
+
+
+def row_norms(xp: Any, A: Array) -> Array:
+    """Norms along the last axis, free of overflow, with a finite gradient on a zero row."""
+    if A.shape[-1] == 0:
+        return xp.sum(A, axis=-1)
+    top = xp.max(xp.abs(A), axis=-1, keepdims=True)
+    ones = xp.ones_like(top)
+    unit = xp.where(top == 0, ones, A / xp.where(top == 0, ones, top))
+    return top[..., 0] * xp.sqrt(xp.sum(unit * unit, axis=-1))
+
+
+def has_intercept(solution: Solution) -> bool:
+    return bool(solution.coef.shape[-2] > solution.origin.shape[-1])
+
+
+def rank(xp: Any, solution: Solution) -> Array:
+    """`(..., k)`: the number of kept columns, and 0 for a failed fit."""
+    kept = xp.astype(xp.count_nonzero(~solution.aliased, axis=-1), solution.nobs.dtype)
+    return kept[..., None] * xp.astype(solution.status < int(Status.NONFINITE), kept.dtype)
+
+
+def df_resid(xp: Any, solution: Solution) -> Array:
+    df = solution.nobs[..., None] - rank(xp, solution)
+    return xp.maximum(df, xp.zeros_like(df))
+
+
+def sigma(xp: Any, solution: Solution) -> Array:
+    df = xp.astype(df_resid(xp, solution), solution.coef.dtype)
+    return blank(xp, df == 0, solution.residual / xp.sqrt(xp.maximum(df, xp.ones_like(df))))
+
+
+def r2(xp: Any, solution: Solution) -> Array:
+    """Undefined for a constant response; uncentred without an intercept, as in R."""
+    total: Array = solution.total
+    return blank(xp, total == 0, 1 - xp.square(solution.residual / total))
+
+
+def adj_r2(xp: Any, solution: Solution) -> Array:
+    df_total = xp.astype(solution.nobs, solution.coef.dtype)[..., None]
+    df_total = df_total - int(has_intercept(solution))
+    unexplained = xp.square(sigma(xp, solution) / solution.total) * df_total
+    return blank(xp, solution.total == 0, 1 - unexplained)
+
+
+def _df_model(xp: Any, solution: Solution) -> Array:
+    return xp.astype(rank(xp, solution), solution.coef.dtype) - int(has_intercept(solution))
+
+
+def fvalue(xp: Any, solution: Solution) -> Array:
+    total: Array = solution.total
+    df, s = _df_model(xp, solution), sigma(xp, solution)
+    # (total² - residual²) / σ², in factors that cannot overflow.
+    gain = xp.maximum(total - solution.residual, xp.zeros_like(total))
+    return blank(xp, (df <= 0) | (total == 0), gain / s * ((total + solution.residual) / s) / df)
+
+
+def f_pvalue(backend: Backend, solution: Solution) -> Array:
+    xp = backend.xp
+    return f_tail(backend, fvalue(xp, solution), _df_model(xp, solution), df_resid(xp, solution))
+
+
+def _count(xp: Any, solution: Solution) -> Array:
+    return xp.astype(solution.nobs, solution.coef.dtype)[..., None]
+
+
+def loglik(xp: Any, solution: Solution) -> Array:
+    n = _count(xp, solution)
+    return -n * (xp.log(solution.residual / xp.sqrt(n)) + (math.log(2 * math.pi) + 1) / 2)
+
+
+def aic_penalty(xp: Any, solution: Solution) -> Array:
+    return 2 * (xp.astype(rank(xp, solution), solution.coef.dtype) + 1)
+
+
+def bic_penalty(xp: Any, solution: Solution) -> Array:
+    return aic_penalty(xp, solution) / 2 * xp.log(_count(xp, solution))
+
+
+def coef_root(solution: Solution, xp: Any) -> Array:
+    """A root of the coefficients' covariance over σ²: `root`, with the intercept moved to 0."""
+    root: Array = solution.root
+    if not has_intercept(solution):
+        return root
+    first: Array = solution.intercept_root
+    return xp.concat([first[..., None, :], root[..., 1:, :]], axis=-2)
+
+
+def stderr(xp: Any, solution: Solution) -> Array:
+    lengths = blank(xp, solution.aliased, row_norms(xp, coef_root(solution, xp)))
+    return _product(xp, lengths[..., None], sigma(xp, solution)[..., None, :])
+
+
+def tvalues(xp: Any, solution: Solution, errors: Array | None = None) -> Array:
+    # A constant response has no variation to test against.
+    total: Array = solution.total
+    errors = stderr(xp, solution) if errors is None else errors
+    return blank(xp, total[..., None, :] == 0, solution.coef / errors)
+
+
+def covariance(xp: Any, solution: Solution) -> Array:
+    """`(..., q, q, k)`."""
+    root = coef_root(solution, xp)
+    norms = row_norms(xp, root)[..., None]
+    unit = root / xp.where(norms == 0, xp.ones_like(norms), norms)
+    errors = stderr(xp, solution)
+    scaled = _product(xp, (unit @ unit.mT)[..., None], errors[..., :, None, :])
+    return _product(xp, scaled, errors[..., None, :, :])
+
+
+def condition(backend: Backend, solution: Solution) -> Array:
+    """`(...)`: the condition number of the kept columns, centred and scaled to unit length."""
+    xp = backend.xp
+    first = int(has_intercept(solution))
+    root: Array = solution.root
+    root = root[..., first:, :]
+    if root.shape[-2] == 0:
+        return xp.ones_like(solution.nobs, dtype=root.dtype)
+    failed = ~xp.all(xp.isfinite(root), axis=(-2, -1))
+
+    def unit_rows(A: Array) -> Array:
+        norms = row_norms(xp, A)[..., None]
+        return xp.where(norms > 0, A / norms, xp.zeros_like(A))
+
+    # With R Rᵀ = (XᵀX)⁻¹, the pseudo-inverse of R has the columns' lengths and angles.
+    kept = xp.count_nonzero(~solution.aliased[..., first:], axis=-1)[..., None]
+    U, s, _ = xp.linalg.svd(unit_rows(root), full_matrices=False)
+    inside = xp.arange(s.shape[-1], device=backend.device(s)) < kept
+    columns = U * xp.where(inside, 1 / s, xp.zeros_like(s))[..., None, :]
+    columns = xp.where(solution.aliased[..., first:, None], xp.zeros_like(columns), columns)
+    s = xp.linalg.svdvals(unit_rows(columns))
+    smallest = xp.min(xp.where(inside, s, xp.full_like(s, xp.inf)), axis=-1)
+    ratio = xp.max(s, axis=-1) / smallest
+    return blank(xp, failed, xp.maximum(ratio, xp.ones_like(ratio)))
+
+
+def predict(xp: Any, solution: Solution, X: Array) -> Array:
+    """`(..., n, k)` fitted values, measured from `origin` so that an offset does not cancel."""
+    slopes = solution.coef[..., int(has_intercept(solution)) :, :]
+    return (X - solution.origin[..., None, :]) @ slopes + solution.level[..., None, :]
+
+
+def pvalues(backend: Backend, solution: Solution) -> Array:
+    xp = backend.xp
+    return two_sided_p(backend, tvalues(xp, solution), df_resid(xp, solution)[..., None, :])

@@ -1,1 +1,0 @@
-"""The entry points: they check and convert arguments, call the core, and say what happened."""

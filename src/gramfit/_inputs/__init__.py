@@ -1,0 +1,1 @@
+"""The door: arguments are converted and checked here, once."""

@@ -1,0 +1,47 @@
+"""A complex problem as a real one of twice the rows and columns, with the same norms."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from gramfit._core.records import Array, Problem, Solution
+from gramfit._inputs.arrays import is_complex
+
+
+def holds_complex(xp: Any, problem: Problem) -> bool:
+    return is_complex(xp, problem.X) or is_complex(xp, problem.Y)
+
+
+def as_real(xp: Any, problem: Problem) -> Problem:
+    """Column j becomes columns 2j and 2j + 1, for its coefficient's real and imaginary parts."""
+    (a, b), y = _parts(xp, problem.X), _parts(xp, problem.Y)
+    *batch, n, p = a.shape
+    halves = [xp.reshape(xp.stack(pair, axis=-1), (*batch, n, 2 * p)) for pair in ((a, -b), (b, a))]
+    weights = None if problem.weights is None else xp.concat([problem.weights] * 2, axis=-1)
+    return Problem(xp.concat(halves, axis=-2), xp.concat(y, axis=-2), weights, problem.ridge)
+
+
+def complex_coef(xp: Any, coef: Array) -> Array:
+    """`(..., 2p, k)` real coefficients as `(..., p, k)` complex ones."""
+    dtype = xp.complex128 if coef.dtype == xp.float64 else xp.complex64
+    coef = xp.astype(coef, dtype)
+    return coef[..., ::2, :] + 1j * _odd_rows(coef)
+
+
+def by_complex_column(solution: Solution) -> Solution:
+    """The solution as messages should see it: one entry for each of the caller's columns."""
+    return solution._replace(
+        coef=solution.coef[..., ::2, :],
+        aliased=solution.aliased[..., ::2],
+        origin=solution.origin[..., ::2],
+    )
+
+
+def _odd_rows(array: Array) -> Array:
+    return array[..., min(1, array.shape[-2]) :: 2, :]
+
+
+def _parts(xp: Any, array: Array) -> tuple[Array, Array]:
+    if is_complex(xp, array):
+        return xp.real(array), xp.imag(array)
+    return array, xp.zeros_like(array)

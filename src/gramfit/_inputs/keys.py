@@ -1,0 +1,198 @@
+"""Group keys of any kind, as the sorted distinct keys and each row's place among them."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gramfit._backends import NUMPY, backend_of, is_dask
+from gramfit._core.records import Array
+
+_ODD = np.uint64(0x9E3779B97F4A7C15)  # 2⁶⁴ over the golden ratio: spreads any pattern of bits
+_SLOTS = 16  # in a hash table for each key, so that few keys share one
+
+
+class Keys(NamedTuple):
+    distinct: Array  # (groups,), sorted; in the library of the keys, if that is not NumPy's
+    labels: Array  # (n,), NumPy int64: a place in `distinct`, or -1 for a missing key
+
+
+def factorise(by: Any, n: int) -> Keys:
+    """Number the keys of `n` rows. None, NaN, NaT, NA, null and masked keys are missing."""
+    _check(by, n)
+    backend = backend_of(by)
+    if backend is NUMPY:
+        distinct, labels = _of_column(by)
+    elif backend.concrete(by):
+        distinct, labels = _of_column(backend.to_host(by))
+        if distinct.dtype != object:
+            distinct = backend.xp.asarray(distinct, device=backend.device(by))
+    else:
+        raise TypeError(
+            "by is traced, but its values decide the number of groups; close over it as a NumPy "
+            "array instead of passing it to the transformed function"
+        )
+    return Keys(distinct, np.ascontiguousarray(labels, np.int64))
+
+
+def _check(by: Any, n: int) -> None:
+    if is_dask(by):
+        raise TypeError("by is a Dask collection; pass by.compute()")
+    if isinstance(by, dict | set | frozenset):
+        raise TypeError(f"by is a {type(by).__name__}; pass a sequence with a key for each row")
+    if isinstance(by, str | bytes) or not (hasattr(by, "shape") or hasattr(by, "__len__")):
+        raise ValueError(f"by must hold a key for each of the {n} rows, not {by!r}")
+    shape = tuple(by.shape) if hasattr(by, "shape") else (len(by),)
+    if shape[:1] != (n,) or len(shape) > 2 or 0 in shape[1:]:
+        raise ValueError(f"by has shape {shape}, but needs a key for each of the {n} rows")
+
+
+def _columns(table: Any) -> list[Any]:
+    if hasattr(table, "itercolumns"):
+        return list(table.itercolumns())
+    cells = table.A if isinstance(table, np.matrix) else getattr(table, "iloc", table)
+    return [cells[:, j] for j in range(table.shape[1])]
+
+
+def _of_columns(columns: list[Any]) -> Keys:
+    """Tuples, sorted by the first column and then the next. One column gives its own keys."""
+    parts = [_of_column(column) for column in columns]
+    if len(parts) == 1:
+        return parts[0]
+    labels = parts[0].labels
+    for part in parts[1:]:
+        present = (labels >= 0) & (part.labels >= 0)
+        labels = _with_gaps(labels * len(part.distinct) + part.labels, present).labels
+    row = np.empty(labels.max(initial=-1) + 2, np.int64)  # one of each group, and one spare for -1
+    row[labels] = np.arange(len(labels))
+    values = [part.distinct[part.labels[row[:-1]]] for part in parts]
+    keys = zip(*(v if v.dtype.kind in "mM" else v.tolist() for v in values), strict=True)
+    return Keys(np.fromiter(keys, object), labels)
+
+
+def _of_column(by: Any) -> Keys:
+    """Data frames number their own text and categories, and their integers beside nulls."""
+    if len(getattr(by, "shape", ())) == 2:
+        return _of_columns(_columns(by))
+    if isinstance(by, np.ma.MaskedArray):
+        return _with_gaps(by.data, ~np.ma.getmaskarray(by))
+    if hasattr(by, "factorize") and not (isinstance(by.dtype, np.dtype) and by.dtype != object):
+        return _of_pandas(by)
+    if hasattr(by, "replace_strict"):
+        return _of_polars(by)
+    if hasattr(by, "to_pylist"):
+        return _of_objects(by.to_pylist())
+    if hasattr(by, "dtype"):
+        return _of_array(np.asarray(by))
+    nested = isinstance(next(iter(by), None), list)
+    return _of_objects([tuple(k) if isinstance(k, list) else k for k in by] if nested else by)
+
+
+def _of_pandas(by: Any) -> Keys:
+    ordered = bool(getattr(by.dtype, "ordered", False))
+    try:
+        codes, found = by.factorize(**{"sort": True} if ordered and hasattr(by, "name") else {})
+    except TypeError as error:
+        raise _unusable(error) from error
+    if not ordered:
+        return _relabelled(_of_objects(found.tolist()), codes)
+    order = np.asarray(found.argsort())
+    return _relabelled(Keys(np.asarray(found)[order], np.argsort(order)), codes)
+
+
+def _of_polars(by: Any) -> Keys:
+    if hasattr(by.dtype, "fields"):
+        return _of_column(by.struct.unnest())
+    if by.dtype.is_nested() or by.dtype.is_object() or str(by.dtype).endswith("Int128"):
+        return _of_column(by.to_list())
+    if by.dtype.is_numeric() or by.dtype.is_temporal() or by.null_count() == len(by):
+        return _relabelled(_of_array(by.drop_nulls().to_numpy()), _ranks(~by.is_null().to_numpy()))
+    distinct = by.unique().drop_nulls().sort()
+    labels = by.replace_strict(distinct, np.arange(len(distinct)), default=-1)
+    return Keys(_as_array(distinct.to_list()), labels.to_numpy())
+
+
+def _of_array(keys: Array) -> Keys:
+    kind = keys.dtype.kind
+    if kind in "OT":
+        return _of_objects(keys.tolist())
+    if kind in "fcmM" and not (present := keys == keys).all():
+        return _with_gaps(keys, present)
+    if len(keys) and kind in "iu" and int(keys.max()) - int(low := keys.min()) < 4 * len(keys):
+        return _by_counting(keys, low)
+    if len(keys) and kind in "biufmMSU" and keys.itemsize > 0 and keys.dtype != np.longdouble:
+        return _by_hashing(keys + 0 if kind == "f" else keys)  # -0.0 and 0.0 are one key
+    return Keys(*np.unique(keys, return_inverse=True))
+
+
+def _by_counting(keys: Array, low: Any) -> Keys:
+    offsets = keys.astype(np.int64, copy=False)  # uint64 wraps here, and back below
+    low = low.astype(np.int64)
+    offsets = offsets - low if low else offsets
+    present = np.bincount(offsets) > 0
+    labels = offsets if present.all() else _ranks(present)[offsets]
+    return Keys((np.flatnonzero(present) + low).astype(keys.dtype), labels)
+
+
+def _by_hashing(keys: Array) -> Keys:
+    """Several times quicker than sorting. One key wins each slot, and the losers are sorted."""
+    unit = next(size for size in (8, 4, 2, 1) if keys.itemsize % size == 0)
+    words = np.ascontiguousarray(keys).view(f"u{unit}").reshape(len(keys), -1)
+    powers: Array = np.cumprod(np.full(words.shape[1], _ODD))
+    digests = np.einsum("ij,j", words, powers, dtype=np.uint64)
+    sample = len(np.unique(digests[:: max(1, len(keys) >> 15)]))
+    bits = (_SLOTS * sample).bit_length()
+    slots = ((digests ^ digests >> np.uint64(32)) * _ODD >> np.uint64(64 - bits)).view(np.int64)
+    table = np.full(1 << bits, -1)
+    table[slots] = np.arange(len(keys))
+    winners = keys[table[table >= 0]]
+    labels = _ranks(table >= 0)[slots]
+    losers = np.flatnonzero(winners[labels] != keys)
+    distinct, places = np.unique(np.concatenate([winners, keys[losers]]), return_inverse=True)
+    labels[losers] = len(winners) + np.arange(len(losers))
+    return Keys(distinct, places[labels])
+
+
+def _of_objects(keys: Any) -> Keys:
+    try:
+        places = dict.fromkeys(keys, -1)
+        distinct = sorted(key for key in places if not _is_missing(key))
+    except TypeError as error:
+        raise _unusable(error) from error
+    places.update(zip(distinct, range(len(distinct)), strict=True))
+    return Keys(_as_array(distinct), np.fromiter(map(places.__getitem__, keys), np.int64))
+
+
+def _is_missing(key: Any) -> bool:
+    if isinstance(key, tuple):
+        return any(map(_is_missing, key))
+    same = key == key  # for pandas' NA, this is NA
+    return key is None or not (isinstance(same, bool | np.bool_) and same)
+
+
+def _as_array(keys: list[Any]) -> Array:
+    """An array of numbers or text if that alters no key, else of the keys themselves."""
+    objects = np.fromiter(keys, object, len(keys))
+    if not all(isinstance(key, str | int | float | np.generic) for key in keys):
+        return objects
+    plain = np.array(keys)
+    return plain if plain.dtype.kind in "mM" or plain.tolist() == keys else objects
+
+
+def _with_gaps(keys: Array, present: Array) -> Keys:
+    return _relabelled(_of_array(keys[present]), _ranks(present))
+
+
+def _ranks(present: Array) -> Array:
+    """Each true entry's place among the true ones, and -1 elsewhere."""
+    return np.where(present, np.cumsum(present) - 1, -1)
+
+
+def _relabelled(keys: Keys, codes: Array) -> Keys:
+    """The keys of rows that each refer to a row of `keys`, or to none by -1."""
+    return Keys(keys.distinct, np.append(keys.labels, -1)[codes])
+
+
+def _unusable(error: TypeError) -> TypeError:
+    return TypeError(f"the keys in by cannot be sorted ({error}); pass all numbers or all text")

@@ -1,0 +1,1 @@
+"""What a fit gives back: statistics, reports, errors and warnings."""

@@ -1,0 +1,45 @@
+"""What a plot needs to know of a fit and some of its rows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gramfit._backends.named import host
+from gramfit._results.diagnostics import Diagnostics
+from gramfit._results.fit import Fit
+
+
+@dataclass(frozen=True)
+class Sample:
+    """NumPy arrays with one entry a row, for a single fit of a single response."""
+
+    response: str
+    observed: Any
+    fitted: Any
+    inputs: Mapping[str, Any]  # the regressors as given, or empty if they are more than two
+    levels: Mapping[str, list[str]]  # for the categorical inputs, whose values are positions here
+    interval: Callable[[Mapping[str, Any], str, float], Any]  # (inputs, kind, level) -> (m, 3)
+    diagnostics: Diagnostics
+    used: Any  # which of the rows of `diagnostics` these are
+
+    def statistic(self, name: str) -> Any:
+        return host(getattr(self.diagnostics, name))[self.used]
+
+
+def sample_of(fit: Fit, X: Any, y: Any, weights: Any = None) -> Sample:
+    diagnostics = Diagnostics(fit, X, y, weights)
+    used, design = host(diagnostics._used)[:, 0], host(diagnostics._given)
+    fitted = host(diagnostics.fitted)[used]
+    names = [f"x{j}" for j in range(design.shape[1])] if design.shape[1] <= 2 else []
+
+    def interval(inputs: Mapping[str, Any], kind: str, level: float) -> Any:
+        grid = np.column_stack([inputs[name] for name in names])
+        return host(fit.predict(grid, interval=kind, level=level))
+
+    inputs = {name: design[used, j] for j, name in enumerate(names)}
+    observed = fitted + host(diagnostics.residuals)[used]
+    return Sample("y", observed, fitted, inputs, {}, interval, diagnostics, used)
