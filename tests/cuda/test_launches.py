@@ -12,7 +12,7 @@ from tests.cuda import emulator
 from tests.promise import assert_promise
 
 CALLS = {"solve": gf.solve, "ols": lambda X, y: gf.ols(X, y).coef}
-REFINEMENT = ["residual_pass", "gather", "climb"]
+REFINEMENT = ["residual_pass", "gather", "advance"]
 
 
 @pytest.fixture
@@ -26,7 +26,7 @@ def device(emulate):
 def test_a_small_fit_or_a_batch_is_one_launch(device, call, shape):
     rng = np.random.default_rng(0)
     CALLS[call](rng.normal(size=shape), rng.normal(size=shape[:-1]))
-    assert device.log == ["climb", "read"]
+    assert device.log == ["advance", "read"]
 
 
 @pytest.mark.parametrize("call", CALLS)
@@ -36,7 +36,7 @@ def test_a_large_fit_synchronises_once(device, call, noise):
     X = rng.normal(size=(17_000, 4))
     y = X @ [1, 2, 3, 4] + noise * rng.normal(size=len(X))
     assert_allclose(CALLS[call](X, y)[-4:], [1, 2, 3, 4], atol=0.05 * noise)
-    assert device.log == ["climb", "fast_pass", "gather", "climb", *REFINEMENT * 2, "read"]
+    assert device.log == ["advance", "fast_pass", "gather", "advance", *REFINEMENT * 2, "read"]
 
 
 def test_a_status_that_was_read_is_not_taken_for_another(emulate):
@@ -109,10 +109,10 @@ def test_rows_numbered_past_32_bits(device, monkeypatch, tmp_path):
 def test_arguments_are_checked_against_the_signature(device):
     job = np.zeros(1, JOB)
     for wrong in [(job,), (job, np.int32(0)), (job, 0.0), (np.zeros(1, JOB.descr[:3]), 0)]:
-        with pytest.raises(TypeError, match="climb takes"):
-            device.launch("climb", 1, 32, 0, *wrong)
+        with pytest.raises(TypeError, match="advance takes"):
+            device.launch("advance", 1, 32, 0, *wrong)
     with pytest.raises(TypeError, match="collect takes"):
         device.launch("collect", 1, 32, 0, job, 0, 0, np.zeros(3, np.float32))
     job["passes"] = device.address(np.zeros(3, np.int32))
     with pytest.raises(TypeError, match="Job::passes"):
-        device.launch("climb", 1, 32, 0, job, 0)
+        device.launch("advance", 1, 32, 0, job, 0)

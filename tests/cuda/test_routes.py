@@ -80,7 +80,7 @@ def test_sums_are_solved_on_the_device(emulate):
     log = emulate(emulator.launcher("segments")).driver.log
     total = gf.Gram.of(X[:120], y[:120]) + gf.Gram.of(X[120:], y[120:])
     assert_promise(total.ols().coef, X, y, intercept=True)
-    assert ("exact_pass" in log, log[-2:]) == (True, ["climb", "read"])
+    assert ("exact_pass" in log, log[-2:]) == (True, ["advance", "read"])
 
 
 @pytest.mark.parametrize(("p", "k", "route"), [(114, 1, "segments"), (4, 200, "whole")])

@@ -42,6 +42,6 @@ def test_every_entry_point():
 
 def test_a_fit_waits_once_and_does_nothing_besides_its_kernels():
     costs = json.loads(python("-c", COSTS))
-    assert costs[:2] == [["climb", "read"]] * 2
+    assert costs[:2] == [["advance", "read"]] * 2
     for log in costs[2:]:
         assert (len(log), log.count("read"), "array operation" in log) == (11, 1, False)

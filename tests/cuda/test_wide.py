@@ -28,7 +28,7 @@ def test_a_wide_design_goes_to_cublas_in_blocks(emulate):
     rng = np.random.default_rng(0)
     X, y = rng.normal(5, size=(700, 263)), rng.normal(size=700)
     assert_allclose(gf.ols(X, y).coef, np.linalg.lstsq(design(X, True), y)[0], atol=1e-11)
-    assert log[:10] == ["climb", *["pack", "matmul", "collect"] * 3]
+    assert log[:10] == ["advance", *["pack", "matmul", "collect"] * 3]
     assert ("fast_pass" not in log, log.count("read")) == (True, 1)
 
 

@@ -46,20 +46,20 @@ T* result() {
     return bytes < 0 ? nullptr : reinterpret_cast<T*>(outputs.emplace_back(bytes + 1).data());
 }
 
-Passes run(Index call, const Problem& problem, const Model& model, int threads) {
+Passes run(Index call, const Problem& problem, const Spec& spec, int threads) {
     if (call == FAST_SUMS || call == EXACT_SUMS) {
         const SumsBatch out{result(), result(), result(), result(), result(), result<Index>()};
-        kernel_remote.sums(problem, model, call == EXACT_SUMS, out, threads);
+        kernel_remote.sums(problem, spec, call == EXACT_SUMS, out, threads);
         return {};
     }
     const Solutions out{result(), result<int>(), result<bool>(), result<Index>(),
                         result(), result(),      result(),       result(),
                         result(), result(),      result(),       result()};
-    if (call == FIT) return kernel_remote.fit(problem, model, out, threads);
+    if (call == FIT) return kernel_remote.fit(problem, spec, out, threads);
     if (call == ROLLING)
-        return {0, 0, kernel_remote.rolling(problem, receive_one<Windows>(), model, out, threads)};
+        return {0, 0, kernel_remote.rolling(problem, receive_one<Windows>(), spec, out, threads)};
     const Groups groups{reinterpret_cast<Index*>(receive(8 * problem.n)), receive_one()};
-    kernel_remote.grouped(problem, groups, model, out, threads);
+    kernel_remote.grouped(problem, groups, spec, out, threads);
     return {};
 }
 
@@ -67,11 +67,11 @@ Passes run(Index call, const Problem& problem, const Model& model, int threads) 
 
 int main() {
     const Index call = receive_one(), threads = receive_one();
-    const Model model{receive_one(), receive_one(), int(receive_one()), int(receive_one()), 0,
+    const Spec spec{receive_one(), receive_one(), int(receive_one()), int(receive_one()), 0,
                       receive_one<Limits>()};
     const Problem problem{receive_view(), receive_view(), receive_view(), receive_view(),
                           receive_one(), receive_one()};
-    const Passes passes = run(call, problem, model, int(threads));
+    const Passes passes = run(call, problem, spec, int(threads));
     for (const auto& array : outputs) std::fwrite(array.data(), 1, array.size() - 1, stdout);
     std::fwrite(&passes, sizeof passes, 1, stdout);
 }

@@ -36,7 +36,7 @@ def _each(kind: Any, *names: str) -> list[tuple[str, Any]]:
 
 _INDEX, _POINTER = np.int64, np.uint64
 _VIEW = [("data", _POINTER), *_each(_INDEX, "fit_stride", "row_stride", "column_stride", "single")]
-_MODEL = [
+_SPEC = [
     *_each(_INDEX, "p", "k"),
     *_each(np.int32, "intercept", "detail"),
     ("anchor", _INDEX),
@@ -46,7 +46,7 @@ JOB = np.dtype(
     [
         *_each(_VIEW, "X", "Y", "weights", "ridge"),
         *_each(_INDEX, "fits", "n", "goal", "polish", "chain"),
-        ("model", _MODEL),
+        ("spec", _SPEC),
         ("out", _each(_POINTER, *Solution._fields)),
         ("sums", _each(_POINTER, *Sums._fields)),
         *_each(_POINTER, "passes", "work"),
@@ -83,7 +83,7 @@ class Plan(NamedTuple):
     """How a job is launched."""
 
     threads: int
-    blocks: int  # of the kernel `climb`
+    blocks: int  # of the kernel `advance`
     room: int  # doubles in a fit's workspace
     workspaces: int  # in global memory; 0 if each block's is in shared memory
     segments: int  # of each fit's rows; 0 if one block does a whole fit
@@ -100,7 +100,7 @@ def plan(tuning: Tuning, fits: int, n: int, p: int, k: int, itemsize: int) -> Pl
     """The plan for `fits` designs of `n` rows, or with `n = 0` for as many finished sums."""
     q, m = p + 1, p + 1 + k
     entries = (q + 1) * m
-    # Fit's layout in job.cuh, which ends in an Estimate of pairs. The kernel checks the total.
+    # Fit's layout in job.cuh, ending in a double-double Estimate. The kernel checks the total.
     room = 8 + 3 * m + 4 * entries + 2 * q * (2 * q + k + 2) + 4 * q * k + 5 * q + 7 * k + 1
     spare = max(tuning.spare_bytes, fits * n * (p + k) * itemsize // 50)
     if n == 0 or fits >= tuning.solo_fits or _work(n, q, m) <= tuning.solo_work:

@@ -192,7 +192,7 @@ class _Job:
 
     def run(self) -> Any:
         """Queue the whole job. Returns the statuses if that meant reading them."""
-        self._climb(Step.START)
+        self._advance(Step.START)
         if not self.plan.segments:
             return None
         # The refinements are queued unasked: fits that need none pass them over.
@@ -201,15 +201,15 @@ class _Job:
         while steps:
             for step in steps:
                 self._pass(step)
-                self._climb(step)
+                self._advance(step)
             status = self.driver.read(self.waiting)
             steps = [Step(-code) for code in sorted(set(status[:, 0].tolist())) if code < 0]
         return status
 
-    def _climb(self, made: Step) -> None:
+    def _advance(self, made: Step) -> None:
         threads, blocks, room, workspaces, *_ = self.plan
         shared = SCRATCH_BYTES * threads + (0 if workspaces else 8 * room)
-        self.driver.launch("climb", blocks, threads, shared, self.record, np.int64(made))
+        self.driver.launch("advance", blocks, threads, shared, self.record, np.int64(made))
 
     def _pass(self, step: Step) -> None:
         if step is Step.FAST and self.plan.packed_blocks:

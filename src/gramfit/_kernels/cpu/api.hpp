@@ -46,14 +46,14 @@ struct Windows {
 
 struct Kernel {
     const char* name;
-    Passes (*fit)(const Problem&, const Model&, const Solutions&, int threads);
-    void (*sums)(const Problem&, const Model&, bool exact, const SumsBatch&, int threads);
-    void (*solve_sums)(const SumsBatch&, Index fits, const View& ridge, const Model&,
+    Passes (*fit)(const Problem&, const Spec&, const Solutions&, int threads);
+    void (*sums)(const Problem&, const Spec&, bool exact, const SumsBatch&, int threads);
+    void (*solve_sums)(const SumsBatch&, Index fits, const View& ridge, const Spec&,
                        const Solutions&, int threads);
     // These two give each of the Problem's fits a run of Solutions: one a group, or one a row.
-    void (*grouped)(const Problem&, const Groups&, const Model&, const Solutions&, int threads);
+    void (*grouped)(const Problem&, const Groups&, const Spec&, const Solutions&, int threads);
     // Returns how many windows were not settled by plain sums.
-    Index (*rolling)(const Problem&, const Windows&, const Model&, const Solutions&, int threads);
+    Index (*rolling)(const Problem&, const Windows&, const Spec&, const Solutions&, int threads);
 };
 
 // The kernels that this CPU can run, best first, ending in null.

@@ -100,9 +100,9 @@ class Results {
 struct SolutionArrays : Results {
     Solutions out;
 
-    SolutionArrays(Index fits, const Model& model, bool with_null = true) : Results(fits, 12) {
-        const Index p = model.p, q = p + model.intercept, k = model.k;
-        const bool statistics = model.detail >= STATISTICS;
+    SolutionArrays(Index fits, const Spec& spec, bool with_null = true) : Results(fits, 12) {
+        const Index p = spec.p, q = p + spec.intercept, k = spec.k;
+        const bool statistics = spec.detail >= STATISTICS;
         out = {add<double>({q, k}),
                add<int>({k}),
                add<bool>({q}),
@@ -114,20 +114,20 @@ struct SolutionArrays : Results {
                add<double>({q}, statistics),
                add<double>({k}, statistics),
                add<double>({k}, statistics),
-               add<double>({q, q}, model.detail >= FACTOR)};
+               add<double>({q, q}, spec.detail >= FACTOR)};
     }
 };
 
-inline Model model_of(Index p, Index k, bool intercept, int detail, nb::handle limits) {
+inline Spec model_of(Index p, Index k, bool intercept, int detail, nb::handle limits) {
     constexpr Py_ssize_t COUNT = sizeof(Limits) / sizeof(double);
     if (!PyTuple_Check(limits.ptr()) || PyTuple_GET_SIZE(limits.ptr()) != COUNT)
         throw nb::type_error("the limits do not match this build of the kernel; rebuild it");
     double values[COUNT];
     for (Py_ssize_t i = 0; i < COUNT; ++i)
         values[i] = PyFloat_AsDouble(PyTuple_GET_ITEM(limits.ptr(), i));
-    Model model{p, k, intercept, detail, 0, {}};
-    __builtin_memcpy(&model.limits, values, sizeof values);
-    return model;
+    Spec spec{p, k, intercept, detail, 0, {}};
+    __builtin_memcpy(&spec.limits, values, sizeof values);
+    return spec;
 }
 
 // `problem` is a Problem of _core/records.py, with one batch axis and at least one row.
@@ -140,12 +140,12 @@ inline Problem problem_of(nb::tuple problem) {
 }
 
 // `options` is an Options of _core/records.py.
-inline Model model_of(Index p, Index k, nb::tuple options) {
+inline Spec model_of(Index p, Index k, nb::tuple options) {
     return model_of(p, k, nb::cast<bool>(options[0]),
                     int(PyLong_AsLong(nb::object(options[1]).ptr())), options[2]);
 }
 
-inline Model model_of(nb::tuple problem, nb::tuple options) {
+inline Spec model_of(nb::tuple problem, nb::tuple options) {
     return model_of(extent(problem[0], 2), extent(problem[1], 2), options);
 }
 

@@ -2,7 +2,7 @@
 // its small solve is a chain of dependent steps; side by side they share both costs.
 #pragma once
 
-#include "frame.hpp"
+#include "scaling.hpp"
 #include "lanes.hpp"
 
 namespace gramfit {
@@ -14,30 +14,30 @@ class SmallFits {
         256;  // one plain chain: BLOCK_ROWS of _core/solve/tolerances.py
 
     // Past these sizes a vector of fits leaves the cache, and one fit at a time is as quick.
-    static bool suits(const Problem& problem, const Model& model) {
-        const Index m = 1 + model.p + model.k;
+    static bool suits(const Problem& problem, const Spec& spec) {
+        const Index m = 1 + spec.p + spec.k;
         return problem.fits >= LANES && problem.n <= MOST_ROWS && m <= 32 && problem.n * m <= 1536;
     }
 
-    SmallFits(const Problem& problem, const Model& model)
-        : problem_(problem), model_(model), n_(problem.n), q_(model.p + 1), m_(q_ + model.k),
-          cells_((m_ + 1) * n_), matrix_(sums_size(model)), frame_(2 * m_),
-          state_(Estimate<Vec>::size(model)),
-          sums_{matrix_, nullptr, frame_, frame_ + m_, splat(1), {}} {
+    SmallFits(const Problem& problem, const Spec& spec)
+        : problem_(problem), spec_(spec), n_(problem.n), q_(spec.p + 1), m_(q_ + spec.k),
+          cells_((m_ + 1) * n_), matrix_(sums_size(spec)), scaling_(2 * m_),
+          state_(Estimate<Vec>::size(spec)),
+          sums_{matrix_, nullptr, scaling_, scaling_ + m_, splat(1), {}} {
         fill(sums_.shift, m_, Vec{}), fill(sums_.scale, m_, splat(1));
         fill(column(0), n_, splat(1));
     }
 
-    // Returns how many of these fits plain sums settle. Each of the others goes to `climb`.
-    template <class Climb>
-    Index fit(Span fits, const Solutions& out, const Climb& climb) {
+    // Returns how many of these fits plain sums settle. Each of the others goes to `fit_alone`.
+    template <class FitAlone>
+    Index fit(Span fits, const Solutions& out, const FitAlone& fit_alone) {
         Index settled = 0;
         for (first_ = fits.begin; first_ < fits.end; first_ += LANES) {
             count_ = least(LANES, fits.end - first_);
             const unsigned done = attempt(out);
             settled += __builtin_popcount(done);
             for (int l = 0; l < count_; ++l)
-                if (!(done >> l & 1)) climb(first_ + l);
+                if (!(done >> l & 1)) fit_alone(first_ + l);
         }
         return settled;
     }
@@ -45,10 +45,10 @@ class SmallFits {
   private:
     // Report the lanes that are settled, and return them as bits.
     unsigned attempt(const Solutions& out) {
-        gather(problem_.X, n_, model_.p, column(1));
-        gather(problem_.Y, n_, model_.k, column(q_));
+        gather(problem_.X, n_, spec_.p, column(1));
+        gather(problem_.Y, n_, spec_.k, column(q_));
         sums_.nobs = problem_.weights.data ? read_weights() : splat(double(n_));
-        if (model_.intercept) centre();
+        if (spec_.intercept) centre();
         add_products();
         Vec ridge{};
         if (problem_.ridge.data) gather(problem_.ridge, 1, 1, &ridge);
@@ -151,20 +151,20 @@ class SmallFits {
 
     __attribute__((noinline)) unsigned solve(Vec ridge, const Solutions& out) {
         unsigned present = (1u << count_) - 1;
-        for (Index j = 0; j < m_; ++j) present &= bits_of(in_range(model_, sums_, ridge, j));
+        for (Index j = 0; j < m_; ++j) present &= bits_of(in_range(spec_, sums_, ridge, j));
         if (!present) return 0;
-        Estimate<Vec> e(model_, state_);
-        Lanes team{{}, 1, 0};
-        estimate(team, model_, sums_, ridge, e);
-        team.chosen = present & bits_of(is_settled(sums_, e));
-        if (team.chosen) report(team, model_, sums_, e, out, first_);
-        return team.chosen;
+        Estimate<Vec> e(spec_, state_);
+        Lanes workers{{}, 1, 0};
+        estimate(workers, spec_, sums_, ridge, e);
+        workers.chosen = present & bits_of(is_settled(sums_, e));
+        if (workers.chosen) report(workers, spec_, sums_, e, out, first_);
+        return workers.chosen;
     }
 
     const Problem& problem_;
-    const Model& model_;
+    const Spec& spec_;
     const Index n_, q_, m_;
-    const Buffer<Vec, 1> cells_, matrix_, frame_, state_;
+    const Buffer<Vec, 1> cells_, matrix_, scaling_, state_;
     Sums<Vec> sums_;
     Index first_ = 0, count_ = 0;
 };

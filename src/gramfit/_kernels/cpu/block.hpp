@@ -27,9 +27,9 @@ class Block {
     }
 
     // For a residual pass, `beta` holds the coefficients of all `k` responses.
-    Block(Pass pass, const Rows& rows, Panel panel, const Sums<double>& frame,
+    Block(Pass pass, const Rows& rows, Panel panel, const Sums<double>& scaling,
           const DoubleDouble<double>* beta, Index k)
-        : pass_(pass), source_(rows), panel_(panel), frame_(frame), beta_(beta), k_(k),
+        : pass_(pass), source_(rows), panel_(panel), scaling_(scaling), beta_(beta), k_(k),
           m_(panel.q + panel.k), design_(panel.first == 0 && pass != Pass::RESIDUAL),
           capacity_(least(rows_for(m_), round_up(rows.n, UNROLL * LANES))),
           stride_(capacity_ + 8),  // columns a power of two apart would share cache sets
@@ -89,10 +89,11 @@ class Block {
         const bool fast = pass_ == Pass::FAST;
         const Index q = panel_.q, y = q + panel_.first;
         pack(moved(source_.X, 0, top), count, rows_, q - 1,
-             {z_.hi + stride_, stride_, frame_.scale + 1, fast ? frame_.shift + 1 : no_shift_},
+             {z_.hi + stride_, stride_, scaling_.scale + 1, fast ? scaling_.shift + 1 : no_shift_},
              ahead);
         pack(moved(source_.Y, 0, top, panel_.first), count, rows_, panel_.k,
-             {z_.hi + q * stride_, stride_, frame_.scale + y, fast ? frame_.shift + y : no_shift_},
+             {z_.hi + q * stride_, stride_, scaling_.scale + y,
+              fast ? scaling_.shift + y : no_shift_},
              ahead);
         if (ones_ != count) {
             for (Index i = 0; i < rows_; i += LANES) store(z_.hi + i, splat(1));
@@ -114,7 +115,7 @@ class Block {
     Index load_weights(Index top, Index count, Lookahead& ahead) {
         double* const weights = weights_;
         const Index live = pack_weights(moved(source_.weights, 0, top), count, rows_,
-                                        frame_.row_scale, weights, ahead);
+                                        scaling_.row_scale, weights, ahead);
         if (live == count) return live;
         ones_ = -1;
         for (Index j = 0; j < m_; ++j) {
@@ -131,7 +132,7 @@ class Block {
         VecMask inexact{};
         const double* const ones = z_.hi;
         for (Index j = 1; j < m_; ++j) {
-            const double shift = frame_.shift[j < panel_.q ? j : j + panel_.first];
+            const double shift = scaling_.shift[j < panel_.q ? j : j + panel_.first];
             if (shift == 0) continue;
             double *const hi = z_.hi + j * stride_, *const lo = lows_ + j * stride_;
             for (Index i = 0, rows = rows_; i < rows; i += LANES) {
@@ -142,7 +143,7 @@ class Block {
         }
         if (!lows_cleared_) {
             for (Index j = 0; j < m_; ++j)
-                if (frame_.shift[j < panel_.q ? j : j + panel_.first] == 0)
+                if (scaling_.shift[j < panel_.q ? j : j + panel_.first] == 0)
                     fill(lows_ + j * stride_, capacity_, 0.0);
             lows_cleared_ = true;
         }
@@ -156,7 +157,7 @@ class Block {
     void subtract_fitted(Index r) {
         const DoubleDouble<double>* const beta = beta_ + panel_.first + r;
         const Index q = panel_.q, k = k_, stride = stride_;
-        const bool shifted = frame_.shift[q + panel_.first + r] != 0;
+        const bool shifted = scaling_.shift[q + panel_.first + r] != 0;
         for (Index i = 0, rows = rows_; i < rows; i += UNROLL * LANES) {
             const double *const x_hi = z_.hi + i, *const x_lo = lows_ + i;
             double* const y_hi = z_.hi + (q + r) * stride + i;
@@ -243,7 +244,7 @@ class Block {
     const Pass pass_;
     const Rows& source_;
     const Panel panel_;
-    const Sums<double>& frame_;
+    const Sums<double>& scaling_;
     const DoubleDouble<double>* const beta_;
     const Index k_, m_;
     const bool design_;  // whether XᵀX is among its sums

@@ -1,7 +1,7 @@
 // A fit to every group of rows: sort the row numbers by group, then gather and fit one at a time.
 #pragma once
 
-#include "ladder.hpp"
+#include "adaptive.hpp"
 #include "lanes.hpp"
 
 namespace gramfit {
@@ -57,10 +57,10 @@ GF_OUTLINE inline View gather(const View& view, const Index* order, Index count,
 
 // use(rows) with the rows of group g side by side. Rows that lie together already are not copied.
 template <class Use>
-GF_INLINE void with_group(const Rows& all, const Model& model, const Sorted& sorted, Index g,
+GF_INLINE void with_group(const Rows& all, const Spec& spec, const Sorted& sorted, Index g,
                           int threads, const Use& use) {
     const Index* const order = sorted.order + sorted.starts[g];
-    const Index n = sorted.starts[g + 1] - sorted.starts[g], p = model.p, k = model.k;
+    const Index n = sorted.starts[g + 1] - sorted.starts[g], p = spec.p, k = spec.k;
     const bool together = n > 0 && order[n - 1] - order[0] == n - 1;
     const Buffer<double, 2048> memory(together ? 0 : n * (p + k + 1));
     const auto take = [&](const View& view, Index width, Index at) {

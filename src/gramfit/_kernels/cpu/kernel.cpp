@@ -1,15 +1,15 @@
 // The kernel's entry points over a batch. Compiled once for each instruction set, as GF_TARGET.
 #include "batch.hpp"
 #include "grouped.hpp"
-#include "ladder.hpp"
+#include "adaptive.hpp"
 #include "rolling.hpp"
 
 namespace gramfit {
 namespace {
 
 // Of one fit, in multiply-adds: its rows, its small solve, and what any fit costs.
-double fit_work(const Model& model, Index n) {
-    return row_work(model) * double(n + 2 * model.p) + 4000;
+double fit_work(const Spec& spec, Index n) {
+    return row_work(spec) * double(n + 2 * spec.p) + 4000;
 }
 
 // job(begin, end, threads): many fits share out the threads, and a few large ones each use all.
@@ -24,32 +24,32 @@ double ridge_of(const View& ridge, Index fit) {
     return ridge.data ? value_at(moved(ridge, fit, 0), 0) : 0;
 }
 
-Sums<double> sums_of(const SumsBatch& batch, const Model& model, Index fit) {
-    const Index m = 1 + model.p + model.k, size = sums_size(model);
+Sums<double> sums_of(const SumsBatch& batch, const Spec& spec, Index fit) {
+    const Index m = 1 + spec.p + spec.k, size = sums_size(spec);
     return {batch.hi + fit * size, batch.lo + fit * size, batch.shift + fit * m,
             batch.scale + fit * m, 1, 0};
 }
 
-bool is_polished(const Problem& problem, const Model& model) {
-    const double cells = double(problem.fits) * double(problem.n) * double(model.p + model.k);
-    return cells <= model.limits.polish_cells;
+bool is_polished(const Problem& problem, const Spec& spec) {
+    const double cells = double(problem.fits) * double(problem.n) * double(spec.p + spec.k);
+    return cells <= spec.limits.polish_cells;
 }
 
-Passes fit(const Problem& problem, const Model& model, const Solutions& out, int threads) {
-    const bool polish = is_polished(problem, model);
-    const double work = fit_work(model, problem.n);
+Passes fit(const Problem& problem, const Spec& spec, const Solutions& out, int threads) {
+    const bool polish = is_polished(problem, spec);
+    const double work = fit_work(spec, problem.n);
     Passes all{};
     over_fits(problem.fits, work, threads, [&](Index begin, Index end, int inner) {
         Passes own{};
         Index settled = 0;
-        const auto climb = [&](Index i) {
+        const auto fit_alone = [&](Index i) {
             const Rows rows = rows_of(problem, i);
-            Ladder(rows, model, ridge_of(problem.ridge, i), polish, inner, own).fit(out, i);
+            AdaptiveFit(rows, spec, ridge_of(problem.ridge, i), polish, inner, own).fit(out, i);
         };
-        if (!polish && SmallFits::suits(problem, model))
-            settled = SmallFits(problem, model).fit({begin, end}, out, climb);
+        if (!polish && SmallFits::suits(problem, spec))
+            settled = SmallFits(problem, spec).fit({begin, end}, out, fit_alone);
         else
-            for (Index i = begin; i < end; ++i) climb(i);
+            for (Index i = begin; i < end; ++i) fit_alone(i);
         __atomic_fetch_add(&all.fast, own.fast + settled, __ATOMIC_RELAXED);
         __atomic_fetch_add(&all.refine, own.refine, __ATOMIC_RELAXED);
         __atomic_fetch_add(&all.exact, own.exact, __ATOMIC_RELAXED);
@@ -58,56 +58,56 @@ Passes fit(const Problem& problem, const Model& model, const Solutions& out, int
 }
 
 // The passes fill the upper triangle alone, and of the last row only the responses' entries.
-void complete(double* sums, const Model& model) {
-    const Index q = model.p + 1, m = q + model.k;
+void complete(double* sums, const Spec& spec) {
+    const Index q = spec.p + 1, m = q + spec.k;
     for (Index i = 0; i < q; ++i) {
         for (Index j = 0; j < i; ++j) sums[i * m + j] = sums[j * m + i];
         sums[q * m + i] = sums[i * m + i];
     }
 }
 
-void sums(const Problem& problem, const Model& model, bool exact, const SumsBatch& out,
+void sums(const Problem& problem, const Spec& spec, bool exact, const SumsBatch& out,
           int threads) {
     const Pass pass = exact ? Pass::EXACT : Pass::FAST;
-    const double work = 2 * fit_work(model, problem.n);
+    const double work = 2 * fit_work(spec, problem.n);
     over_fits(problem.fits, work, threads, [&](Index begin, Index end, int inner) {
         for (Index i = begin; i < end; ++i) {
             const Rows rows = rows_of(problem, i);
-            Sums<double> own = sums_of(out, model, i);
-            sum_in_range(pass, rows, model, ridge_of(problem.ridge, i), own, inner);
+            Sums<double> own = sums_of(out, spec, i);
+            sum_in_range(pass, rows, spec, ridge_of(problem.ridge, i), own, inner);
             // Sums that cannot be made again must not have cancelled.
-            if (recentre(model, own, 2)) sum_all(pass, rows, model, own, inner);
-            complete(own.hi, model), complete(own.lo, model);
+            if (recentre(spec, own, 2)) sum_all(pass, rows, spec, own, inner);
+            complete(own.hi, spec), complete(own.lo, spec);
             out.row_scale[i] = own.row_scale, out.nobs[i] = Index(own.nobs);
         }
     });
 }
 
-void solve_sums(const SumsBatch& batch, Index fits, const View& ridge, const Model& model,
+void solve_sums(const SumsBatch& batch, Index fits, const View& ridge, const Spec& spec,
                 const Solutions& out, int threads) {
-    over_fits(fits, 8 * fit_work(model, 0), threads, [&](Index begin, Index end, int inner) {
-        const Buffer<double> memory(Estimate<DoubleDouble<double>>::size(model));
+    over_fits(fits, 8 * fit_work(spec, 0), threads, [&](Index begin, Index end, int inner) {
+        const Buffer<double> memory(Estimate<DoubleDouble<double>>::size(spec));
         for (Index i = begin; i < end; ++i) {
-            Sums<double> own = sums_of(batch, model, i);
+            Sums<double> own = sums_of(batch, spec, i);
             own.row_scale = batch.row_scale[i], own.nobs = double(batch.nobs[i]);
-            Estimate<DoubleDouble<double>> e(model, memory);
-            estimate(Core{{}, inner}, model, own, ridge_of(ridge, i), e);
-            report(Core{}, model, own, e, out, i);
+            Estimate<DoubleDouble<double>> e(spec, memory);
+            estimate(CpuThread{{}, inner}, spec, own, ridge_of(ridge, i), e);
+            report(CpuThread{}, spec, own, e, out, i);
         }
     });
 }
 
-void grouped(const Problem& problem, const Groups& groups, const Model& model, const Solutions& out,
+void grouped(const Problem& problem, const Groups& groups, const Spec& spec, const Solutions& out,
              int threads) {
     if (groups.count == 0) return;
     const Sorted sorted(groups, problem.n);
-    const bool polish = is_polished(problem, model);
+    const bool polish = is_polished(problem, spec);
     const Index fits = problem.fits * groups.count;
     // A group with more than its share of the rows uses all the threads. The rest share them out.
     const auto is_large = [&](Index g) {
         const Index n = sorted.starts[g + 1] - sorted.starts[g];
         return 4 * threads * n > problem.fits * problem.n &&
-               fit_work(model, n) >= 4.0 * THREAD_WORK;
+               fit_work(spec, n) >= 4.0 * THREAD_WORK;
     };
     const auto fit_groups = [&](Index begin, Index end, bool large) {
         const int inner = large ? threads : 1;
@@ -115,24 +115,24 @@ void grouped(const Problem& problem, const Groups& groups, const Model& model, c
         for (Index i = begin; i < end; ++i) {
             const Index series = i / groups.count, g = i % groups.count;
             if (is_large(g) != large) continue;
-            with_group(rows_of(problem, series), model, sorted, g, inner, [&](const Rows& rows) {
+            with_group(rows_of(problem, series), spec, sorted, g, inner, [&](const Rows& rows) {
                 const double ridge = ridge_of(problem.ridge, series);
-                Ladder(rows, model, ridge, polish, inner, passes).fit(out, i);
+                AdaptiveFit(rows, spec, ridge, polish, inner, passes).fit(out, i);
             });
         }
     };
     fit_groups(0, fits, true);
-    parallel_ranges(fits, 2 * fit_work(model, problem.n / groups.count), threads,
+    parallel_ranges(fits, 2 * fit_work(spec, problem.n / groups.count), threads,
                     [&](Index begin, Index end) { fit_groups(begin, end, false); });
 }
 
-Index rolling(const Problem& problem, const Windows& windows, const Model& model,
+Index rolling(const Problem& problem, const Windows& windows, const Spec& spec,
               const Solutions& out, int threads) {
     Index exact = 0;
-    const double work = window_work(model) * double(problem.n);
+    const double work = window_work(spec) * double(problem.n);
     over_fits(problem.fits, work, threads, [&](Index begin, Index end, int inner) {
         for (Index i = begin; i < end; ++i) {
-            const Index own = roll_series(rows_of(problem, i), model, windows,
+            const Index own = roll_series(rows_of(problem, i), spec, windows,
                                           ridge_of(problem.ridge, i), out, i * problem.n, inner);
             __atomic_fetch_add(&exact, own, __ATOMIC_RELAXED);
         }

@@ -1,7 +1,7 @@
-// The small solve's team for one fit in each lane of a vector.
+// The small solve's workers for one fit in each lane of a vector.
 #pragma once
 
-#include "team.hpp"
+#include "workers.hpp"
 
 #define GF_OUTLINE __attribute__((noinline))
 
@@ -22,7 +22,7 @@ GF_INLINE unsigned bits_of(VecMask mask) {
 }
 
 // The lanes' fits are `gap` apart in the results, and only the `chosen` ones are written.
-struct Lanes : Solo {
+struct Lanes : OneWorker {
     Index gap;
     unsigned chosen;
 

@@ -7,27 +7,27 @@ namespace {
 
 nb::tuple fit(const Kernel& kernel, nb::tuple given, nb::tuple options, int threads) {
     const Problem problem = problem_of(given);
-    const Model model = model_of(given, options);
-    const SolutionArrays arrays(problem.fits, model);
+    const Spec spec = model_of(given, options);
+    const SolutionArrays arrays(problem.fits, spec);
     Passes passes;
     {
         const nb::gil_scoped_release released;
-        passes = kernel.fit(problem, model, arrays.out, threads);
+        passes = kernel.fit(problem, spec, arrays.out, threads);
     }
     return nb::make_tuple(arrays.tuple(), nb::make_tuple(passes.fast, passes.refine, passes.exact));
 }
 
 nb::object sums(const Kernel& kernel, nb::tuple given, nb::tuple options, bool exact, int threads) {
     const Problem problem = problem_of(given);
-    const Model model = model_of(given, options);
-    const Index rows = model.p + 2, m = 1 + model.p + model.k;
+    const Spec spec = model_of(given, options);
+    const Index rows = spec.p + 2, m = 1 + spec.p + spec.k;
     Results arrays(problem.fits, 6);
     const SumsBatch out{arrays.add<double>({rows, m}), arrays.add<double>({rows, m}),
                         arrays.add<double>({m}),       arrays.add<double>({m}),
                         arrays.add<double>({}),        arrays.add<Index>({})};
     {
         const nb::gil_scoped_release released;
-        kernel.sums(problem, model, exact, out, threads);
+        kernel.sums(problem, spec, exact, out, threads);
     }
     return arrays.tuple();
 }
@@ -36,16 +36,16 @@ nb::object solve_sums(const Kernel& kernel, nb::tuple sums, nb::handle ridge, nb
                       int threads) {
     const Index fits = extent(sums[0], 0), rows = extent(sums[0], 1), m = extent(sums[0], 2);
     if (rows < 2 || m < rows - 1) throw nb::value_error("these are not sums of [1, X, Y]");
-    const Model model = model_of(rows - 2, m - rows + 1, options);
+    const Spec spec = model_of(rows - 2, m - rows + 1, options);
     const SumsBatch batch{
         data_of<double>(sums[0], {fits, rows, m}), data_of<double>(sums[1], {fits, rows, m}),
         data_of<double>(sums[2], {fits, m}),       data_of<double>(sums[3], {fits, m}),
         data_of<double>(sums[4], {fits}),          data_of<Index>(sums[5], {fits})};
     const View penalty = view_of(ridge, {fits});
-    const SolutionArrays arrays(fits, model);
+    const SolutionArrays arrays(fits, spec);
     {
         const nb::gil_scoped_release released;
-        kernel.solve_sums(batch, fits, penalty, model, arrays.out, threads);
+        kernel.solve_sums(batch, fits, penalty, spec, arrays.out, threads);
     }
     return arrays.tuple();
 }
@@ -53,14 +53,14 @@ nb::object solve_sums(const Kernel& kernel, nb::tuple sums, nb::handle ridge, nb
 nb::object grouped(const Kernel& kernel, nb::tuple given, nb::handle labels, Index count,
                    nb::tuple options, int threads) {
     const Problem problem = problem_of(given);
-    const Model model = model_of(given, options);
+    const Spec spec = model_of(given, options);
     if (count < 0 || count > problem.n)
         throw nb::value_error("there cannot be more groups than rows");
     const Groups groups{data_of<Index>(labels, {problem.n}), count};
-    const SolutionArrays arrays(problem.fits * count, model);
+    const SolutionArrays arrays(problem.fits * count, spec);
     {
         const nb::gil_scoped_release released;
-        kernel.grouped(problem, groups, model, arrays.out, threads);
+        kernel.grouped(problem, groups, spec, arrays.out, threads);
     }
     return arrays.tuple();
 }
@@ -69,17 +69,17 @@ nb::object grouped(const Kernel& kernel, nb::tuple given, nb::handle labels, Ind
 nb::tuple rolling(const Kernel& kernel, nb::tuple given, nb::tuple spans, nb::tuple options,
                   int threads) {
     const Problem problem = problem_of(given);
-    const Model model = model_of(given, options);
+    const Spec spec = model_of(given, options);
     Windows windows{nb::cast<Index>(spans[0]), nb::cast<Index>(spans[1]),
                     nb::cast<Index>(spans[2])};
     if (windows.length < 1 || windows.min_rows < 1) throw nb::value_error("a window needs a row");
     // Every window that reaches back to row 0 is tiled alike, however many rows follow.
     if (windows.length >= problem.n) windows.length = Index(1) << 60;
-    const SolutionArrays arrays(problem.fits * problem.n, model, false);
+    const SolutionArrays arrays(problem.fits * problem.n, spec, false);
     Index exact;
     {
         const nb::gil_scoped_release released;
-        exact = kernel.rolling(problem, windows, model, arrays.out, threads);
+        exact = kernel.rolling(problem, windows, spec, arrays.out, threads);
     }
     return nb::make_tuple(arrays.tuple(), exact);
 }

@@ -11,21 +11,21 @@ namespace gramfit {
 inline namespace GF_TARGET {
 
 // Roughly, in multiply-adds. Reading a number from memory costs about as much as eight.
-GF_INLINE double row_work(const Model& model) {
-    const double q = double(model.p + 1), k = double(model.k);
+GF_INLINE double row_work(const Spec& spec) {
+    const double q = double(spec.p + 1), k = double(spec.k);
     return q * (q / 2 + k) + 8 * (q + k);
 }
 
-GF_INLINE Index sums_size(const Model& model) { return (model.p + 2) * (model.p + 1 + model.k); }
+GF_INLINE Index sums_size(const Spec& spec) { return (spec.p + 2) * (spec.p + 1 + spec.k); }
 
 // A task takes one segment of the rows, and makes one patch of their sums.
 class Summation {
   public:
-    Summation(Pass pass, const Rows& rows, const Model& model, Sums<double>& sums,
+    Summation(Pass pass, const Rows& rows, const Spec& spec, Sums<double>& sums,
               const DoubleDouble<double>* beta)
-        : pass_(pass), rows_(rows), model_(model), sums_(sums), beta_(beta), q_(model.p + 1),
-          m_(q_ + model.k), by_strips_(pass == Pass::FAST && Strips::suits(model)),
-          width_(most(PANEL, q_)), slicing_(model) {}
+        : pass_(pass), rows_(rows), spec_(spec), sums_(sums), beta_(beta), q_(spec.p + 1),
+          m_(q_ + spec.k), by_strips_(pass == Pass::FAST && Strips::suits(spec)),
+          width_(most(PANEL, q_)), slicing_(spec) {}
 
     void run(int threads) {
         const Index segments = count_segments();
@@ -35,12 +35,12 @@ class Summation {
             sums_.nobs = double(sum_patch(0, {0, rows_.n}, sums_.hi, sums_.lo));
             return;
         }
-        const Index size = round_up(sums_size(model_) + 8, 8);  // segments share no cache line
+        const Index size = round_up(sums_size(spec_) + 8, 8);  // segments share no cache line
         const Index length = round_up(pieces(rows_.n, segments), 32);
         const Buffer<double, 8> others((segments - 1) * 2 * size);
         const Buffer<Index, 64> live(segments);
         const auto own = [&](Index segment) { return others + (segment - 1) * 2 * size; };
-        const double work = row_work(model_) * double(rows_.n) * (pass_ == Pass::FAST ? 1 : 2);
+        const double work = row_work(spec_) * double(rows_.n) * (pass_ == Pass::FAST ? 1 : 2);
         parallel(segments * patches, work, threads, [&](Index task) {
             const Index segment = task / patches, patch = task % patches;
             const Span rows{segment * length, least(rows_.n, (segment + 1) * length)};
@@ -57,20 +57,21 @@ class Summation {
 
   private:
     static constexpr Index PANEL = 96;       // responses in one task
-    static constexpr Index FAST_CHAIN = 64;  // blocks added plainly before moving into a pair
+    static constexpr Index FAST_CHAIN =
+        64;  // blocks added plainly before moving into a double-double
 
     Index count_patches() const {
         if (by_strips_) return slicing_.patches();
-        return model_.k <= width_ ? 1 : pieces(model_.k, width_);
+        return spec_.k <= width_ ? 1 : pieces(spec_.k, width_);
     }
 
     // A power of two, which shares out evenly.
     Index count_segments() const {
-        const double work = row_work(model_) * double(rows_.n);
+        const double work = row_work(spec_) * double(rows_.n);
         if (work < (pass_ == Pass::FAST ? 2 : 1) * THREAD_WORK) return 1;
         // Each segment keeps its own sums: about 12 MB in all, or an eighth of a byte for each
         // number read. Clearing and adding them costs about as much as 256 rows of a fast pass.
-        const Index affordable = most(12 << 20, rows_.n * m_ / 8) / (16 * sums_size(model_));
+        const Index affordable = most(12 << 20, rows_.n * m_ / 8) / (16 * sums_size(spec_));
         const Index long_enough = rows_.n / (pass_ == Pass::EXACT ? 512 : 2048);
         const Index patches = count_patches(), fewest = patches == 1 && rows_.n >= 512 ? 2 : 1;
         const Index wanted = least(pieces(64, patches), Index(work / (THREAD_WORK / 4)));
@@ -82,11 +83,11 @@ class Summation {
 
     Index sum_patch(Index patch, Span rows, double* hi, double* lo) const {
         if (by_strips_) {
-            Strips strips(rows_, model_, slicing_.patch(patch), sums_);
+            Strips strips(rows_, spec_, slicing_.patch(patch), sums_);
             return sum_blocks(strips, rows, hi, lo);
         }
-        const Panel panel{q_, patch * width_, least(width_, model_.k - patch * width_)};
-        Block block(pass_, rows_, panel, sums_, beta_, model_.k);
+        const Panel panel{q_, patch * width_, least(width_, spec_.k - patch * width_)};
+        Block block(pass_, rows_, panel, sums_, beta_, spec_.k);
         return sum_blocks(block, rows, hi, lo);
     }
 
@@ -145,7 +146,7 @@ class Summation {
 
     const Pass pass_;
     const Rows& rows_;
-    const Model& model_;
+    const Spec& spec_;
     Sums<double>& sums_;
     const DoubleDouble<double>* const beta_;
     const Index q_, m_;
@@ -154,11 +155,11 @@ class Summation {
     Slicing slicing_;
 };
 
-// Fill `sums.hi`, `sums.lo` and `sums.nobs`, in the frame that `sums` holds. A residual pass takes
-// the coefficients `beta`.
-inline void sum_all(Pass pass, const Rows& rows, const Model& model, Sums<double>& sums,
+// Fill `sums.hi`, `sums.lo` and `sums.nobs`, in the scaling that `sums` holds. A residual pass
+// takes the coefficients `beta`.
+inline void sum_all(Pass pass, const Rows& rows, const Spec& spec, Sums<double>& sums,
                     int threads, const DoubleDouble<double>* beta = nullptr) {
-    Summation(pass, rows, model, sums, beta).run(threads);
+    Summation(pass, rows, spec, sums, beta).run(threads);
 }
 
 }  // namespace GF_TARGET

@@ -1,7 +1,8 @@
 // A fit to every window of one series, a window in each lane: _core/merge/windows.py.
 //
-// Plain sums in the frame of a tile's core settle most windows. The others get Running sums, a
-// solve in pairs, and refinement against the third word, so no window's rows are read for it alone.
+// Plain sums in the scaling of a tile's core settle most windows. The others get Running sums, a
+// solve in double-double, and refinement against the third word, so no window's rows are read for
+// it alone.
 #pragma once
 
 #include "sweep.hpp"
@@ -15,20 +16,20 @@ class Roller {
     Roller(const Series& series, const Tiling& tiling, const Windows& windows, double ridge,
            const Solutions& out, Index offset)
         : series_(series),
-          model_(series.model),
+          spec_(series.spec),
           tiling_(tiling),
           windows_(windows),
           ridge_(ridge),
           out_(out),
           offset_(offset),
-          summer_(model_),
+          summer_(spec_),
           entries_(summer_.entries),
-          state_size_(Estimate<DoubleDouble<Vec>>::size(model_)),
+          state_size_(Estimate<DoubleDouble<Vec>>::size(spec_)),
           plain_((tiling.length + 1) * (entries_.count + 1)),
           running_((tiling.length + 2) * summer_.size),
           state_(2 * state_size_),
-          matrices_(4 * sums_size(model_)),
-          frame_(4 * entries_.m) {}
+          matrices_(4 * sums_size(spec_)),
+          scaling_(4 * entries_.m) {}
 
     // The tiles from `tile` on. Returns how many of their windows needed Running sums.
     GF_OUTLINE Index roll(const Cores<Series>& cores, Index tile) {
@@ -49,19 +50,20 @@ class Roller {
     }
 
   private:
-    // Sums in the frame of `s`, whose matrix is yet to be filled.
-    Sums<Vec> framed(const Running& s) const {
+    // Sums in the scaling of `s`, whose matrix is yet to be filled.
+    Sums<Vec> in_scaling_of(const Running& s) const {
         const Index m = entries_.m;
         for (Index j = 0; j < m; ++j)
-            frame_[j] = s.shift[j] * s.scale[j], frame_[m + j] = s.scale[j];
-        return {matrices_, matrices_ + sums_size(model_), frame_, frame_ + m, s.row_scale, s.nobs};
+            scaling_[j] = s.shift[j] * s.scale[j], scaling_[m + j] = s.scale[j];
+        return {matrices_, matrices_ + sums_size(spec_), scaling_, scaling_ + m, s.row_scale,
+                s.nobs};
     }
 
     // A plain state is the list of Entries, then the count of rows.
     void sweep_plainly(Vec* core, Index tile) {
         summer_.normalise(core, ridge_);
         const Running s = summer_.view(core);
-        Sums<Vec> sums = framed(s);
+        Sums<Vec> sums = in_scaling_of(s);
         const Index count = entries_.count, size = count + 1;
         Vec* const start = plain_ + (tiling_.length - 1) * size;
         for (Index at = 0; at < count; ++at) start[at] = s.sums[at].hi + s.sums[at].lo;
@@ -83,7 +85,7 @@ class Roller {
     // to them in more streams than the processor can foresee.
     GF_OUTLINE void look_ahead(Index first) const {
         if (first + LANES > series_.count()) return;
-        const Index p = model_.p, k = model_.k, q = p + model_.intercept, fit = offset_ + first;
+        const Index p = spec_.p, k = spec_.k, q = p + spec_.intercept, fit = offset_ + first;
         const auto results = [&](const auto* array, Index each) GF_LAMBDA {
             if (array) fetch(array + fit * each, LANES * each * Index(sizeof *array));
         };
@@ -94,14 +96,14 @@ class Roller {
         series_.look_ahead(first);
     }
 
-    GF_OUTLINE void add_plainly(const Sums<Vec>& frame, Vec* state, Index first) {
+    GF_OUTLINE void add_plainly(const Sums<Vec>& scaling, Vec* state, Index first) {
         const Index m = entries_.m;
-        Vec *const z = frame_ + 2 * m, *const weighted = z + m;
+        Vec *const z = scaling_ + 2 * m, *const weighted = z + m;
         const Vec weight = series_.read(z, first, tiling_.length);
-        const Vec W = weight * frame.row_scale * frame.row_scale;
+        const Vec W = weight * scaling.row_scale * scaling.row_scale;
         z[0] = splat(1), weighted[0] = W;
         for (Index j = 1; j < m; ++j) {
-            z[j] = fused(z[j], frame.scale[j], -frame.shift[j]);
+            z[j] = fused(z[j], scaling.scale[j], -scaling.shift[j]);
             weighted[j] = z[j] * W;
         }
         entries_.each([&](Index at, Index i, Index j, Index) GF_LAMBDA {
@@ -123,45 +125,45 @@ class Roller {
             sums.nobs = empty ? Vec{} : sums.nobs;
         }
         VecMask settled = ~VecMask{};
-        for (Index j = 0; j < entries_.m; ++j) settled &= in_range(model_, sums, ridge, j);
+        for (Index j = 0; j < entries_.m; ++j) settled &= in_range(spec_, sums, ridge, j);
         const unsigned present = bits_of(row < double(series_.count()));
         pending_[step] = present;
         if (!any(settled | empty)) return;
-        Estimate<Vec> e(model_, state_);
-        Lanes team{{}, tiling_.length, 0};
-        estimate(team, model_, sums, ridge, e);
-        team.chosen = present & bits_of((settled & is_settled(sums, e)) | empty);
-        pending_[step] = present & ~team.chosen;
-        if (team.chosen) report(team, model_, sums, e, out_, offset_ + top_ + step);
+        Estimate<Vec> e(spec_, state_);
+        Lanes workers{{}, tiling_.length, 0};
+        estimate(workers, spec_, sums, ridge, e);
+        workers.chosen = present & bits_of((settled & is_settled(sums, e)) | empty);
+        pending_[step] = present & ~workers.chosen;
+        if (workers.chosen) report(workers, spec_, sums, e, out_, offset_ + top_ + step);
     }
 
     GF_OUTLINE void solve_exactly(Index step, Vec* state) {
         summer_.centre(state, 1);
         summer_.normalise(state, ridge_);
         const Running s = summer_.view(state);
-        const Sums<Vec> sums = framed(s);
+        const Sums<Vec> sums = in_scaling_of(s);
         entries_.each([&](Index at, Index, Index, Index place) GF_LAMBDA {
             sums.hi[place] = s.sums[at].hi, sums.lo[place] = s.sums[at].lo;
         });
-        Estimate<DoubleDouble<Vec>> e(model_, state_);
-        const Lanes team{{}, tiling_.length, pending_[step]};
-        estimate(team, model_, sums, splat(ridge_), e);
-        for (int round = 0; round < model_.limits.refinements; ++round) {
-            const VecMask needed = ~is_settled(sums, e) & is_refinable(model_, e);
-            if (!(bits_of(needed) & team.chosen)) break;
+        Estimate<DoubleDouble<Vec>> e(spec_, state_);
+        const Lanes workers{{}, tiling_.length, pending_[step]};
+        estimate(workers, spec_, sums, splat(ridge_), e);
+        for (int round = 0; round < spec_.limits.refinements; ++round) {
+            const VecMask needed = ~is_settled(sums, e) & is_refinable(spec_, e);
+            if (!(bits_of(needed) & workers.chosen)) break;
             Vec* const before = state_ + state_size_;
             copy(before, state_, state_size_);
-            refine(team, model_, sums, residuals(s, sums, e.beta), e);
+            refine(workers, spec_, sums, residuals(s, sums, e.beta), e);
             for (Index i = 0; i < state_size_; ++i) state_[i] = needed ? state_[i] : before[i];
         }
-        report(team, model_, sums, e, out_, offset_ + top_ + step);
+        report(workers, spec_, sums, e, out_, offset_ + top_ + step);
     }
 
     // What a residual pass would give: [1, X]ᵀWr = XᵀWy - XᵀWXβ, and rᵀWr = yᵀWy - βᵀ(XᵀWy + XᵀWr).
     GF_OUTLINE Sums<Vec> residuals(const Running& s, Sums<Vec> sums,
                                    const DoubleDouble<Vec>* beta) const {
         const Index q = entries_.q, m = entries_.m, k = m - q;
-        sums.hi += 2 * sums_size(model_), sums.lo += 2 * sums_size(model_);
+        sums.hi += 2 * sums_size(spec_), sums.lo += 2 * sums_size(spec_);
         for (Index y = q; y < m; ++y) {
             const auto less = [&](const Triple& sum, const Triple& factor, Index j) GF_LAMBDA {
                 const DoubleDouble<Vec>& coef = beta[j * k + y - q];
@@ -183,7 +185,7 @@ class Roller {
     }
 
     const Series& series_;
-    const Model& model_;
+    const Spec& spec_;
     const Tiling& tiling_;
     const Windows& windows_;
     const double ridge_;
@@ -192,24 +194,24 @@ class Roller {
     Summer summer_;
     const Entries entries_;
     const Index state_size_;
-    const Buffer<Vec, 1> plain_, running_, state_, matrices_, frame_;
+    const Buffer<Vec, 1> plain_, running_, state_, matrices_, scaling_;
     Index top_ = 0;
     unsigned pending_[LONGEST_TILE];  // by step: the lanes whose window is not yet reported
 };
 
 // Roughly, in multiply-adds.
-GF_INLINE double window_work(const Model& model) {
-    return running_work(model) * (2 + double(model.p) / 32) + 600;
+GF_INLINE double window_work(const Spec& spec) {
+    return running_work(spec) * (2 + double(spec.p) / 32) + 600;
 }
 
 // Fit the windows of one series. Returns how many needed Running sums.
-inline Index roll_series(const Rows& rows, const Model& model, const Windows& windows, double ridge,
+inline Index roll_series(const Rows& rows, const Spec& spec, const Windows& windows, double ridge,
                          const Solutions& out, Index offset, int threads) {
-    const Series series{rows, model};
-    const Tiling tiling(model, rows.n, windows.length);
-    const Cores<Series> cores(model, series, tiling, threads);
+    const Series series{rows, spec};
+    const Tiling tiling(spec, rows.n, windows.length);
+    const Cores<Series> cores(spec, series, tiling, threads);
     Index exact = 0;
-    over_tiles(tiling, window_work(model), threads, [&](Index begin, Index end) {
+    over_tiles(tiling, window_work(spec), threads, [&](Index begin, Index end) {
         Roller roller(series, tiling, windows, ridge, out, offset);
         Index own = 0;
         for (Index tile = begin; tile < end; tile += LANES) own += roller.roll(cores, tile);

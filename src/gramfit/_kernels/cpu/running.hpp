@@ -1,11 +1,11 @@
 // Sums that grow a row at a time, one run of rows in each lane: _core/merge/tally.py.
 //
-// Each run has its own frame, which follows the rows that it has seen, so nothing that happens in
+// Each run has its own scaling, which follows the rows that it has seen, so nothing that happens in
 // one lane changes a bit of another. The shift is a heavy row or a mean, and may be √n spreads off.
 // The third word pays for that, and for the RSS of a near-perfect fit.
 #pragma once
 
-#include "frame.hpp"
+#include "scaling.hpp"
 #include "lanes.hpp"
 #include "triple.hpp"
 
@@ -28,8 +28,8 @@ GF_INLINE void copy(Vec* to, const Vec* from, Index count) {
 struct Entries {
     Index q, m, count;
 
-    explicit Entries(const Model& model)
-        : q(model.p + 1), m(q + model.k), count(q * m - q * (q - 1) / 2 + model.k) {}
+    explicit Entries(const Spec& spec)
+        : q(spec.p + 1), m(q + spec.k), count(q * m - q * (q - 1) / 2 + spec.k) {}
 
     GF_INLINE Index at(Index i, Index j) const { return i * m - i * (i + 1) / 2 + j; }
     GF_INLINE Index square(Index j) const { return j < q ? at(j, j) : count - m + j; }
@@ -61,11 +61,11 @@ struct Running {
 // What can be done to Running sums, with one thread's scratch memory for it.
 class Summer {
   public:
-    explicit Summer(const Model& model)
-        : entries(model), size(Running::size(entries)), m_(entries.m), shifted_(model.intercept),
+    explicit Summer(const Spec& spec)
+        : entries(spec), size(Running::size(entries)), m_(entries.m), shifted_(spec.intercept),
           memory_(9 * m_), shift_(memory_), scale_(shift_ + m_), factor_(scale_ + m_),
-          row_(factor_ + m_), pairs_(reinterpret_cast<DoubleDouble<Vec>*>(row_ + m_)),
-          totals_(reinterpret_cast<Triple*>(pairs_ + m_)) {}
+          row_(factor_ + m_), extended_(reinterpret_cast<DoubleDouble<Vec>*>(row_ + m_)),
+          totals_(reinterpret_cast<Triple*>(extended_ + m_)) {}
 
     const Entries entries;
     const Index size;
@@ -74,7 +74,7 @@ class Summer {
     // Room for one row of [1, X, Y], which `add_row` reads.
     Vec* row() const { return row_; }
 
-    // No rows, in a frame that any row will replace.
+    // No rows, in a scaling that any row will replace.
     GF_OUTLINE void clear(Vec* state) const {
         fill(state, size, Vec{});
         const Running s = view(state);
@@ -82,7 +82,7 @@ class Summer {
         s.scale[0] = splat(1);
     }
 
-    // No rows, in the frame of `other`.
+    // No rows, in the scaling of `other`.
     GF_OUTLINE void clear(Vec* state, const Vec* other) const {
         copy(state, other, 2 + 2 * m_);
         view(state).nobs = Vec{};
@@ -95,10 +95,11 @@ class Summer {
         const Running s = view(state);
         make_room(s, weight);
         const VecMask live = weight != 0.0;
-        // Rounding √W·z to a pair changes the data by u², and leaves the sums a true Gram matrix.
+        // Rounding √W·z to a double-double changes the data by u², and leaves the sums a true Gram
+        // matrix.
         const DoubleDouble<Vec> root = weighted ? root_of(weight * s.row_scale * s.row_scale)
                                         : DoubleDouble<Vec>{weight * s.row_scale, Vec{}};
-        DoubleDouble<Vec>* const z = pairs_;
+        DoubleDouble<Vec>* const z = extended_;
         z[0] = root;
         for (Index j = 1; j < m_; ++j)
             z[j] = two_sum(row_[j] * s.scale[j], -s.shift[j] * s.scale[j]) * root;
@@ -108,7 +109,7 @@ class Summer {
         s.nobs += live ? splat(1) : Vec{};
     }
 
-    // Add `other`, which is moved to the joint frame on the way.
+    // Add `other`, which is moved to the joint scaling on the way.
     GF_OUTLINE void merge(Vec* state, Vec* other) {
         const Running a = view(state), b = view(other);
         const VecMask heavier = b.row_scale < a.row_scale;
@@ -169,7 +170,7 @@ class Summer {
         return {root, root > 0.0 ? ((square - back.hi) - back.lo) / (root + root) : Vec{}};
     }
 
-    // Change the frame if `row_` is too large or too heavy for it. Bad values change nothing.
+    // Change the scaling if `row_` is too large or too heavy for it. Bad values change nothing.
     GF_INLINE void make_room(const Running& s, Vec weight) {
         const auto wide = [&](Index j) GF_LAMBDA {
             return (magnitude(row_[j]) * s.scale[j] > WIDEST) & is_finite(row_[j]);
@@ -209,7 +210,7 @@ class Summer {
         for (Index j = 1; j < m_; ++j) moves |= shift_[j] != s.shift[j];
         moves &= s.nobs > 0.0;
         if (any(moves)) {
-            DoubleDouble<Vec>* const gap = pairs_;
+            DoubleDouble<Vec>* const gap = extended_;
             for (Index j = 1; j < m_; ++j) {
                 gap[j] = two_sum(s.shift[j] * s.scale[j], -shift_[j] * s.scale[j]);
                 totals_[j] = tidied(s.sums[j] + product(s.sums[0], gap[j]));
@@ -228,7 +229,7 @@ class Summer {
     const bool shifted_;
     const Buffer<Vec, 1> memory_;
     Vec *const shift_, *const scale_, *const factor_, *const row_;
-    DoubleDouble<Vec>* const pairs_;
+    DoubleDouble<Vec>* const extended_;
     Triple* const totals_;
 };
 

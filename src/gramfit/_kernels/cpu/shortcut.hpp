@@ -40,8 +40,8 @@ inline bool all_ok(const int* status, Index k) {
 
 // With `axes` axes, as y has.
 inline nb::object coefficients_only(const Kernel& kernel, const Problem& problem,
-                                    const Model& model, int axes) {
-    const npy_intp shape[] = {npy_intp(model.p + model.intercept), npy_intp(model.k)};
+                                    const Spec& spec, int axes) {
+    const npy_intp shape[] = {npy_intp(spec.p + spec.intercept), npy_intp(spec.k)};
     nb::object coef = nb::steal(PyArray_SimpleNew(axes, shape, NPY_DOUBLE));
     if (!coef) throw nb::python_error();
     int status[SHORTCUT_COLUMNS];
@@ -52,8 +52,8 @@ inline nb::object coefficients_only(const Kernel& kernel, const Problem& problem
     out.coef = static_cast<double*>(PyArray_DATA(as_array(coef)));
     out.status = status, out.aliased = aliased, out.nobs = &nobs;
     out.origin = origin, out.level = level;
-    kernel.fit(problem, model, out, 1);
-    if (!all_ok(status, model.k)) return nb::none();
+    kernel.fit(problem, spec, out, 1);
+    if (!all_ok(status, spec.k)) return nb::none();
     if (!problem.X.single || !problem.Y.single) return coef;
     coef = nb::steal(PyArray_Cast(as_array(coef), NPY_FLOAT));
     if (!coef) throw nb::python_error();
@@ -75,10 +75,10 @@ inline nb::object shortcut(const Kernel& kernel, nb::handle X, nb::handle y, nb:
         n > SHORTCUT_WORK / ((p + 1 + k) * (p / 2 + 9 + k)))
         return nb::none();
     const nb::object chosen = limits[problem.X.single + (problem.X.single && problem.Y.single)];
-    const Model model = model_of(p, k, intercept.ptr() == Py_True, detail, chosen);
-    if (detail == COEF) return coefficients_only(kernel, problem, model, PyArray_NDIM(as_array(y)));
-    const SolutionArrays arrays(-1, model);
-    kernel.fit(problem, model, arrays.out, 1);
+    const Spec spec = model_of(p, k, intercept.ptr() == Py_True, detail, chosen);
+    if (detail == COEF) return coefficients_only(kernel, problem, spec, PyArray_NDIM(as_array(y)));
+    const SolutionArrays arrays(-1, spec);
+    kernel.fit(problem, spec, arrays.out, 1);
     return all_ok(arrays.out.status, k) ? arrays.tuple() : nb::none();
 }
 

@@ -21,9 +21,9 @@ GF_INLINE Index strip_of(Index m, Index column) {
 class Slicing {
   public:
     // Two slices of a block and their patch of the sums should stay in the second-level cache.
-    explicit Slicing(const Model& model)
-        : strips_(pieces(1 + model.p + model.k, LANES)),
-          design_(strip_of(1 + model.p + model.k, model.p) + 1),
+    explicit Slicing(const Spec& spec)
+        : strips_(pieces(1 + spec.p + spec.k, LANES)),
+          design_(strip_of(1 + spec.p + spec.k, spec.p) + 1),
           slices_(pieces(strips_, 288 / LANES)) {}
 
     // Narrower slices pack more often, so they are made only for threads that would be idle.
@@ -52,10 +52,10 @@ class Slicing {
 
 class Strips {
   public:
-    static bool suits(const Model& model) { return LANES >= 4 && model.p >= 80; }
+    static bool suits(const Spec& spec) { return LANES >= 4 && spec.p >= 80; }
 
-    Strips(const Rows& rows, const Model& model, Patch strips, const Sums<double>& frame)
-        : source_(rows), frame_(frame), q_(model.p + 1), m_(q_ + model.k), left_(strips.rows),
+    Strips(const Rows& rows, const Spec& spec, Patch strips, const Sums<double>& scaling)
+        : source_(rows), scaling_(scaling), q_(spec.p + 1), m_(q_ + spec.k), left_(strips.rows),
           right_(strips.columns), apart_(left_.begin == right_.begin ? 0 : left_.end - left_.begin),
           held_(apart_ + right_.end - right_.begin), memory_((held_ + ACROSS) * GAP + ROWS),
           spare_(memory_ + held_ * GAP), weights_(spare_ + ACROSS * GAP) {}
@@ -107,7 +107,7 @@ class Strips {
     template <class T>
     void pack_by_rows(const View X, Span strips) const {
         const Index j = start(strips.begin), count = strips.end - strips.begin;
-        const double *const scale = frame_.scale + j, *const shift = frame_.shift + j;
+        const double *const scale = scaling_.scale + j, *const shift = scaling_.shift + j;
         double* const to = strip(strips.begin);
         for (Index i = 0, rows = rows_; i < rows; ++i) {
             const char* const row = moved(X, 0, i, j - 1).data;
@@ -125,7 +125,7 @@ class Strips {
         const auto part = [&](const View& view, Index origin, Index j, Index end) {
             if (j >= end) return;
             pack(moved(view, 0, top_, j - origin), rows_, padded, end - j,
-                 {spare_ + (j - from) * ROWS, ROWS, frame_.scale + j, frame_.shift + j}, ahead);
+                 {spare_ + (j - from) * ROWS, ROWS, scaling_.scale + j, scaling_.shift + j}, ahead);
         };
         if (s == 0) fill(spare_, ROWS, 1.0), fill(spare_ + to * ROWS, (LANES - to) * ROWS, 0.0);
         part(source_.X, 1, most(from, 1), least(to, q_));
@@ -140,8 +140,9 @@ class Strips {
     }
 
     Index weigh(Lookahead& ahead) const {
-        const Index live = pack_weights(moved(source_.weights, 0, top_), rows_,
-                                        round_up(rows_, LANES), frame_.row_scale, weights_, ahead);
+        const Index live =
+            pack_weights(moved(source_.weights, 0, top_), rows_, round_up(rows_, LANES),
+                         scaling_.row_scale, weights_, ahead);
         for (Index i = 0; live < rows_ && i < rows_; ++i)
             for (Index s = 0; weights_[i] == 0 && s < held_; ++s)
                 store(memory_ + s * GAP + i * LANES, Vec{});
@@ -178,7 +179,7 @@ class Strips {
     }
 
     const Rows& source_;
-    const Sums<double>& frame_;
+    const Sums<double>& scaling_;
     const Index q_, m_;
     const Span left_, right_;
     const Index apart_, held_;  // strips: those of `left_` unless `right_` has them, and all

@@ -23,8 +23,8 @@ struct Tiling {
     Index window, length, tiles;
     Index whole;  // tiles in a core: one at most if they are single items, which need no table
 
-    Tiling(const Model& model, Index items, Index window) : window(window) {
-        const Index bytes = Running::size(Entries(model)) * Index(sizeof(Vec));
+    Tiling(const Spec& spec, Index items, Index window) : window(window) {
+        const Index bytes = Running::size(Entries(spec)) * Index(sizeof(Vec));
         const Index longest = least(LONGEST_TILE, most(SHORT_TILE, TILE_BYTES / bytes));
         length = most(1, window / most(2, pieces(window, longest)));
         tiles = pieces(items, length);
@@ -47,10 +47,10 @@ GF_INLINE void over_tiles(const Tiling& tiling, double item_work, int threads, c
 }
 
 // Roughly, in multiply-adds: adding one item to Running sums.
-GF_INLINE double running_work(const Model& model) { return 20.0 * double(Entries(model).count); }
+GF_INLINE double running_work(const Spec& spec) { return 20.0 * double(Entries(spec).count); }
 
 // Calls visit(step, suffix, prefix) for each window of the tiles from `tile` on. `states` has room
-// for length + 1 states of `size` vectors: the last two hold the core, and no rows in its frame.
+// for length + 1 states of `size` vectors: the last two hold the core, and no rows in its scaling.
 // add(state, first) adds an item in each lane.
 template <class Add, class Visit>
 GF_INLINE void sweep(const Tiling& tiling, Index tile, Vec* states, Index size, Add add,
@@ -78,7 +78,7 @@ GF_INLINE void fetch(const void* start, Index bytes) {
 // The rows of one series, as items.
 struct Series {
     const Rows& rows;
-    const Model& model;
+    const Spec& spec;
 
     Index count() const { return rows.n; }
 
@@ -97,8 +97,8 @@ struct Series {
             weight = weight < 0.0 ? splat(not_a_number()) : weight;
         }
         const VecMask live = weight != 0.0;
-        for (Index j = 0; j < model.p; ++j) row[1 + j] = live ? column(rows.X, j) : Vec{};
-        for (Index j = 0; j < model.k; ++j) row[1 + model.p + j] = live ? column(rows.Y, j) : Vec{};
+        for (Index j = 0; j < spec.p; ++j) row[1 + j] = live ? column(rows.X, j) : Vec{};
+        for (Index j = 0; j < spec.k; ++j) row[1 + spec.p + j] = live ? column(rows.Y, j) : Vec{};
         return weight;
     }
 
@@ -110,7 +110,7 @@ struct Series {
             if (view.row_stride > 8) fetch(start, LANES * least(view.row_stride, 8 * width));
             else for (Index j = 0; j < width; ++j) fetch(start + j * view.column_stride, 1);
         };
-        fetch_rows(rows.X, model.p), fetch_rows(rows.Y, model.k), fetch_rows(rows.weights, 1);
+        fetch_rows(rows.X, spec.p), fetch_rows(rows.Y, spec.k), fetch_rows(rows.weights, 1);
     }
 
     // `spare` is room for one state.
@@ -122,8 +122,8 @@ struct Series {
 // Running sums as items, a lane's worth each.
 class Table {
   public:
-    Table(const Model& model, Index count)
-        : count_(count), size_(Running::size(Entries(model))), data_(count * size_) {}
+    Table(const Spec& spec, Index count)
+        : count_(count), size_(Running::size(Entries(spec))), data_(count * size_) {}
 
     Index count() const { return count_; }
 
@@ -151,27 +151,27 @@ class Table {
     const Buffer<double, 8> data_;
 };
 
-inline void sum_windows(const Model& model, const Table& items, Index window, Table& out,
+inline void sum_windows(const Spec& spec, const Table& items, Index window, Table& out,
                         int threads);
 
 // The core of every tile, centred.
 template <class Items>
 class Cores {
   public:
-    Cores(const Model& model, const Items& items, const Tiling& tiling, int threads)
+    Cores(const Spec& spec, const Items& items, const Tiling& tiling, int threads)
         : items_(items), tiling_(tiling),
-          table_(model, tiling.whole > 1 && tiling.tiles > 1 ? tiling.tiles : 0) {
+          table_(spec, tiling.whole > 1 && tiling.tiles > 1 ? tiling.tiles : 0) {
         if (table_.count() == 0) return;
-        Table tiles(model, tiling.tiles);
-        over_tiles(tiling, running_work(model), threads, [&](Index begin, Index end) {
-            Summer summer(model);
+        Table tiles(spec, tiling.tiles);
+        over_tiles(tiling, running_work(spec), threads, [&](Index begin, Index end) {
+            Summer summer(spec);
             const Buffer<Vec, 1> state(2 * summer.size);
             for (Index tile = begin; tile < end; tile += LANES) {
                 sum_tile(summer, state, state + summer.size, tile);
                 tiles.put(state, tile, 1);
             }
         });
-        sum_windows(model, tiles, tiling.whole, table_, threads);
+        sum_windows(spec, tiles, tiling.whole, table_, threads);
     }
 
     void get(Summer& summer, Vec* state, Vec* spare, Index tile) const {
@@ -213,12 +213,12 @@ GF_OUTLINE void sweep_running(Summer& summer, const Items& items, const Tiling& 
 }
 
 // Item i of `out` becomes the sum of the `window` items that end at i.
-inline void sum_windows(const Model& model, const Table& items, Index window, Table& out,
+inline void sum_windows(const Spec& spec, const Table& items, Index window, Table& out,
                         int threads) {
-    const Tiling tiling(model, items.count(), window);
-    const Cores<Table> cores(model, items, tiling, threads);
-    over_tiles(tiling, 8 * running_work(model), threads, [&](Index begin, Index end) {
-        Summer summer(model);
+    const Tiling tiling(spec, items.count(), window);
+    const Cores<Table> cores(spec, items, tiling, threads);
+    over_tiles(tiling, 8 * running_work(spec), threads, [&](Index begin, Index end) {
+        Summer summer(spec);
         const Index length = tiling.length;
         const Buffer<Vec, 1> states((length + 2) * summer.size);
         Vec* const core = states + (length - 1) * summer.size;

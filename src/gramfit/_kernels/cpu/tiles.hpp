@@ -88,8 +88,8 @@ GF_INLINE void add_product(DoubleDouble<Vec>& sum, Vec a, Vec b) {
 // A sum that starts from this many times a bound on Σ|a·b| suits add_product: twice, and a margin.
 constexpr double HEADROOM = 2.0625;
 
-// Sums in pairs, at four operations a product, bounded by Cauchy-Schwarz. LOW says whether the
-// entries are pairs too.
+// Sums in double-double, at four operations a product, bounded by Cauchy-Schwarz. LOW says whether
+// the entries are double-doubles too.
 template <bool LOW>
 struct Exact {
     static constexpr int SIDE = GF_REGISTERS == 32 ? 3 : 2, TALL = SIDE, CORNER = SIDE;

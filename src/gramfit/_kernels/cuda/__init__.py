@@ -6,12 +6,12 @@ import re
 from functools import cache
 from pathlib import Path
 
-# The error terms of pairs depend on each rounding, so nothing may be contracted.
+# The error terms of double-doubles depend on each rounding, so nothing may be contracted.
 OPTIONS = ("--std=c++17", "--fmad=false")
 
 # The file that holds each kernel.
 FILES = {
-    "climb": "climb.cu",
+    "advance": "fit.cu",
     **dict.fromkeys(("fast_pass", "exact_pass", "residual_pass", "survey_pass"), "passes.cu"),
     "gather": "passes.cu",
     "pack": "wide.cu",

@@ -2,7 +2,7 @@
 // _backends/cupy_job.py lays out the same records.
 #pragma once
 
-#include "team.cuh"
+#include "workers.cuh"
 
 namespace gramfit {
 
@@ -28,7 +28,7 @@ struct Job {
     View X, Y, weights, ridge;  // the last two may have no data
     Index fits, n, goal, polish;
     Index chain;  // the most plain additions in a row
-    Model model;
+    Spec spec;
     Solutions out;
     SumsBatch sums;
     Index* passes;  // fits × 3, or null: how many fast, residual and exact passes were made
@@ -91,13 +91,13 @@ struct Fit {
     const Index index;
     double* const work;
     // Hidden, and hidden anew by `again`, so that a loop does not keep every offset in registers.
-    const int p = afresh(int(job.model.p)), k = afresh(int(job.model.k));
+    const int p = afresh(int(job.spec.p)), k = afresh(int(job.spec.k));
 
     GF_INLINE Fit again() const { return {job, index, work}; }
-    GF_INLINE Model model(int anchor = 0) const {
-        Model model = job.model;
-        model.p = p, model.k = k, model.anchor = anchor;
-        return model;
+    GF_INLINE Spec spec(int anchor = 0) const {
+        Spec spec = job.spec;
+        spec.p = p, spec.k = k, spec.anchor = anchor;
+        return spec;
     }
     GF_INLINE Index q() const { return p + 1; }
     GF_INLINE Index m() const { return p + 1 + k; }
@@ -140,7 +140,7 @@ struct Fit {
     }
 };
 
-// A weight in the frame's units. A negative one spoils the sums, as NaN does.
+// A weight in the scaling's units. A negative one spoils the sums, as NaN does.
 GF_INLINE double scaled_weight(double weight, double row_scale) {
     return weight < 0 ? not_a_number() : weight * row_scale * row_scale;
 }

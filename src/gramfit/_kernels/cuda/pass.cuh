@@ -20,31 +20,33 @@ GF_INLINE DoubleDouble<double> residual_of(const Fit& fit, const DoubleDouble<do
     return left;
 }
 
-GF_INLINE int residual_groups(const Block& team, const Model& model) {
-    return pieces(int(model.p) + 2, team.size);
+GF_INLINE int residual_groups(const Block& workers, const Spec& spec) {
+    return pieces(int(spec.p) + 2, workers.size);
 }
 
-// [1, X, r]ᵀ W r in pairs, for one response's residuals r and as many columns as there are threads.
-// Each thread finds one row's residual; then the block reads those rows again, from the cache.
-GF_INLINE void sum_residuals(const Block& team, const Fit& fit, const DoubleDouble<double>* beta,
+// [1, X, r]ᵀ W r in double-double, for one response's residuals r and as many columns as there are
+// threads. Each thread finds one row's residual; then the block reads those rows again, from the
+// cache.
+GF_INLINE void sum_residuals(const Block& workers, const Fit& fit, const DoubleDouble<double>* beta,
                              double row_scale, int task, Rows rows, Target to) {
-    const int q = int(fit.q()), groups = residual_groups(team, fit.model());
-    const int r = task / groups, first = task % groups * team.size;
-    const Split split(team, least(team.size, q + 1 - first), rows.bottom - rows.top);
+    const int q = int(fit.q()), groups = residual_groups(workers, fit.spec());
+    const int r = task / groups, first = task % groups * workers.size;
+    const Split split(workers, least(workers.size, q + 1 - first), rows.bottom - rows.top);
     const int j = first + split.item;
     const Column column = j > 0 && j < q ? fit.column(j) : Column{};
-    DoubleDouble<double>*const plain = team.scratch<DoubleDouble<double>>(), *const weighted =
-                                                                                 plain + team.size;
+    DoubleDouble<double>*const plain = workers.scratch<DoubleDouble<double>>(), *const weighted =
+                                                                                    plain +
+                                                                                    workers.size;
     DoubleDouble<double> total[1] = {};
-    for (Index top = rows.top; top < rows.bottom; top += team.size) {
-        const int count = int(least<Index>(team.size, rows.bottom - top));
-        const Index row = top + team.rank;
-        const double weight = team.rank < count ? scaled_weight(fit.weight(row), row_scale) : 0;
+    for (Index top = rows.top; top < rows.bottom; top += workers.size) {
+        const int count = int(least<Index>(workers.size, rows.bottom - top));
+        const Index row = top + workers.rank;
+        const double weight = workers.rank < count ? scaled_weight(fit.weight(row), row_scale) : 0;
         const DoubleDouble<double> residual =
             weight != 0 ? residual_of(fit, beta, r, row) : DoubleDouble<double>{};
-        team.sync();
-        plain[team.rank] = residual, weighted[team.rank] = residual * weight;
-        team.sync();
+        workers.sync();
+        plain[workers.rank] = residual, weighted[workers.rank] = residual * weight;
+        workers.sync();
         DoubleDouble<double> sum{};
         for (int i = split.works() ? split.lane : count; i < count; i += split.lanes) {
             const DoubleDouble<double> z = j == 0   ? DoubleDouble<double>{1, 0}
@@ -54,16 +56,16 @@ GF_INLINE void sum_residuals(const Block& team, const Fit& fit, const DoubleDoub
         }
         total[0] = total[0] + sum;
     }
-    add_lanes(team, split, total);
+    add_lanes(workers, split, total);
     if (split.lane == 0) to.set(j * fit.m() + q + r, total[0]);
 }
 
 // Raise `peaks` to each column's largest |z|·√W, or to NaN if a row that counts holds a bad value.
 // Doubles without a sign are ordered as their bits are, with NaN on top.
-GF_INLINE void find_peaks(const Block& team, const Fit& fit, double row_scale, int task,
+GF_INLINE void find_peaks(const Block& workers, const Fit& fit, double row_scale, int task,
                           Rows rows) {
-    const int first = task * team.size;
-    const Split split(team, least(team.size, int(fit.m()) - first), team.size);
+    const int first = task * workers.size;
+    const Split split(workers, least(workers.size, int(fit.m()) - first), workers.size);
     if (!split.works()) return;
     const int j = first + split.item;
     const Column column = fit.column(j);
@@ -79,28 +81,28 @@ GF_INLINE void find_peaks(const Block& team, const Fit& fit, double row_scale, i
 }
 
 template <int STEP>
-GF_INLINE int count_tasks(const Block& team, const Model& model) {
-    if (STEP == FAST) return Panels<double>(team, model).tasks().count();
-    if (STEP == EXACT) return Panels<DoubleDouble<double>>(team, model).tasks().count();
-    if (STEP == RESIDUAL) return int(model.k) * residual_groups(team, model);
-    return pieces(int(model.p + 1 + model.k), team.size);
+GF_INLINE int count_tasks(const Block& workers, const Spec& spec) {
+    if (STEP == FAST) return Panels<double>(workers, spec).tasks().count();
+    if (STEP == EXACT) return Panels<DoubleDouble<double>>(workers, spec).tasks().count();
+    if (STEP == RESIDUAL) return int(spec.k) * residual_groups(workers, spec);
+    return pieces(int(spec.p + 1 + spec.k), workers.size);
 }
 
 template <int STEP>
-GF_INLINE void do_task(const Block& team, const Fit& fit, const Progress& progress, int task,
+GF_INLINE void do_task(const Block& workers, const Fit& fit, const Progress& progress, int task,
                        Rows rows, Target to) {
     if constexpr (STEP == FAST) {
-        sum_products<double>(team, fit, progress.row_scale, task, rows, to);
+        sum_products<double>(workers, fit, progress.row_scale, task, rows, to);
     } else if constexpr (STEP == EXACT) {
-        sum_products<DoubleDouble<double>>(team, fit, progress.row_scale, task, rows, to);
+        sum_products<DoubleDouble<double>>(workers, fit, progress.row_scale, task, rows, to);
     } else if constexpr (STEP == RESIDUAL) {
-        const Model model = fit.model();
+        const Spec spec = fit.spec();
         const DoubleDouble<double>* beta =
-            progress.exact ? Estimate<DoubleDouble<double>>(model, fit.estimate_memory()).beta
-                           : Estimate<double>(model, fit.estimate_memory()).beta;
-        sum_residuals(team, fit, beta, progress.row_scale, task, rows, to);
+            progress.exact ? Estimate<DoubleDouble<double>>(spec, fit.estimate_memory()).beta
+                           : Estimate<double>(spec, fit.estimate_memory()).beta;
+        sum_residuals(workers, fit, beta, progress.row_scale, task, rows, to);
     } else {
-        find_peaks(team, fit, progress.row_scale, task, rows);
+        find_peaks(workers, fit, progress.row_scale, task, rows);
     }
 }
 

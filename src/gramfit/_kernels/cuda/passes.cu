@@ -11,14 +11,14 @@ GF_INLINE Fit fit_of(const Job& job, Index index) {
 // Tasks that read the same rows are neighbours in the grid, so that they meet in the L2 cache.
 template <int STEP>
 GF_INLINE void shared_pass(const Job& job) {
-    const Block team;
-    const int tasks = count_tasks<STEP>(team, job.model);
+    const Block workers;
+    const int tasks = count_tasks<STEP>(workers, job.spec);
     for (Index unit = blockIdx.x; unit < job.fits * job.segments * tasks; unit += gridDim.x) {
         const Fit fit = fit_of(job, unit / tasks / job.segments);
         if (fit.saved().step != STEP) continue;
         const Index segment = unit / tasks % job.segments, top = segment * job.segment_rows;
         const Rows rows{top, least(job.n, top + job.segment_rows)};
-        do_task<STEP>(team, fit, fit.saved(), int(unit % tasks), rows, fit.partial(segment));
+        do_task<STEP>(workers, fit, fit.saved(), int(unit % tasks), rows, fit.partial(segment));
     }
 }
 
@@ -39,12 +39,13 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS, 4) survey_pass(const 
     shared_pass<SURVEY>(job);
 }
 
-// Add up the segments' sums in pairs, `width` entries to a block, in an order set by the shapes.
+// Add up the segments' sums in double-double, `width` entries to a block, in an order set by the
+// shapes.
 extern "C" __global__ void __launch_bounds__(MOST_THREADS)
     gather(const Job job, const Index made, const Index width) {
-    const Block team;
-    const Split split(team, int(width), job.segments);
-    const Index m = job.model.p + 1 + job.model.k, entries = (job.model.p + 2) * m;
+    const Block workers;
+    const Split split(workers, int(width), job.segments);
+    const Index m = job.spec.p + 1 + job.spec.k, entries = (job.spec.p + 2) * m;
     const Index groups = pieces(entries, width);
     for (Index unit = blockIdx.x; unit < job.fits * groups; unit += gridDim.x) {
         const Fit fit = fit_of(job, unit / groups);
@@ -54,7 +55,7 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS)
         DoubleDouble<double> sum[1] = {};
         for (Index segment = split.lane; wanted && segment < job.segments; segment += split.lanes)
             sum[0] = sum[0] + fit.partial(segment).get(at);
-        add_lanes(team, split, sum);
+        add_lanes(workers, split, sum);
         if (wanted && split.lane == 0) fit.target(int(made)).set(at, sum[0]);
     }
 }

@@ -1,4 +1,4 @@
-// The fused pass: shift, weights, XᵀX and XᵀY in one read of the rows, plainly or in pairs.
+// The fused pass: shift, weights, XᵀX and XᵀY in one read of the rows, plainly or in double-double.
 //
 // A block stages some rows of [1, X, Y] in shared memory, and each thread adds their products to a
 // square tile of sums in its registers. Meanwhile the loads of the next rows are in flight.
@@ -40,12 +40,12 @@ struct Panels {
     static constexpr int SIDE = Tile<Number>::SIDE;
     int q, m, width;
 
-    GF_INLINE Panels(const Block& team, const Model& model)
-        : q(int(model.p) + 1), m(q + int(model.k)) {
+    GF_INLINE Panels(const Block& workers, const Spec& spec)
+        : q(int(spec.p) + 1), m(q + int(spec.k)) {
         const int across = pieces(m, SIDE);
         int most = across;
-        if (across * SIDE >= team.size || across * (across + 1) / 2 > team.size)
-            for (most = (team.size - 1) / (2 * SIDE); most * most > team.size;) --most;
+        if (across * SIDE >= workers.size || across * (across + 1) / 2 > workers.size)
+            for (most = (workers.size - 1) / (2 * SIDE); most * most > workers.size;) --most;
         width = SIDE * pieces(across, pieces(across, most));
     }
     GF_INLINE Wanted tasks() const { return {pieces(q, width), pieces(m, width)}; }
@@ -69,7 +69,7 @@ class Loader {
 
     // The right panel is staged from `offset` on, if it is another. The weight has the spare place
     // after the first tile.
-    GF_INLINE Loader(const Block& team, const Fit& fit, double row_scale, Span left, Span right,
+    GF_INLINE Loader(const Block& workers, const Fit& fit, double row_scale, Span left, Span right,
                      int offset, Index top) {
         const int weights = fit.is_weighted();
         const int columns = weights + left.count + (offset ? right.count : 0);
@@ -77,10 +77,13 @@ class Loader {
         const Index down = in_x ? fit.job.X.row_stride : fit.job.Y.row_stride;
         const Index along = in_x ? fit.job.X.column_stride : fit.job.Y.column_stride;
         const bool fortran = larger(down, -down) < larger(along, -along);
-        step = team.size / columns;
-        const bool idle = team.rank >= step * columns;
-        const int own = (idle ? 0 : fortran ? team.rank / step : team.rank % columns) - weights;
-        row_ = idle ? T::DEPTH * step : fortran ? team.rank % step : team.rank / columns;
+        step = workers.size / columns;
+        const bool idle = workers.rank >= step * columns;
+        const int own = (idle      ? 0
+                         : fortran ? workers.rank / step
+                                   : workers.rank % columns) -
+                        weights;
+        row_ = idle ? T::DEPTH * step : fortran ? workers.rank % step : workers.rank / columns;
         const bool second = own >= left.count;
         const int local = second ? own - left.count : own;
         const int j = own < 0 ? 0 : (second ? right.first : left.first) + local;
@@ -161,7 +164,7 @@ GF_INLINE void add_row(Number (&sums)[COUNT], const Number* row, int left, int r
     }
 }
 
-// Add the tile whose corner is (top, left) to the pairs of `to`, or start them if `fresh`. Entries
+// Add the tile whose corner is (top, left) to the sums in `to`, or start them if `fresh`. Entries
 // that the tile has beyond the wanted ones were made from whatever shared memory held.
 template <class Number, int COUNT>
 GF_INLINE void commit(Number (&sums)[COUNT], int top, int left, int q, int m, Target to,
@@ -175,7 +178,7 @@ GF_INLINE void commit(Number (&sums)[COUNT], int top, int left, int q, int m, Ta
             if (!fresh && left + j >= row && left + j < end) old[j] = to.get(at + j);
         GF_UNROLL for (int j = 0; j < SIDE; ++j)
             if (left + j >= row && left + j < end)
-                to.set(at + j, old[j] + Arithmetic<Number>::pair(sums[j]));
+                to.set(at + j, old[j] + Arithmetic<Number>::widened(sums[j]));
         // Registers cannot be indexed, so the next row moves up.
         GF_UNROLL for (int c = SIDE; c < COUNT; ++c) sums[c - SIDE] = sums[c];
     }
@@ -183,26 +186,26 @@ GF_INLINE void commit(Number (&sums)[COUNT], int top, int left, int q, int m, Ta
 
 // One task of the pass, over some rows. Task 0 also counts the rows that have a weight.
 template <class Number>
-GF_INLINE void sum_products(const Block& team, const Fit& fit, double row_scale, int task,
+GF_INLINE void sum_products(const Block& workers, const Fit& fit, double row_scale, int task,
                             Rows rows, Target to) {
     using T = Tile<Number>;
-    const Panels<Number> panels(team, fit.model());
+    const Panels<Number> panels(workers, fit.spec());
     const auto [left, right] = panels.spans(task);
     const int down = pieces(left.count, T::SIDE), across = pieces(right.count, T::SIDE);
     const int offset = left.first == right.first ? 0 : down * T::PITCH;
     const int stride = (offset + across * T::PITCH) | 1;
 
     const Wanted wanted{least(down, pieces(larger(panels.q - left.first, 0), T::SIDE)), across};
-    const Split split(team, offset ? down * across : wanted.count(),
+    const Split split(workers, offset ? down * across : wanted.count(),
                       pieces<Index>(rows.bottom - rows.top, 4));
     const DoubleDouble<int> tile = offset
                                        ? DoubleDouble<int>{split.item / across, split.item % across}
                                        : wanted.cell(split.item);
 
-    Loader<Number> loader(team, fit, row_scale, left, right, offset, rows.top);
-    Number* const stage = team.scratch<Number>();
+    Loader<Number> loader(workers, fit, row_scale, left, right, offset, rows.top);
+    Number* const stage = workers.scratch<Number>();
     const int chain = int(fit.job.chain) - 8;  // the tree over the lanes adds the rest
-    const int room = team.size * SCRATCH / int(sizeof(Number) / sizeof(double)) / stride;
+    const int room = workers.size * SCRATCH / int(sizeof(Number) / sizeof(double)) / stride;
     const int height =
         loader.step * least(T::DEPTH, least(room, chain * split.lanes) / loader.step);
     const int period = chain / pieces(height, split.lanes);
@@ -215,15 +218,15 @@ GF_INLINE void sum_products(const Block& team, const Fit& fit, double row_scale,
         int live = 0;
         for (int s = 0; s < period && top < rows.bottom; ++s, top += height) {
             const int count = rows_from(top);
-            team.sync();
+            workers.sync();
             live += loader.put(stage, stride);
-            team.sync();
+            workers.sync();
             loader.fetch(rows_from(top + height));
             GF_ROLLED for (int r = split.works() ? split.lane : count; r < count; r += split.lanes)
                 add_row(sums, stage + r * stride, tile.hi * T::PITCH, offset + tile.lo * T::PITCH,
                         fit.is_weighted());
         }
-        add_lanes(team, split, sums);
+        add_lanes(workers, split, sums);
         if (split.lane == 0)
             commit(sums, afresh(left.first + tile.hi * T::SIDE),
                    afresh(right.first + tile.lo * T::SIDE), panels.q, panels.m, to, fresh);

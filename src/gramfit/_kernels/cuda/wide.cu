@@ -1,5 +1,6 @@
 // The fast pass of one wide fit, around cuBLAS. Each product is over `job.chain` rows, and the
-// products are added in pairs, so that no plain chain is longer whatever order cuBLAS takes.
+// products are added in double-double, so that no plain chain is longer whatever order cuBLAS
+// takes.
 #include "job.cuh"
 
 using namespace gramfit;
@@ -19,14 +20,14 @@ GF_INLINE DoubleDouble<double> entry_and_weight(const Fit& fit, Index row, Index
 // is read along its rows and then down its columns, so that both writes are coalesced.
 extern "C" __global__ void __launch_bounds__(MOST_THREADS)
     pack(const Job job, const Index top, const Index blocks, double* left, double* right) {
-    const Block team;
+    const Block workers;
     const Fit fit{job, 0, job.work};
     const Index m = fit.m(), rows = blocks * job.chain, across = pieces<Index>(m, PATCH);
     for (Index patch = blockIdx.x; patch < pieces<Index>(rows, PATCH) * across;
          patch += gridDim.x) {
         const Index first_row = patch / across * PATCH, first_column = patch % across * PATCH;
         Bits live = 0;
-        for (int cell = team.rank; cell < PATCH * PATCH; cell += team.size) {
+        for (int cell = workers.rank; cell < PATCH * PATCH; cell += workers.size) {
             Index i = first_row + cell / PATCH, j = first_column + cell % PATCH;
             if (i < rows && j < m) {
                 right[i * m + j] = entry_and_weight(fit, top + i, j).hi;

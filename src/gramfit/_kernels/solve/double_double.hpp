@@ -76,7 +76,7 @@ struct Arithmetic {
     using Real = Number;
     static constexpr bool exact = false;
     static GF_INLINE Number of(Real hi, Real = Real{}) { return hi; }
-    static GF_INLINE DoubleDouble<Real> pair(Number a) { return {a, Real{}}; }
+    static GF_INLINE DoubleDouble<Real> widened(Number a) { return {a, Real{}}; }
     static GF_INLINE Number less_product(Number c, Number a, Number b) { return fused(-a, b, c); }
     static GF_INLINE Number reciprocal(Number a) { return 1.0 / a; }
 };
@@ -87,7 +87,7 @@ struct Arithmetic<DoubleDouble<Half>> {
     using Number = DoubleDouble<Half>;
     static constexpr bool exact = true;
     static GF_INLINE Number of(Real hi, Real lo = Real{}) { return {hi, lo}; }
-    static GF_INLINE Number pair(Number a) { return a; }
+    static GF_INLINE Number widened(Number a) { return a; }
     static GF_INLINE Number less_product(Number c, Number a, Number b) { return c - a * b; }
     static GF_INLINE Number reciprocal(Number a) {
         const Real first = 1.0 / a.hi;
@@ -97,7 +97,7 @@ struct Arithmetic<DoubleDouble<Half>> {
 
 template <class Number>
 GF_INLINE auto high(Number a) {
-    return Arithmetic<Number>::pair(a).hi;
+    return Arithmetic<Number>::widened(a).hi;
 }
 
 }  // namespace GF_TARGET

@@ -1,6 +1,6 @@
-// The state of one small solve, and the team that works on it.
+// The state of one small solve, and the workers that share it.
 //
-// A Team is the threads that share a fit: one on the CPU, a thread, warp or block on a GPU. All
+// `Workers` are the threads that share a fit: one on the CPU, a thread, warp or block on a GPU. All
 // its members make every call with the same arguments, and each holds its own Estimate whose
 // arrays are shared. A Real may also be a vector with one fit in each lane, so nothing here
 // branches on a value.
@@ -9,13 +9,13 @@
 #include "double_double.hpp"
 #include "records.hpp"
 
-#define GF_SHARE(i, count) for (Index i = team.rank; i < (count); i += team.size)
+#define GF_SHARE(i, count) for (Index i = workers.rank; i < (count); i += workers.size)
 
 namespace gramfit {
 inline namespace GF_TARGET {
 
-// A team of one, on one fit. Other teams have the same members.
-struct Solo {
+// One worker on one fit. Other Workers types have the same members.
+struct OneWorker {
     static constexpr Index rank = 0, size = 1;
     static constexpr Index strip = 32;  // columns of the triangular inverse taken at a time
     GF_INLINE void sync() const {}
@@ -27,10 +27,10 @@ struct Solo {
     }
 };
 
-// row[c] -= Σⱼ by[j] · rows[j][c]. All the cubic work is here, and a team may overload it.
-template <class Team, class Number>
-GF_INLINE void subtract_rows(const Team& team, Number* row, const Number* by, const Number* rows,
-                             Index stride, Index count, Index width) {
+// row[c] -= Σⱼ by[j] · rows[j][c]. All the cubic work is here, and a Workers type may overload it.
+template <class Workers, class Number>
+GF_INLINE void subtract_rows(const Workers& workers, Number* row, const Number* by,
+                             const Number* rows, Index stride, Index count, Index width) {
     GF_SHARE(c, width) {
         Number value = row[c];
         for (Index j = 0; j < count; ++j)
@@ -61,13 +61,13 @@ struct Estimate {
     Mask sound;          // exact, or no doubt about the rank
 
     // The Reals of memory that the constructor lays out.
-    static GF_INLINE Index size(const Model& model) {
-        const Index q = model.p + 1, k = model.k, halves = sizeof(Number) / sizeof(Real);
+    static GF_INLINE Index size(const Spec& spec) {
+        const Index q = spec.p + 1, k = spec.k, halves = sizeof(Number) / sizeof(Real);
         return halves * q * (2 * q + k + 2) + 4 * q * k + 5 * q + 7 * k + 1;
     }
 
-    GF_INLINE Estimate(const Model& model, Real* memory)
-        : q(model.p + 1), k(model.k), m(q + k), growth{}, noise{}, sound{} {
+    GF_INLINE Estimate(const Spec& spec, Real* memory)
+        : q(spec.p + 1), k(spec.k), m(q + k), growth{}, noise{}, sound{} {
         pivot_rows = reinterpret_cast<Number*>(memory);
         directions = pivot_rows + q * m;
         inverse = directions + q * q;
@@ -91,17 +91,17 @@ struct Estimate {
     GF_INLINE Real weight(Index i) const { return high(inverse[i]); }
 };
 
-GF_INLINE bool is_shifted(const Model& model) { return model.intercept || model.anchor; }
+GF_INLINE bool is_shifted(const Spec& spec) { return spec.intercept || spec.anchor; }
 
 // Whether column j of [1, X] is in the system that is solved.
-GF_INLINE bool takes_part(const Model& model, Index j) {
-    return j == 0 ? is_shifted(model) : j != model.anchor;
+GF_INLINE bool takes_part(const Spec& spec, Index j) {
+    return j == 0 ? is_shifted(spec) : j != spec.anchor;
 }
 
 template <class Real>
-GF_INLINE Real squares_of(const Model& model, const Sums<Real>& sums, Index j) {
-    const Index q = model.p + 1;
-    return sums.hi[(j < q ? j : q) * (q + model.k) + j];
+GF_INLINE Real squares_of(const Spec& spec, const Sums<Real>& sums, Index j) {
+    const Index q = spec.p + 1;
+    return sums.hi[(j < q ? j : q) * (q + spec.k) + j];
 }
 
 template <class Real>
@@ -113,10 +113,10 @@ GF_INLINE Real penalty_of(const Sums<Real>& sums, Real ridge, Index j) {
 // Whether column j's sums neither overflowed nor underflowed. Those that fail must be rescaled,
 // or found to hold zeros or bad values, before the sums are solved.
 template <class Real>
-GF_INLINE auto in_range(const Model& model, const Sums<Real>& sums, Real ridge, Index j) {
-    const double smallest = model.limits.smallest_square;
-    const Real squares = squares_of(model, sums, j), shift = sums.shift[j];
-    const Real penalty = j <= model.p ? penalty_of(sums, ridge, j) : Real{};
+GF_INLINE auto in_range(const Spec& spec, const Sums<Real>& sums, Real ridge, Index j) {
+    const double smallest = spec.limits.smallest_square;
+    const Real squares = squares_of(spec, sums, j), shift = sums.shift[j];
+    const Real penalty = j <= spec.p ? penalty_of(sums, ridge, j) : Real{};
     const auto constant = squares == Real{} && shift * shift * sums.hi[0] >= smallest;
     return (constant || squares >= smallest) && (squares + penalty) * smallest <= 1.0;
 }

@@ -8,20 +8,20 @@ inline namespace GF_TARGET {
 
 // Column j's squared norm about its mean (about 0 if nothing is shifted), and about 0.
 template <class Real>
-GF_INLINE DoubleDouble<Real> centred_and_raw(const Model& model, const Sums<Real>& sums,
+GF_INLINE DoubleDouble<Real> centred_and_raw(const Spec& spec, const Sums<Real>& sums,
                                              Real per_weight, Index j) {
-    const Real squares = squares_of(model, sums, j);
-    if (!is_shifted(model) || j == 0) return {squares, squares};
+    const Real squares = squares_of(spec, sums, j);
+    if (!is_shifted(spec) || j == 0) return {squares, squares};
     const Real offset = sums.hi[j] * per_weight, mean = offset + sums.shift[j];
     const Real centred = larger(Real{}, squares - offset * sums.hi[j]);
     return {centred, centred + sums.hi[0] * mean * mean};
 }
 
-template <class Team, class Number, class Real>
-GF_INLINE void load(const Team& team, const Model& model, const Sums<Real>& sums, Real ridge,
+template <class Workers, class Number, class Real>
+GF_INLINE void load(const Workers& workers, const Spec& spec, const Sums<Real>& sums, Real ridge,
                     Estimate<Number>& e) {
     using A = Arithmetic<Number>;
-    const Limits& limits = model.limits;
+    const Limits& limits = spec.limits;
     const Real per_weight = 1.0 / sums.hi[0];
     for (Index i = 0; i < e.q; ++i) {
         GF_SHARE(c, e.m) {
@@ -31,10 +31,10 @@ GF_INLINE void load(const Team& team, const Model& model, const Sums<Real>& sums
         }
         GF_SHARE(c, e.q) e.directions[i * e.q + c] = A::of(Real{} + (c == i ? 1.0 : 0.0));
     }
-    team.sync();
+    workers.sync();
     GF_SHARE(j, e.m) {
-        const auto [centred, raw] = centred_and_raw(model, sums, per_weight, j);
-        e.norms[j] = model.intercept ? centred : raw;
+        const auto [centred, raw] = centred_and_raw(spec, sums, per_weight, j);
+        e.norms[j] = spec.intercept ? centred : raw;
         if (j >= e.q) continue;
         e.penalty[j] = penalty_of(sums, ridge, j);
         Number& diagonal = e.pivot_rows[j * e.m + j];
@@ -45,60 +45,61 @@ GF_INLINE void load(const Team& team, const Model& model, const Sums<Real>& sums
                                   limits.alias_raw * limits.alias_raw * raw);
         e.variance[j] = e.penalty[j] > Real{} ? Real{} : floor;
     }
-    team.sync();
+    workers.sync();
 }
 
-// Before row i, a team may subtract rows `first` to `end` from several rows at once. Returns the
-// first row that row i still lacks, which for the row before it was `begin`.
-template <class Team, class Number>
-GF_INLINE Index subtract_ahead(const Team&, Estimate<Number>&, Index /*i*/, Index first,
+// Before row i, the workers may subtract rows `first` to `end` from several rows at once. Returns
+// the first row that row i still lacks, which for the row before it was `begin`.
+template <class Workers, class Number>
+GF_INLINE Index subtract_ahead(const Workers&, Estimate<Number>&, Index /*i*/, Index first,
                                Index /*begin*/, Index /*end*/) {
     return first;
 }
 
-template <class Team, class Number, class Real>
-GF_INLINE void eliminate(const Team& team, const Model& model, Real ridge, Estimate<Number>& e) {
+template <class Workers, class Number, class Real>
+GF_INLINE void eliminate(const Workers& workers, const Spec& spec, Real ridge,
+                         Estimate<Number>& e) {
     using A = Arithmetic<Number>;
-    const Limits& limits = model.limits;
-    const Index q = e.q, m = e.m, first = is_shifted(model) ? 0 : 1;
+    const Limits& limits = spec.limits;
+    const Index q = e.q, m = e.m, first = is_shifted(spec) ? 0 : 1;
     const Real cancelled = ridge > Real{}
                                ? Real{} + limits.exact_noise
                                : Real{} + limits.alias_cancelled * limits.alias_cancelled;
-    if (team.rank == 0) e.inverse[0] = A::of(Real{});
+    if (workers.rank == 0) e.inverse[0] = A::of(Real{});
     // Rows from `end` on were all left out, as most are when there are more columns than rows.
     for (Index i = first, end = first, begin = first; i < q; ++i) {
         Number *row = e.pivot_rows + i * m, *direction = e.directions + i * q;
-        begin = subtract_ahead(team, e, i, first, begin, end);
-        for (Index j = begin + team.rank; j < end; j += team.size)
+        begin = subtract_ahead(workers, e, i, first, begin, end);
+        for (Index j = begin + workers.rank; j < end; j += workers.size)
             e.multipliers[j] = e.pivot_rows[j * m + i] * e.inverse[j];
-        team.sync();
-        subtract_rows(team, row + i, e.multipliers + begin, e.pivot_rows + begin * m + i, m,
+        workers.sync();
+        subtract_rows(workers, row + i, e.multipliers + begin, e.pivot_rows + begin * m + i, m,
                       end - begin, m - i);
-        for (Index c = first; c < end; c += team.strip) {
-            const Index width = end - c < team.strip ? end - c : team.strip;
+        for (Index c = first; c < end; c += workers.strip) {
+            const Index width = end - c < workers.strip ? end - c : workers.strip;
             const Index j = c > begin ? c : begin;
-            subtract_rows(team, direction + c, e.multipliers + j, e.directions + j * q + c, q,
+            subtract_rows(workers, direction + c, e.multipliers + j, e.directions + j * q + c, q,
                           end - j, width);
         }
-        team.sync();
-        if (team.rank == 0) {
+        workers.sync();
+        if (workers.rank == 0) {
             Real terms{};
             for (Index c = first; c <= i; ++c)
                 terms = fused(magnitude(high(direction[c])), e.lengths[c], terms);
             const auto kept = high(row[i]) > larger(e.variance[i], cancelled * terms * terms);
-            const DoubleDouble<Real> inverse = A::pair(A::reciprocal(row[i]));
-            e.inverse[i] = takes_part(model, i)
+            const DoubleDouble<Real> inverse = A::widened(A::reciprocal(row[i]));
+            e.inverse[i] = takes_part(spec, i)
                                ? A::of(kept ? inverse.hi : Real{}, kept ? inverse.lo : Real{})
                                : A::of(Real{});
         }
-        team.sync();
-        if (team.any(e.weight(i) != Real{})) end = i + 1;
+        workers.sync();
+        if (workers.any(e.weight(i) != Real{})) end = i + 1;
     }
 }
 
 // The diagonal of the inverse, and from it μ (see _core/solve/tolerances.py).
-template <class Team, class Number, class Real>
-GF_INLINE void measure(const Team& team, const Model& model, const Sums<Real>& sums,
+template <class Workers, class Number, class Real>
+GF_INLINE void measure(const Workers& workers, const Spec& spec, const Sums<Real>& sums,
                        Estimate<Number>& e) {
     using A = Arithmetic<Number>;
     const Index q = e.q;
@@ -112,11 +113,11 @@ GF_INLINE void measure(const Team& team, const Model& model, const Sums<Real>& s
     }
     GF_SHARE(i, q) {
         Number share = e.directions[i * q];
-        for (Index j = 1; is_shifted(model) && j <= i; ++j)
+        for (Index j = 1; is_shifted(spec) && j <= i; ++j)
             share = A::less_product(share, A::of(sums.shift[j]), e.directions[i * q + j]);
         e.at_zero[i] = high(share);
     }
-    team.sync();
+    workers.sync();
     Real excess{}, at_zero{};
     e.sound = Real{} == Real{};
     for (Index j = 0; j < q; ++j) {
@@ -124,19 +125,19 @@ GF_INLINE void measure(const Team& team, const Model& model, const Sums<Real>& s
         excess += kept ? e.variance[j] * e.lengths[j] * e.lengths[j] - 1.0 : Real{};
         at_zero = fused(e.at_zero[j] * e.weight(j), e.at_zero[j], at_zero);
         // Rounding can make a column look aliased, but cannot make it vanish.
-        if (!A::exact && takes_part(model, j))
-            e.sound = e.sound && (model.anchor ? kept : kept || e.lengths[j] == Real{});
+        if (!A::exact && takes_part(spec, j))
+            e.sound = e.sound && (spec.anchor ? kept : kept || e.lengths[j] == Real{});
     }
-    if (team.rank == 0) e.variance[q] = at_zero;
+    if (workers.rank == 0) e.variance[q] = at_zero;
     const Real half = magnitude(excess) * 0.5;
     e.growth = 1.0 + half + square_root(half * (half + 2.0));
-    e.noise = Real{} + (A::exact ? model.limits.exact_noise : model.limits.fast_noise);
+    e.noise = Real{} + (A::exact ? spec.limits.exact_noise : spec.limits.fast_noise);
 }
 
 // The RSS with its penalty, then the coefficients in place of the eliminated responses.
-template <class Team, class Number, class Real>
-GF_INLINE void substitute(const Team& team, const Model& model, const Sums<Real>& sums, Real ridge,
-                          Estimate<Number>& e) {
+template <class Workers, class Number, class Real>
+GF_INLINE void substitute(const Workers& workers, const Spec& spec, const Sums<Real>& sums,
+                          Real ridge, Estimate<Number>& e) {
     using A = Arithmetic<Number>;
     const Index q = e.q, m = e.m;
     Number* rest = reinterpret_cast<Number*>(e.scratch);
@@ -149,17 +150,17 @@ GF_INLINE void substitute(const Team& team, const Model& model, const Sums<Real>
         }
         rest[r] = left;
     }
-    // Each response stays with one member of the team, so there is nothing to wait for.
+    // Each response stays with one worker, so there is nothing to wait for.
     for (Index i = q - 1; i >= 0; --i) {
         Number* row = e.pivot_rows + i * m;
-        if (i + 1 < q && takes_part(model, i))
-            subtract_rows(team, row + q, row + i + 1, row + m + q, m, q - 1 - i, e.k);
+        if (i + 1 < q && takes_part(spec, i))
+            subtract_rows(workers, row + q, row + i + 1, row + m + q, m, q - 1 - i, e.k);
         GF_SHARE(r, e.k) {
             row[q + r] = row[q + r] * e.inverse[i];
-            e.beta[i * e.k + r] = A::pair(row[q + r] + A::of(Real{}));
+            e.beta[i * e.k + r] = A::widened(row[q + r] + A::of(Real{}));
         }
     }
-    const bool penalised = team.any(ridge != Real{});
+    const bool penalised = workers.any(ridge != Real{});
     GF_SHARE(r, e.k) {
         for (Index i = 1; penalised && i < q; ++i) {
             const Number beta = e.pivot_rows[i * m + q + r];

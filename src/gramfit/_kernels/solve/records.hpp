@@ -16,7 +16,7 @@ struct Limits {
 };
 
 // What is fitted. Columns are numbered within [1, X, Y].
-struct Model {
+struct Spec {
     Index p, k;
     int intercept, detail;
     // Without an intercept: a constant column of X, or 0 if none. The ones column stands in for

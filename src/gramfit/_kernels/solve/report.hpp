@@ -1,4 +1,4 @@
-// From an Estimate in its frame to a Solution in the data's units: _core/solve/report.py.
+// From an Estimate in its scaling to a Solution in the data's units: _core/solve/report.py.
 #pragma once
 
 #include "estimate.hpp"
@@ -15,45 +15,45 @@ GF_INLINE auto columns_finite(const Estimate<Number>& e) {
 
 // Writes entry (i, j) of a q × q result. Without an intercept the ones column has no place, unless
 // it stands in for the anchor and takes that one's.
-template <class Team, class Entry>
-GF_INLINE void write_matrix(const Team& team, const Model& model, double* matrices, Index fit,
+template <class Workers, class Entry>
+GF_INLINE void write_matrix(const Workers& workers, const Spec& spec, double* matrices, Index fit,
                             Entry entry) {
-    const Index first = model.intercept ? 0 : 1, q = model.p + 1 - first;
+    const Index first = spec.intercept ? 0 : 1, q = spec.p + 1 - first;
     for (Index i = 0; i < q; ++i) {
-        const Index row = i + first == model.anchor ? 0 : i + first;
+        const Index row = i + first == spec.anchor ? 0 : i + first;
         GF_SHARE(j, q) {
-            const Index column = j + first == model.anchor ? 0 : j + first;
-            team.store(matrices + (fit * q + i) * q + j, q * q, entry(row, column));
+            const Index column = j + first == spec.anchor ? 0 : j + first;
+            workers.store(matrices + (fit * q + i) * q + j, q * q, entry(row, column));
         }
     }
 }
 
 // `spoil` is NaN for a fit that failed, and 0 otherwise.
-template <class Team, class Number, class Real>
-GF_INLINE void report_design(const Team& team, const Model& model, const Sums<Real>& sums,
+template <class Workers, class Number, class Real>
+GF_INLINE void report_design(const Workers& workers, const Spec& spec, const Sums<Real>& sums,
                              const Estimate<Number>& e, Real spoil, const Solutions& out,
                              Index fit) {
-    const Index anchor = model.anchor;
+    const Index anchor = spec.anchor;
     const Real* roots = e.variance;
     if (out.root || out.factor) {
-        team.sync();
+        workers.sync();
         GF_SHARE(j, e.q) e.variance[j] = square_root(e.weight(j)) + spoil;
-        team.sync();
+        workers.sync();
     }
     if (out.root) {
-        write_matrix(team, model, out.root, fit, [&](Index j, Index i) {
+        write_matrix(workers, spec, out.root, fit, [&](Index j, Index i) {
             const bool at_anchor = anchor && j == 0;
             const Real entry = at_anchor ? e.at_zero[i] / sums.shift[anchor] : e.direction(i, j);
             return entry * roots[i] * sums.row_scale * sums.scale[j ? j : anchor];
         });
-        const Index q = model.p + model.intercept;
+        const Index q = spec.p + spec.intercept;
         GF_SHARE(i, q) {
-            const Real entry = model.intercept ? e.at_zero[i] * roots[i] * sums.row_scale : spoil;
-            team.store(out.intercept_root + fit * q + i, q, entry);
+            const Real entry = spec.intercept ? e.at_zero[i] * roots[i] * sums.row_scale : spoil;
+            workers.store(out.intercept_root + fit * q + i, q, entry);
         }
     }
     if (out.factor)
-        write_matrix(team, model, out.factor, fit, [&](Index i, Index j) {
+        write_matrix(workers, spec, out.factor, fit, [&](Index i, Index j) {
             const Index column = j ? j : anchor;
             Real entry = j >= i ? high(e.pivot_rows[i * e.m + j]) : Real{};
             if (anchor && i == 0) entry = (j ? entry : Real{}) + sums.shift[column] * sums.hi[0];
@@ -62,18 +62,18 @@ GF_INLINE void report_design(const Team& team, const Model& model, const Sums<Re
 }
 
 // The aliased columns' relations, without the terms that are only rounding.
-template <class Team, class Number, class Real>
-GF_FUNCTION void report_null(const Team& team, const Model& model, const Sums<Real>& sums,
+template <class Workers, class Number, class Real>
+GF_FUNCTION void report_null(const Workers& workers, const Spec& spec, const Sums<Real>& sums,
                              const Estimate<Number>& e, const Solutions& out, Index fit) {
     Real* least = e.variance;
-    team.sync();
+    workers.sync();
     GF_SHARE(i, e.q) {
         Real terms{};
         for (Index j = 0; j <= i; ++j) terms += magnitude(e.direction(i, j)) * e.lengths[j];
-        least[i] = model.limits.alias_cancelled * terms;
+        least[i] = spec.limits.alias_cancelled * terms;
     }
-    team.sync();
-    write_matrix(team, model, out.null, fit, [&](Index j, Index i) {
+    workers.sync();
+    write_matrix(workers, spec, out.null, fit, [&](Index j, Index i) {
         const Real entry = e.direction(i, j);
         const auto matters = magnitude(entry) * e.lengths[j] >= least[i];
         const Real kept = i == j ? entry : (matters ? entry : Real{});
@@ -82,49 +82,49 @@ GF_FUNCTION void report_null(const Team& team, const Model& model, const Sums<Re
 }
 
 // Write fit number `fit` of `out`. This ends the Estimate's life.
-template <class Team, class Number, class Real>
-GF_INLINE void report(const Team& team, const Model& model, const Sums<Real>& sums,
+template <class Workers, class Number, class Real>
+GF_INLINE void report(const Workers& workers, const Spec& spec, const Sums<Real>& sums,
                       const Estimate<Number>& e, const Solutions& out, Index fit) {
-    const Index first = model.intercept ? 0 : 1, q = e.q - first, p = model.p, k = e.k;
+    const Index first = spec.intercept ? 0 : 1, q = e.q - first, p = spec.p, k = e.k;
     const Real zero{}, nan = zero + not_a_number();
     const auto finite = columns_finite(e), usable = finite && sums.nobs > zero;
     auto deficient = zero != zero;
     for (Index j = first; j < e.q; ++j) {
-        const auto aliased = usable && e.weight(j == model.anchor ? 0 : j) == zero;
+        const auto aliased = usable && e.weight(j == spec.anchor ? 0 : j) == zero;
         deficient = deficient || aliased;
-        if (team.rank == 0) team.store(out.aliased + fit * q + j - first, q, aliased);
+        if (workers.rank == 0) workers.store(out.aliased + fit * q + j - first, q, aliased);
     }
-    if (team.rank == 0) team.store(out.nobs + fit, 1, sums.nobs);
+    if (workers.rank == 0) workers.store(out.nobs + fit, 1, sums.nobs);
     GF_SHARE(j, p) {
-        const Real origin = model.intercept ? sums.shift[1 + j] / sums.scale[1 + j] : zero;
-        team.store(out.origin + fit * p + j, p, origin);
+        const Real origin = spec.intercept ? sums.shift[1 + j] / sums.scale[1 + j] : zero;
+        workers.store(out.origin + fit * p + j, p, origin);
     }
     GF_SHARE(r, k) {
         const Index at = fit * k + r;
-        const auto good = finite && is_finite(squares_of(model, sums, e.q + r));
+        const auto good = finite && is_finite(squares_of(spec, sums, e.q + r));
         const Real unit = good && usable ? 1.0 / sums.scale[e.q + r] : nan;
         auto accurate = e.accurate[r] != zero;
         for (Index j = first; j < e.q; ++j) {
             const Real beta = j == 0              ? e.intercept[r]
-                              : j == model.anchor ? e.intercept[r] / sums.shift[j]
+                              : j == spec.anchor ? e.intercept[r] / sums.shift[j]
                                                   : e.beta[j * k + r].hi;
             const Real coef = beta * sums.scale[j] * unit + 0.0;  // no negative zero
-            accurate = accurate && magnitude(coef) <= model.limits.largest_coef;
-            team.store(out.coef + (fit * q + j - first) * k + r, q * k, coef);
+            accurate = accurate && magnitude(coef) <= spec.limits.largest_coef;
+            workers.store(out.coef + (fit * q + j - first) * k + r, q * k, coef);
         }
         Real status = deficient ? zero + double(RANK_DEFICIENT) : zero;
         status = accurate ? status : zero + double(ILL_CONDITIONED);
         status = usable ? status : zero + double(EMPTY);
-        team.store(out.status + at, k, good ? status : zero + double(NONFINITE));
-        const Real level = model.intercept ? e.beta[r].hi + sums.shift[e.q + r] : zero;
-        team.store(out.level + at, k, level * unit);
+        workers.store(out.status + at, k, good ? status : zero + double(NONFINITE));
+        const Real level = spec.intercept ? e.beta[r].hi + sums.shift[e.q + r] : zero;
+        workers.store(out.level + at, k, level * unit);
         if (!out.residual) continue;
         const Real per_row = 1.0 / sums.row_scale;
-        team.store(out.residual + at, k, square_root(larger(zero, e.rss[r])) * per_row * unit);
-        team.store(out.total + at, k, square_root(e.norms[e.q + r]) * per_row * unit);
+        workers.store(out.residual + at, k, square_root(larger(zero, e.rss[r])) * per_row * unit);
+        workers.store(out.total + at, k, square_root(e.norms[e.q + r]) * per_row * unit);
     }
-    report_design(team, model, sums, e, usable ? zero : nan, out, fit);
-    if (out.null && team.any(deficient)) report_null(team, model, sums, e, out, fit);
+    report_design(workers, spec, sums, e, usable ? zero : nan, out, fit);
+    if (out.null && workers.any(deficient)) report_null(workers, spec, sums, e, out, fit);
 }
 
 }  // namespace GF_TARGET

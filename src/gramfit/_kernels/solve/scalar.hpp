@@ -1,5 +1,5 @@
 // The operations on one double that have no operator. Compile without contraction
-// (-ffp-contract=off, --fmad=false): the error terms of pairs depend on each rounding.
+// (-ffp-contract=off, --fmad=false): the error terms of double-doubles depend on each rounding.
 #pragma once
 
 #ifdef __CUDACC__

@@ -11,9 +11,9 @@ inline namespace GF_TARGET {
 
 // ‖y‖² + Σ (βⱼ‖xⱼ‖)², and the penalty paid.
 template <class Number, class Real>
-GF_INLINE DoubleDouble<Real> size_and_penalty(const Model& model, const Sums<Real>& sums,
+GF_INLINE DoubleDouble<Real> size_and_penalty(const Spec& spec, const Sums<Real>& sums,
                                       const Estimate<Number>& e, Index r) {
-    Real size = squares_of(model, sums, e.q + r), paid{};
+    Real size = squares_of(spec, sums, e.q + r), paid{};
     for (Index j = 0; j < e.q; ++j) {
         const Real beta = e.beta[j * e.k + r].hi, term = beta * e.lengths[j];
         size = fused(term, term, size);
@@ -24,63 +24,63 @@ GF_INLINE DoubleDouble<Real> size_and_penalty(const Model& model, const Sums<Rea
 
 // Whether the factor is good enough for what is asked of it.
 template <class Number>
-GF_INLINE auto factor_holds(const Model& model, const Estimate<Number>& e) {
-    const Limits& limits = model.limits;
-    const double allowed = model.detail >= STATISTICS ? limits.statistics : limits.contraction;
+GF_INLINE auto factor_holds(const Spec& spec, const Estimate<Number>& e) {
+    const Limits& limits = spec.limits;
+    const double allowed = spec.detail >= STATISTICS ? limits.statistics : limits.contraction;
     return e.sound && e.noise * e.growth <= allowed;
 }
 
 // Compare response r's error bounds with the promise. Squares spare the roots, and only tighten it.
 template <class Number, class Real>
-GF_INLINE void judge(const Model& model, const Sums<Real>& sums, Estimate<Number>& e, Index r) {
-    const Limits& limits = model.limits;
+GF_INLINE void judge(const Spec& spec, const Sums<Real>& sums, Estimate<Number>& e, Index r) {
+    const Limits& limits = spec.limits;
     const Index q = e.q;
     const Real slack = e.slack[r] * e.slack[r], yy = e.norms[q + r], one = Real{} + 1.0;
     const double a = limits.relative * limits.relative, b = limits.absolute * limits.absolute;
-    auto within = factor_holds(model, e);
+    auto within = factor_holds(spec, e);
     for (Index j = 1; j < q; ++j) {
         const Real beta = e.beta[j * e.k + r].hi, xx = e.norms[j];
         within = within && e.variance[j] * xx * slack <= a * (beta * xx * beta) + b * yy;
     }
     e.intercept[r] = Real{};
-    if (is_shifted(model)) {
+    if (is_shifted(spec)) {
         DoubleDouble<Real> sum = e.beta[r] + DoubleDouble<Real>{sums.shift[q + r], Real{}};
         for (Index j = 1; j < q; ++j) sum = sum - e.beta[j * e.k + r] * sums.shift[j];
         const Real weight = sums.hi[0], beta = e.intercept[r] = sum.hi;
-        const Real raw = centred_and_raw(model, sums, e.weight(0), q + r).lo;
+        const Real raw = centred_and_raw(spec, sums, e.weight(0), q + r).lo;
         within = within && e.variance[q] * weight * slack <= a * (beta * weight * beta) + b * raw;
     }
     e.accurate[r] = within ? one : Real{};
-    if (model.detail >= STATISTICS)
+    if (spec.detail >= STATISTICS)
         within = within && e.rss_error[r] <= limits.statistics * (e.rss[r] + limits.exact_fit * yy);
-    e.settled[r] = within || !is_finite(squares_of(model, sums, q + r)) ? one : Real{};
+    e.settled[r] = within || !is_finite(squares_of(spec, sums, q + r)) ? one : Real{};
 }
 
 // Solve `sums`, whose columns are in range (see `in_range`). Number is a DoubleDouble for exact
 // sums.
-template <class Team, class Number, class Real>
-GF_INLINE void estimate(const Team& team, const Model& model, const Sums<Real>& sums, Real ridge,
-                        Estimate<Number>& e) {
-    load(team, model, sums, ridge, e);
-    eliminate(team, model, ridge, e);
-    measure(team, model, sums, e);
-    team.sync();
-    substitute(team, model, sums, ridge, e);
+template <class Workers, class Number, class Real>
+GF_INLINE void estimate(const Workers& workers, const Spec& spec, const Sums<Real>& sums,
+                        Real ridge, Estimate<Number>& e) {
+    load(workers, spec, sums, ridge, e);
+    eliminate(workers, spec, ridge, e);
+    measure(workers, spec, sums, e);
+    workers.sync();
+    substitute(workers, spec, sums, ridge, e);
     GF_SHARE(r, e.k) {
-        const auto [size, paid] = size_and_penalty(model, sums, e, r);
+        const auto [size, paid] = size_and_penalty(spec, sums, e, r);
         e.slack[r] = e.noise * square_root(e.growth * size);
         e.rss_error[r] = e.noise * size + 2.0 * square_root(paid) * e.slack[r];
-        judge(model, sums, e, r);
+        judge(spec, sums, e, r);
     }
-    team.sync();
+    workers.sync();
 }
 
 // Add the regression of the residuals of `e.beta`. `residuals` has the layout of `sums`, with the
 // residuals as its responses, summed exactly; its columns of X are not read.
-template <class Team, class Number, class Real>
-GF_FUNCTION void refine(const Team& team, const Model& model, const Sums<Real>& sums,
+template <class Workers, class Number, class Real>
+GF_FUNCTION void refine(const Workers& workers, const Spec& spec, const Sums<Real>& sums,
                         const Sums<Real>& residuals, Estimate<Number>& e) {
-    const Limits& limits = model.limits;
+    const Limits& limits = spec.limits;
     const Index q = e.q, k = e.k;
     Real *gradient = e.scratch, *along = e.scratch + q * k;
     GF_SHARE(at, q * k) {
@@ -88,16 +88,16 @@ GF_FUNCTION void refine(const Team& team, const Model& model, const Sums<Real>& 
         const DoubleDouble<Real> sum{residuals.hi[from], residuals.lo[from]};
         gradient[at] = e.weight(j) != Real{} ? (sum - e.beta[at] * e.penalty[j]).hi : Real{};
     }
-    team.sync();
+    workers.sync();
     GF_SHARE(at, q * k) {
         const Index i = at / k, r = at % k;
         Real sum{};
         for (Index j = 0; j <= i; ++j) sum = fused(e.direction(i, j), gradient[j * k + r], sum);
         along[at] = sum * e.weight(i);
     }
-    team.sync();
+    workers.sync();
     GF_SHARE(r, k) {
-        const Real squares = squares_of(model, residuals, q + r);
+        const Real squares = squares_of(spec, residuals, q + r);
         Real rss = squares, moved{}, pull{};
         for (Index j = 0; j < q; ++j) {
             Real step{};
@@ -109,7 +109,7 @@ GF_FUNCTION void refine(const Team& team, const Model& model, const Sums<Real>& 
             pull += g != Real{} ? g / length * (g / length) : Real{};
             beta = beta + DoubleDouble<Real>{step, Real{}};
         }
-        const auto [size, paid] = size_and_penalty(model, sums, e, r);
+        const auto [size, paid] = size_and_penalty(spec, sums, e, r);
         const Real rounding = limits.exact_noise * square_root(size);
         const Real disturbance = e.noise * square_root(moved) +
                                  limits.exact_noise * square_root(squares + paid) +
@@ -118,9 +118,9 @@ GF_FUNCTION void refine(const Team& team, const Model& model, const Sums<Real>& 
         e.slack[r] = square_root(e.growth) * disturbance + rounding;
         e.rss_error[r] = limits.fast_noise * squares + disturbance * square_root(moved) +
                          2.0 * (square_root(paid) * e.slack[r] + rounding * square_root(squares));
-        judge(model, sums, e, r);
+        judge(spec, sums, e, r);
     }
-    team.sync();
+    workers.sync();
 }
 
 // Whether no further pass is called for.
@@ -133,9 +133,9 @@ GF_INLINE auto is_settled(const Sums<Real>& sums, const Estimate<Number>& e) {
 
 // Whether a refinement would converge, and could settle the fit.
 template <class Number>
-GF_INLINE auto is_refinable(const Model& model, const Estimate<Number>& e) {
-    const auto converges = e.noise * e.growth <= model.limits.contraction;
-    return Arithmetic<Number>::exact ? converges : converges && factor_holds(model, e);
+GF_INLINE auto is_refinable(const Spec& spec, const Estimate<Number>& e) {
+    const auto converges = e.noise * e.growth <= spec.limits.contraction;
+    return Arithmetic<Number>::exact ? converges : converges && factor_holds(spec, e);
 }
 
 }  // namespace GF_TARGET

@@ -1,5 +1,5 @@
-// The small solve's team on the CPU: one thread, with vectors along the rows of the matrix. A wide
-// matrix's batches of rows are shared out among `threads`.
+// The small solve's workers on the CPU: one thread, with vectors along the rows of the matrix. A
+// wide matrix's batches of rows are shared out among `threads`.
 #pragma once
 
 #include "outer.hpp"
@@ -8,11 +8,11 @@
 namespace gramfit {
 inline namespace GF_TARGET {
 
-struct Core : Solo {
+struct CpuThread : OneWorker {
     int threads = 1;
 };
 
-// LANES neighbouring Numbers. Pairs come out in a shuffled order, which `put` undoes.
+// LANES neighbouring Numbers. Double-doubles come out in a shuffled order, which `put` undoes.
 GF_INLINE Vec get(const double* from) { return load(from); }
 GF_INLINE void put(double* to, Vec value) { store(to, value); }
 GF_INLINE DoubleDouble<Vec> unzipped(Vec a, Vec b) {
@@ -55,12 +55,12 @@ __attribute__((noinline)) Index subtract_vectors(Number* row, const Number* by, 
 }
 
 template <class Number>
-GF_INLINE void subtract_rows(const Core&, Number* row, const Number* by, const Number* rows,
+GF_INLINE void subtract_rows(const CpuThread&, Number* row, const Number* by, const Number* rows,
                              Index stride, Index count, Index width) {
     if (count == 0) return;
     const Index done =
         width < 2 * LANES ? 0 : subtract_vectors(row, by, rows, stride, count, width);
-    subtract_rows(Solo{}, row + done, by, rows + done, stride, count, width - done);
+    subtract_rows(OneWorker{}, row + done, by, rows + done, stride, count, width - done);
 }
 
 // Earlier rows are taken a few at a time, each read from end to end, which the hardware prefetches.
@@ -95,7 +95,7 @@ __attribute__((noinline)) inline void subtract_from_batch(Estimate<double>& e, S
     }
 }
 
-// In pairs the arithmetic outweighs the loads, so one row at a time will do.
+// In double-double the arithmetic outweighs the loads, so one row at a time will do.
 __attribute__((noinline)) inline void subtract_from_batch(Estimate<DoubleDouble<double>>& e,
                                                           Span batch, Span earlier) {
     const Index q = e.q, m = e.m;
@@ -106,8 +106,8 @@ __attribute__((noinline)) inline void subtract_from_batch(Estimate<DoubleDouble<
         for (Index i = batch.begin; i < batch.end; ++i) {
             for (Index j = 0; j < depth; ++j) by[j] = rows[j * m + i] * e.inverse[top + j];
             const Index c = m - round_up(m - i, LANES);
-            subtract_rows(Core{}, e.pivot_rows + i * m + c, by, rows + c, m, depth, m - c);
-            subtract_rows(Core{}, e.directions + i * q, by, e.directions + top * q, q, depth,
+            subtract_rows(CpuThread{}, e.pivot_rows + i * m + c, by, rows + c, m, depth, m - c);
+            subtract_rows(CpuThread{}, e.directions + i * q, by, e.directions + top * q, q, depth,
                           least(q, round_up(top + depth, LANES)));
         }
     }
@@ -115,14 +115,15 @@ __attribute__((noinline)) inline void subtract_from_batch(Estimate<DoubleDouble<
 
 // Rows go in batches, so that the earlier ones are read once for a batch, not once for a row.
 template <class Number>
-GF_INLINE Index subtract_ahead(const Core& team, Estimate<Number>& e, Index i, Index first,
+GF_INLINE Index subtract_ahead(const CpuThread& workers, Estimate<Number>& e, Index i, Index first,
                                Index begin, Index end) {
     const Index batch = e.q < 400 ? 16 : 32;
     if (i & (batch - 1)) return begin;
     if (end == first) return first;
-    const Index rows = least(batch, e.q - i), share = round_up(pieces(rows, team.threads), LANES);
+    const Index rows = least(batch, e.q - i),
+                share = round_up(pieces(rows, workers.threads), LANES);
     const double work = double(rows * end * e.m) * (Arithmetic<Number>::exact ? 16 : 1);
-    parallel(pieces(rows, share), work, team.threads, [&](Index part) {
+    parallel(pieces(rows, share), work, workers.threads, [&](Index part) {
         const Span own{i + part * share, i + least(rows, (part + 1) * share)};
         subtract_from_batch(e, own, {first, end});
     });

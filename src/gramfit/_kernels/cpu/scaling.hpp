@@ -34,8 +34,8 @@ void add_gaps(const char* row, Index step, Index width, double weight,
 
 // Shift by the weighted mean of a sample. A poor shift costs only time, but a constant column
 // must become exactly zero, so the mean is of the gaps from one row of positive weight.
-inline void sample_shift(Pass pass, const Rows& rows, const Model& model, Sums<double>& sums) {
-    const Index p = model.p, m = 1 + p + model.k;
+inline void sample_shift(Pass pass, const Rows& rows, const Spec& spec, Sums<double>& sums) {
+    const Index p = spec.p, m = 1 + p + spec.k;
     // Sampling error in the shift inflates the error bound by about 1 + p / samples.
     const Index samples = least(rows.n, most(8, least(rows.n / 16, 4 * p))), gap = rows.n / samples;
     const Buffer<double, 64> first(2 * m);
@@ -59,23 +59,24 @@ inline void sample_shift(Pass pass, const Rows& rows, const Model& model, Sums<d
             sum(row, view.column_stride, width, weight, sums.scale + at, reference + at, first + at,
                 second + at);
         };
-        add(rows.X, p, 1), add(rows.Y, model.k, 1 + p);
+        add(rows.X, p, 1), add(rows.Y, spec.k, 1 + p);
         total += weight, taken += 1;
     }
     const double share = 1 / total;
     for (Index j = 1; j < m; ++j) {
         const double offset = first[j] * share, mean = reference[j] + offset;
         const double variance = second[j] * share - offset * offset;
-        // No shift for a column that looks centred already, or is centred enough for pairs.
+        // No shift for a column that looks centred already, or is centred enough for
+        // double-doubles.
         const double allowed = pass == Pass::EXACT ? variance : 4 * variance / taken;
         sums.shift[j] = mean * mean < allowed ? 0 : rounded(mean, variance);
     }
 }
 
 // A column of X that looks constant and not zero, numbered from 1; or 0. The sums will confirm it.
-inline Index likely_anchor(const Rows& rows, const Model& model) {
+inline Index likely_anchor(const Rows& rows, const Spec& spec) {
     const Index probes = least(rows.n, 16), gap = rows.n / probes;
-    for (Index j = 0; j < model.p; ++j) {
+    for (Index j = 0; j < spec.p; ++j) {
         const double value = value_at(rows.X, rows.n - 1, j);
         Index s = 0;
         while (s < probes && value_at(rows.X, s * gap + (s & 1 && gap > 1), j) == value) ++s;
@@ -84,9 +85,9 @@ inline Index likely_anchor(const Rows& rows, const Model& model) {
     return 0;
 }
 
-inline void reset_shift(Pass pass, const Rows& rows, const Model& model, Sums<double>& sums) {
-    fill(sums.shift, 1 + model.p + model.k, 0.0);
-    if (is_shifted(model)) sample_shift(pass, rows, model, sums);
+inline void reset_shift(Pass pass, const Rows& rows, const Spec& spec, Sums<double>& sums) {
+    fill(sums.shift, 1 + spec.p + spec.k, 0.0);
+    if (is_shifted(spec)) sample_shift(pass, rows, spec, sums);
 }
 
 // The largest |x|·√W in a column, or NaN if a row that counts holds a bad value.
@@ -104,17 +105,17 @@ inline double peak(const Rows& rows, const View& view, Index column, double row_
 
 // Give new scales to the columns whose sums are out of range, unless they hold only zeros or a
 // bad value. Returns whether any changed, so that the pass must be repeated.
-inline bool rescale(const Rows& rows, const Model& model, double ridge, Sums<double>& sums) {
-    const Index q = model.p + 1;
-    const bool all = !in_range(model, sums, ridge, 0);
+inline bool rescale(const Rows& rows, const Spec& spec, double ridge, Sums<double>& sums) {
+    const Index q = spec.p + 1;
+    const bool all = !in_range(spec, sums, ridge, 0);
     if (all) {
         const double heaviest = peak(rows, View{}, 0, 1);
         if (!(heaviest > 0)) return false;
         sums.row_scale = 1 / power_of_two(heaviest);
     }
     bool changed = all;
-    for (Index j = 1; j < q + model.k; ++j) {
-        if (!all && in_range(model, sums, ridge, j)) continue;
+    for (Index j = 1; j < q + spec.k; ++j) {
+        if (!all && in_range(spec, sums, ridge, j)) continue;
         const double size = j < q ? peak(rows, rows.X, j - 1, sums.row_scale)
                                   : peak(rows, rows.Y, j - q, sums.row_scale);
         const double penalty = j < q && (all || size > 0) ? square_root(ridge) * sums.row_scale : 0;
@@ -126,20 +127,20 @@ inline bool rescale(const Rows& rows, const Model& model, double ridge, Sums<dou
 }
 
 // Choose the shifts for an exact pass, if any column's is more than `allowed` spreads from its
-// mean. Returns whether so. A mean within one spread of zero costs pairs only a bit, and is left
-// in: a shift would give the entries low halves, and the pass half as much work again.
-inline bool recentre(const Model& model, Sums<double>& sums, double allowed) {
+// mean. Returns whether so. A mean within one spread of zero costs double-doubles only a bit, and
+// is left in: a shift would give the entries low halves, and the pass half as much work again.
+inline bool recentre(const Spec& spec, Sums<double>& sums, double allowed) {
     const auto moments = [&](Index j) {
         const double offset = sums.hi[j] / sums.hi[0];
         return DoubleDouble<double>{offset,
-                                    squares_of(model, sums, j) / sums.hi[0] - offset * offset};
+                                    squares_of(spec, sums, j) / sums.hi[0] - offset * offset};
     };
     bool off = false;
-    for (Index j = 1; model.intercept && j <= model.p + model.k; ++j) {
+    for (Index j = 1; spec.intercept && j <= spec.p + spec.k; ++j) {
         const auto [offset, variance] = moments(j);
         off = off || offset * offset > allowed * allowed * variance;
     }
-    for (Index j = 1; off && j <= model.p + model.k; ++j) {
+    for (Index j = 1; off && j <= spec.p + spec.k; ++j) {
         const auto [offset, variance] = moments(j);
         const double mean = sums.shift[j] + offset;
         if (mean * mean < variance) sums.shift[j] = 0;

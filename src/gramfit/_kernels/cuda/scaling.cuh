@@ -37,16 +37,16 @@ GF_INLINE Sample draw(const Fit& fit, double row_scale, int s, int samples) {
 
 // Shift by the weighted mean of one row for each thread. A poor shift costs only time, but a
 // constant column must become exactly zero, so the mean is of the gaps from a row that counts.
-GF_INLINE void sample_shift(const Block& team, const Fit& fit, double row_scale) {
-    const int samples = int(least<Index>(fit.job.n, team.size)), m = int(fit.m());
-    Sample* const drawn = team.scratch<Sample>() + team.size;  // past what `add_lanes` writes
-    team.sync();
-    if (team.rank < samples) drawn[team.rank] = draw(fit, row_scale, team.rank, samples);
-    team.sync();
+GF_INLINE void sample_shift(const Block& workers, const Fit& fit, double row_scale) {
+    const int samples = int(least<Index>(fit.job.n, workers.size)), m = int(fit.m());
+    Sample* const drawn = workers.scratch<Sample>() + workers.size;  // past what `add_lanes` writes
+    workers.sync();
+    if (workers.rank < samples) drawn[workers.rank] = draw(fit, row_scale, workers.rank, samples);
+    workers.sync();
     int lead = 0;
     while (lead + 1 < samples && drawn[lead].weight == 0) ++lead;
-    for (int first = 1; first < m; first += team.size) {
-        const Split split(team, least(team.size, m - first), pieces(samples, 4));
+    for (int first = 1; first < m; first += workers.size) {
+        const Split split(workers, least(workers.size, m - first), pieces(samples, 4));
         const int j = first + split.item;
         const Column column = fit.column(j);
         const double scale = fit.scale()[j], reference = column[drawn[lead].row] * scale;
@@ -56,7 +56,7 @@ GF_INLINE void sample_shift(const Block& team, const Fit& fit, double row_scale)
             const double gap = weight > 0 ? value * scale - reference : 0;
             sums[0] += weight, sums[1] += weight * gap, sums[2] += weight * gap * gap;
         }
-        add_lanes(team, split, sums);
+        add_lanes(workers, split, sums);
         const double offset = sums[1] / sums[0], mean = reference + offset;
         const double variance = sums[2] / sums[0] - offset * offset;
         // A column that looks centred is better left alone than moved by sampling error.
@@ -65,29 +65,29 @@ GF_INLINE void sample_shift(const Block& team, const Fit& fit, double row_scale)
     }
 }
 
-GF_INLINE void reset_shift(const Block& team, const Fit& fit, const Model& model,
+GF_INLINE void reset_shift(const Block& workers, const Fit& fit, const Spec& spec,
                            double row_scale) {
     GF_SHARE(j, fit.m()) fit.shift()[j] = 0;
-    if (is_shifted(model)) sample_shift(team, fit, row_scale);
+    if (is_shifted(spec)) sample_shift(workers, fit, row_scale);
 }
 
 // The first column of X that is constant and not zero in a sample, numbered from 1; or 0.
 // The sums will confirm it.
-GF_INLINE int likely_anchor(const Block& team, const Fit& fit) {
-    const Index n = fit.job.n, row = n * team.rank / team.size;
-    const Index scattered = least(n - 1, row + team.rank % 7);
-    int* const plausible = team.scratch<int>();
-    for (int first = 1; first < fit.q(); first += team.size) {
-        const int count = least(team.size, int(fit.q()) - first);
-        team.sync();
-        if (team.rank < count) {
-            const Column x = fit.column(first + team.rank);
-            plausible[team.rank] = (x[0] != 0) & (x[0] == x[n / 2]) & (x[0] == x[n - 1]);
+GF_INLINE int likely_anchor(const Block& workers, const Fit& fit) {
+    const Index n = fit.job.n, row = n * workers.rank / workers.size;
+    const Index scattered = least(n - 1, row + workers.rank % 7);
+    int* const plausible = workers.scratch<int>();
+    for (int first = 1; first < fit.q(); first += workers.size) {
+        const int count = least(workers.size, int(fit.q()) - first);
+        workers.sync();
+        if (workers.rank < count) {
+            const Column x = fit.column(first + workers.rank);
+            plausible[workers.rank] = (x[0] != 0) & (x[0] == x[n / 2]) & (x[0] == x[n - 1]);
         }
-        team.sync();
+        workers.sync();
         for (int c = 0; c < count; ++c) {
             const Column x = fit.column(first + c);
-            if (plausible[c] && !team.any(x[scattered] != x[0])) return first + c;
+            if (plausible[c] && !workers.any(x[scattered] != x[0])) return first + c;
         }
     }
     return 0;
@@ -95,11 +95,11 @@ GF_INLINE int likely_anchor(const Block& team, const Fit& fit) {
 
 // Give new scales, from their peaks, to the columns whose sums are out of range, or to `all`.
 // Those that hold only zeros or a bad value keep theirs. Returns whether any changed.
-GF_INLINE bool rescale(const Block& team, const Fit& fit, const Sums<double>& sums, bool all) {
+GF_INLINE bool rescale(const Block& workers, const Fit& fit, const Sums<double>& sums, bool all) {
     const double ridge = fit.ridge();
     bool changed = all;
     GF_SHARE(j, fit.m()) {
-        if (j == 0 || (!all && in_range(fit.model(), sums, ridge, j))) continue;
+        if (j == 0 || (!all && in_range(fit.spec(), sums, ridge, j))) continue;
         const double size = __longlong_as_double(Index(fit.peaks()[j]));
         const double penalty =
             j < fit.q() && (all || size > 0) ? square_root(ridge) * sums.row_scale : 0;
@@ -107,21 +107,21 @@ GF_INLINE bool rescale(const Block& team, const Fit& fit, const Sums<double>& su
         sums.scale[j] = 1 / binade(larger(size, penalty));
         changed = true;
     }
-    return team.any(changed);
+    return workers.any(changed);
 }
 
 // Move to its mean each column whose shift is over `allowed` spreads from it. True if any moved.
-GF_INLINE bool recentre(const Block& team, const Fit& fit, const Sums<double>& sums,
+GF_INLINE bool recentre(const Block& workers, const Fit& fit, const Sums<double>& sums,
                         double allowed) {
     bool moved = false;
-    GF_SHARE(j, fit.job.model.intercept ? fit.m() : 0) {
+    GF_SHARE(j, fit.job.spec.intercept ? fit.m() : 0) {
         const double offset = sums.hi[j] / sums.hi[0];
-        const double variance = squares_of(fit.model(), sums, j) / sums.hi[0] - offset * offset;
+        const double variance = squares_of(fit.spec(), sums, j) / sums.hi[0] - offset * offset;
         if (j == 0 || !(offset * offset > allowed * allowed * variance)) continue;
         sums.shift[j] = on_grid(sums.shift[j] + offset, variance);
         moved = true;
     }
-    return team.any(moved);
+    return workers.any(moved);
 }
 
 }  // namespace gramfit

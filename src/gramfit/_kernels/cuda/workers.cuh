@@ -1,5 +1,5 @@
-// A block of threads as the small solve's Team. Barriers are all that its members use to meet, so
-// nothing depends on the width of a warp.
+// A block of threads as the small solve's Workers. Barriers are all that its members use to meet,
+// so nothing depends on the width of a warp.
 #pragma once
 
 #define GF_UNROLL _Pragma("unroll")
@@ -56,28 +56,28 @@ struct Block {
 struct Split {
     int items, lanes, item, lane;
 
-    GF_INLINE Split(const Block& team, int count, Index most_lanes)
-        : items(count), lanes(int(least<Index>(team.size / count, most_lanes))),
-          item(team.rank % count), lane(team.rank / count) {}
+    GF_INLINE Split(const Block& workers, int count, Index most_lanes)
+        : items(count), lanes(int(least<Index>(workers.size / count, most_lanes))),
+          item(workers.rank % count), lane(workers.rank / count) {}
     GF_INLINE bool works() const { return lane < lanes; }
 };
 
 // Leave in lane 0 each item's totals over its lanes, by a fixed tree of at most eight levels.
 template <class Number, int COUNT>
-GF_INLINE void add_lanes(const Block& team, const Split& split, Number (&values)[COUNT]) {
+GF_INLINE void add_lanes(const Block& workers, const Split& split, Number (&values)[COUNT]) {
     constexpr int PITCH = COUNT | 1;  // odd, so that neighbours use different banks
     static_assert(PITCH * sizeof(Number) <= 2 * SCRATCH * sizeof(double), "half the block writes");
-    Number* const scratch = team.scratch<Number>();
+    Number* const scratch = workers.scratch<Number>();
     for (int live = split.lanes; live > 1;) {
-        const int half = (live + 1) / 2, slot = team.rank - half * split.items;
-        team.sync();
+        const int half = (live + 1) / 2, slot = workers.rank - half * split.items;
+        workers.sync();
         if (split.lane >= half && split.lane < live) {
             GF_UNROLL for (int i = 0; i < COUNT; ++i) scratch[slot * PITCH + i] = values[i];
         }
-        team.sync();
+        workers.sync();
         if (split.lane + half < live) {
             GF_UNROLL for (int i = 0; i < COUNT; ++i)
-                values[i] = values[i] + scratch[team.rank * PITCH + i];
+                values[i] = values[i] + scratch[workers.rank * PITCH + i];
         }
         live = half;
     }
@@ -87,21 +87,22 @@ GF_INLINE void add_lanes(const Block& team, const Split& split, Number (&values)
 // memory, so many loads must be in flight: the loop is unrolled, and a long, narrow update is
 // shared out by rows too. Either way, member c % size writes row[c].
 template <class Number>
-GF_INLINE void subtract_rows(const Block& team, Number* row, const Number* by, const Number* rows,
-                             Index stride, Index count, Index width) {
+GF_INLINE void subtract_rows(const Block& workers, Number* row, const Number* by,
+                             const Number* rows, Index stride, Index count, Index width) {
     using A = Arithmetic<Number>;
     [[maybe_unused]] constexpr int AT_ONCE = A::exact ? 2 : 8;
-    for (int first = 0; first < int(width); first += team.size) {
-        const Split split(team, least(team.size, int(width) - first), larger<Index>(count / 8, 1));
+    for (int first = 0; first < int(width); first += workers.size) {
+        const Split split(workers, least(workers.size, int(width) - first),
+                          larger<Index>(count / 8, 1));
         const int c = first + split.item;
         const int turns = split.works() ? pieces(int(count) - split.lane, split.lanes) : 0;
-        if (split.lanes > 1) team.sync();
+        if (split.lanes > 1) workers.sync();
         Number value[1] = {split.lane == 0 ? row[c] : Number{}};
         _Pragma("unroll AT_ONCE") for (int turn = 0; turn < turns; ++turn) {
             const int j = split.lane + turn * split.lanes;
             value[0] = A::less_product(value[0], by[j], rows[j * stride + c]);
         }
-        add_lanes(team, split, value);
+        add_lanes(workers, split, value);
         if (split.lane == 0) row[c] = value[0];
     }
 }

@@ -2,20 +2,20 @@
 // pass and go on in a later launch. Every branch here is taken by the whole block.
 #pragma once
 
-#include "frame.cuh"
+#include "scaling.cuh"
 
 namespace gramfit {
 
-class Ladder {
+class AdaptiveFit {
   public:
     Progress now;
 
-    GF_INLINE Ladder(const Block& team, const Fit& fit, const Progress& progress)
-        : now(progress), team(team), fit(fit), job(fit.job) {}
+    GF_INLINE AdaptiveFit(const Block& workers, const Fit& fit, const Progress& progress)
+        : now(progress), workers(workers), fit(fit), job(fit.job) {}
 
     // Take in the pass that `now.step` asked for, and choose the next.
     GF_INLINE void advance() {
-        team.sync();
+        workers.sync();
         const int made = now.step;
         now.fast_passes += made == FAST, now.exact_passes += made == EXACT;
         now.residual_passes += made == RESIDUAL;
@@ -26,16 +26,16 @@ class Ladder {
         if (next == Next::CHECK) next = checked();
         if (next == Next::SOLVE)
             next = now.exact ? solved<DoubleDouble<double>>(made) : solved<double>(made);
-        team.sync();
+        workers.sync();
         prepare(next);
-        team.sync();
+        workers.sync();
     }
 
   private:
     // RESTART sums again from the data's own units, RESHIFT with new scales, and RESUM as it is.
     enum class Next { RESTART, RESHIFT, RESUM, SURVEY, REFINE, CHECK, SOLVE, END };
 
-    GF_INLINE Model model() const { return fit.model(now.anchor); }
+    GF_INLINE Spec spec() const { return fit.spec(now.anchor); }
 
     GF_INLINE Sums<double> sums(int step = FAST) const {
         const Target at = fit.target(step);
@@ -47,8 +47,8 @@ class Ladder {
     GF_INLINE Next start() {
         now.exact = job.goal != FIT;
         if (job.goal == SOLVE) return take_sums();
-        if (job.goal == FIT && !job.model.intercept && fit.ridge() == 0)
-            now.anchor = likely_anchor(team, fit);
+        if (job.goal == FIT && !job.spec.intercept && fit.ridge() == 0)
+            now.anchor = likely_anchor(workers, fit);
         return Next::RESTART;
     }
 
@@ -58,9 +58,9 @@ class Ladder {
             now.row_scale = 1, now.range_checked = now.weighed = false;
         }
         if (next == Next::RESTART || next == Next::RESHIFT)
-            reset_shift(team, fit, model(), now.row_scale);
+            reset_shift(workers, fit, spec(), now.row_scale);
         if (next == Next::SURVEY) GF_SHARE(j, fit.m()) fit.peaks()[j] = 0;
-        if (next <= Next::RESUM && team.rank == 0) *fit.live_rows() = 0;
+        if (next <= Next::RESUM && workers.rank == 0) *fit.live_rows() = 0;
         now.step = next == Next::END      ? DONE
                    : next == Next::SURVEY ? SURVEY
                    : next == Next::REFINE ? RESIDUAL
@@ -72,31 +72,31 @@ class Ladder {
         if (now.range_checked) return Next::CHECK;
         now.range_checked = true;
         bool outside = false;
-        GF_SHARE(j, fit.m()) outside = outside || !in_range(model(), sums(), fit.ridge(), j);
-        return team.any(outside) ? Next::SURVEY : Next::CHECK;
+        GF_SHARE(j, fit.m()) outside = outside || !in_range(spec(), sums(), fit.ridge(), j);
+        return workers.any(outside) ? Next::SURVEY : Next::CHECK;
     }
 
     // Weights that are out of range are scaled first, and the columns surveyed again under them.
     GF_INLINE Next surveyed() {
-        const bool all = !in_range(model(), sums(), 0.0, 0);
+        const bool all = !in_range(spec(), sums(), 0.0, 0);
         if (!all || now.weighed)
-            return rescale(team, fit, sums(), all) ? Next::RESHIFT : Next::CHECK;
+            return rescale(workers, fit, sums(), all) ? Next::RESHIFT : Next::CHECK;
         const double heaviest = __longlong_as_double(Index(fit.peaks()[0]));
         if (!(heaviest > 0)) return Next::CHECK;
         now.row_scale = 1 / binade(heaviest), now.weighed = true;
         return Next::SURVEY;
     }
 
-    // Whether sums that are in range were also made in a frame that will do.
+    // Whether sums that are in range were also made in a scaling that will do.
     GF_INLINE Next checked() {
         const int anchor = now.anchor;
-        if (anchor && !(squares_of(model(), sums(), anchor) == 0 && fit.shift()[anchor] != 0)) {
+        if (anchor && !(squares_of(spec(), sums(), anchor) == 0 && fit.shift()[anchor] != 0)) {
             now.anchor = 0;
             return Next::RESTART;
         }
         if (now.exact && !now.recentred) {
             now.recentred = true;
-            if (recentre(team, fit, sums(), 2)) return Next::RESUM;
+            if (recentre(workers, fit, sums(), 2)) return Next::RESUM;
         }
         return job.goal == SUM ? give_sums() : Next::SOLVE;
     }
@@ -104,34 +104,34 @@ class Ladder {
     template <class Number>
     GF_INLINE Next solved(int made) {
         constexpr bool exact = Arithmetic<Number>::exact;
-        const Model model = this->model();
+        const Spec spec = this->spec();
         const Sums<double> sums = this->sums();
-        Estimate<Number> e(model, fit.estimate_memory());
+        Estimate<Number> e(spec, fit.estimate_memory());
         if (made == RESIDUAL) {
             e.growth = now.growth, e.sound = now.sound;
-            e.noise = exact ? model.limits.exact_noise : model.limits.fast_noise;
-            refine(team, model, sums, this->sums(RESIDUAL), e);
+            e.noise = exact ? spec.limits.exact_noise : spec.limits.fast_noise;
+            refine(workers, spec, sums, this->sums(RESIDUAL), e);
             now.refinements += 1;
         } else {
-            estimate(team, model, sums, fit.ridge(), e);
+            estimate(workers, spec, sums, fit.ridge(), e);
             now.growth = e.growth, now.sound = e.sound, now.refinements = 0;
         }
         const bool settled = is_settled(sums, e), polish = job.polish && now.refinements == 0;
-        const bool may_refine = job.goal == FIT && now.refinements < model.limits.refinements;
-        if ((!settled || polish) && may_refine && is_refinable(model, e)) return Next::REFINE;
+        const bool may_refine = job.goal == FIT && now.refinements < spec.limits.refinements;
+        if ((!settled || polish) && may_refine && is_refinable(spec, e)) return Next::REFINE;
         if (!settled && !exact) return go_exact();
-        const Index cells = (model.p + model.intercept) * (model.p + model.intercept);
+        const Index cells = (spec.p + spec.intercept) * (spec.p + spec.intercept);
         GF_SHARE(at, cells) job.out.null[fit.index * cells + at] = 0;
-        team.sync();
-        report(team, model, sums, e, job.out, fit.index);
+        workers.sync();
+        report(workers, spec, sums, e, job.out, fit.index);
         return Next::END;
     }
 
     GF_INLINE Next go_exact() {
         const bool anchored = now.anchor;
         now.exact = true, now.anchor = 0;
-        team.sync();
-        if (!anchored) recentre(team, fit, sums(), 0.25);
+        workers.sync();
+        if (!anchored) recentre(workers, fit, sums(), 0.25);
         return anchored ? Next::RESTART : Next::RESUM;
     }
 
@@ -142,9 +142,9 @@ class Ladder {
             fit.target(EXACT).set(at, {from.hi[i * entries + at], from.lo[i * entries + at]});
         GF_SHARE(j, m)
             fit.shift()[j] = from.shift[i * m + j], fit.scale()[j] = from.scale[i * m + j];
-        if (team.rank == 0) *fit.live_rows() = Bits(from.nobs[i]);
+        if (workers.rank == 0) *fit.live_rows() = Bits(from.nobs[i]);
         now.row_scale = from.row_scale[i];
-        team.sync();
+        workers.sync();
         return Next::SOLVE;
     }
 
@@ -160,12 +160,12 @@ class Ladder {
         }
         GF_SHARE(j, m) to.shift[fit.index * m + j] = fit.shift()[j];
         GF_SHARE(j, m) to.scale[fit.index * m + j] = fit.scale()[j];
-        if (team.rank == 0)
+        if (workers.rank == 0)
             to.row_scale[fit.index] = now.row_scale, to.nobs[fit.index] = Index(sums().nobs);
         return Next::END;
     }
 
-    const Block& team;
+    const Block& workers;
     const Fit& fit;
     const Job& job;
 };

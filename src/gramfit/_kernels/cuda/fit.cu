@@ -1,21 +1,21 @@
 // The kernel in which a block decides for a fit. It has the small solve.
-#include "ladder.cuh"
+#include "adaptive.cuh"
 #include "pass.cuh"
 
 using namespace gramfit;
 
 // Each step starts from a new Block and Fit: see `afresh`.
 GF_INLINE Progress advanced(const Fit& given, const Progress& before) {
-    const Block team;
+    const Block workers;
     const Fit fit = given.again();
-    Ladder ladder(team, fit, before);
-    ladder.advance();
-    return ladder.now;
+    AdaptiveFit adaptive(workers, fit, before);
+    adaptive.advance();
+    return adaptive.now;
 }
 
 template <int STEP>
 GF_INLINE void whole_pass(const Fit& given, const Progress& now) {
-    const int tasks = count_tasks<STEP>(Block{}, given.again().model());
+    const int tasks = count_tasks<STEP>(Block{}, given.again().spec());
     for (int task = 0; task < tasks; ++task) {
         const Fit fit = given.again();
         do_task<STEP>(Block{}, fit, now, task, {0, fit.job.n}, fit.target(STEP));
@@ -28,7 +28,7 @@ GF_INLINE void leave(const Fit& fit, const Progress& now) {
     if (job.segments) {
         fit.saved() = now;
         // A finished FIT has its status in this place.
-        if (now.step != DONE || job.goal != FIT) job.waiting[fit.index * job.model.k] = -now.step;
+        if (now.step != DONE || job.goal != FIT) job.waiting[fit.index * job.spec.k] = -now.step;
     }
     if (job.passes) {
         Index* const counts = job.passes + 3 * fit.index;
@@ -39,14 +39,14 @@ GF_INLINE void leave(const Fit& fit, const Progress& now) {
 // Without segments, take each fit from start to end. With them, advance only the fits that were
 // waiting for the step just `made`, and leave their next pass to the whole grid.
 extern "C" __global__ void __launch_bounds__(MOST_THREADS, 1)
-    climb(const Job job, const Index made) {
+    advance(const Job job, const Index made) {
     for (Index index = blockIdx.x; index < job.fits; index += gridDim.x) {
         double* const work = job.work ? job.work + (job.segments ? index : blockIdx.x) * job.room
                                       : shared_memory + SCRATCH * blockDim.x;
         const Fit fit{job, index, work};
         // The host worked out the room. Stop rather than write past it.
         const Index needed =
-            fit.estimate_memory() - work + Estimate<DoubleDouble<double>>::size(job.model);
+            fit.estimate_memory() - work + Estimate<DoubleDouble<double>>::size(job.spec);
         if (needed > job.room) __trap();
         Progress now = made == START ? Progress{1, 0, START} : fit.saved();
         if (now.step != made) continue;

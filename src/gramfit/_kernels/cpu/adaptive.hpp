@@ -1,0 +1,104 @@
+// One whole fit: the fast pass, then refinement or the exact pass if need be:
+// _core/solve/adaptive.py.
+#pragma once
+
+#include "scaling.hpp"
+#include "workers.hpp"
+
+namespace gramfit {
+inline namespace GF_TARGET {
+
+// Sums with their memory.
+struct OwnSums : Sums<double> {
+    Buffer<double> memory;
+
+    explicit OwnSums(const Spec& spec) : memory(2 * (sums_size(spec) + 1 + spec.p + spec.k)) {
+        const Index m = 1 + spec.p + spec.k;
+        hi = memory, lo = hi + sums_size(spec), shift = lo + sums_size(spec), scale = shift + m;
+        row_scale = 1, nobs = 0;
+    }
+};
+
+// Sum in the data's own units if that stays in range, else rescaled. Returns the passes made.
+inline Index sum_in_range(Pass pass, const Rows& rows, const Spec& spec, double ridge,
+                          Sums<double>& sums, int threads) {
+    fill(sums.scale, 1 + spec.p + spec.k, sums.row_scale = 1);
+    reset_shift(pass, rows, spec, sums);
+    sum_all(pass, rows, spec, sums, threads);
+    if (!rescale(rows, spec, ridge, sums)) return 1;
+    reset_shift(pass, rows, spec, sums);
+    sum_all(pass, rows, spec, sums, threads);
+    return 2;
+}
+
+class AdaptiveFit {
+  public:
+    // `polish` asks for a refinement even if the promise is kept without one.
+    AdaptiveFit(const Rows& rows, const Spec& spec, double ridge, bool polish, int threads,
+           Passes& passes)
+        : rows_(rows), spec_(spec), ridge_(ridge), polish_(polish), threads_(threads),
+          passes_(passes), sums_(spec) {}
+
+    void fit(const Solutions& out, Index index) {
+        if (!spec_.intercept && ridge_ == 0) spec_.anchor = likely_anchor(rows_, spec_);
+        passes_.fast += sum_afresh(Pass::FAST);
+        const Index anchor = spec_.anchor;
+        if (anchor && !(squares_of(spec_, sums_, anchor) == 0 && sums_.shift[anchor] != 0)) {
+            spec_.anchor = 0;
+            passes_.fast += sum_afresh(Pass::FAST);
+        }
+        if (attempt<double>(out, index)) return;
+        if (spec_.anchor) {
+            spec_.anchor = 0;
+            passes_.exact += sum_afresh(Pass::EXACT);
+        } else {
+            recentre(spec_, sums_, 0);
+            sum_all(Pass::EXACT, rows_, spec_, sums_, threads_);
+            passes_.exact += 1;
+        }
+        attempt<DoubleDouble<double>>(out, index);
+    }
+
+  private:
+    Index sum_afresh(Pass pass) {
+        return sum_in_range(pass, rows_, spec_, ridge_, sums_, threads_);
+    }
+
+    // Solve the sums at hand, and report unless the exact pass could do better.
+    template <class Number>
+    bool attempt(const Solutions& out, Index index) {
+        const Buffer<double> memory(Estimate<Number>::size(spec_));
+        Estimate<Number> e(spec_, memory);
+        estimate(CpuThread{{}, threads_}, spec_, sums_, ridge_, e);
+        bool settled = is_settled(sums_, e);
+        for (int step = 0; step < spec_.limits.refinements; ++step) {
+            if ((settled && !(polish_ && step == 0)) || !is_refinable(spec_, e)) break;
+            refine_once(e);
+            settled = is_settled(sums_, e);
+        }
+        if (!settled && !Arithmetic<Number>::exact) return false;
+        report(CpuThread{}, spec_, sums_, e, out, index);
+        return true;
+    }
+
+    template <class Number>
+    __attribute__((noinline)) void refine_once(Estimate<Number>& e) {
+        const Buffer<double> memory(2 * sums_size(spec_));
+        Sums<double> residuals = sums_;
+        residuals.hi = memory, residuals.lo = memory + sums_size(spec_);
+        sum_all(Pass::RESIDUAL, rows_, spec_, residuals, threads_, e.beta);
+        refine(CpuThread{}, spec_, sums_, residuals, e);
+        passes_.refine += 1;
+    }
+
+    const Rows& rows_;
+    Spec spec_;
+    const double ridge_;
+    const bool polish_;
+    const int threads_;
+    Passes& passes_;
+    OwnSums sums_;
+};
+
+}  // namespace GF_TARGET
+}  // namespace gramfit
