@@ -1,7 +1,14 @@
 """Programs for the tests, whose time is nearly all compilation."""
 
+from contextlib import contextmanager
+from dataclasses import replace
+
 import jax
 import pytest
+
+from gramfit._backends.jax import BACKEND
+
+CORE = replace(BACKEND, use_kernels=False)
 
 TIMEOUT = pytest.mark.timeout(300)
 
@@ -9,6 +16,15 @@ TIMEOUT = pytest.mark.timeout(300)
 QUICK = {"xla_backend_optimization_level": 0}
 if jax.__version_info__ < (0, 11):
     QUICK["xla_cpu_use_fusion_emitters"] = False
+
+
+@contextmanager
+def generic_core():
+    """Send JAX arrays through the generic core, as on a mesh or a TPU."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("gramfit._backends.jax.BACKEND", CORE)
+        patch.setattr("gramfit._backends._by_type", {})
+        yield
 
 
 def quick(function):

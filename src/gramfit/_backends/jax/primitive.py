@@ -38,16 +38,19 @@ class _Call(NamedTuple):
     backend: Backend
     options: Options
     tree: Any
+    use_kernels: bool
     maps: int = 0
 
     def __repr__(self) -> str:
         return self.options.detail.name
 
 
-def route(generic: Generic, backend: Backend, problem: Problem, options: Options) -> Solution:
+def route(
+    generic: Generic, backend: Backend, problem: Problem, options: Options, use_kernels: bool
+) -> Solution:
     """The seam's `fit_columns`, which is `generic` wherever the kernel cannot run."""
     operands, tree = jax.tree.flatten(problem)
-    fields = _FIT.bind(*operands, call=_Call(generic, backend, options, tree))
+    fields = _FIT.bind(*operands, call=_Call(generic, backend, options, tree, use_kernels))
     return Solution(*fields, *[None] * (len(Solution._fields) - len(fields)))
 
 
@@ -150,7 +153,12 @@ def _lower(function: Callable[..., Any], context: Any, operands: Any, call: _Cal
 def _lower_for_cpu(context: Any, *operands: Any, call: _Call) -> Any:
     module = context.module_context
     alone = getattr(module.axis_context, "num_devices", None) == 1
-    local = alone and host.KERNEL is not None and not module.lowering_parameters.for_export
+    local = (
+        alone
+        and call.use_kernels
+        and host.KERNEL is not None
+        and not module.lowering_parameters.for_export
+    )
     return _lower(_on_host if local else _in_xla, context, operands, call)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
@@ -14,8 +15,9 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.sharding import NamedSharding, PartitionSpec, auto_axes
 
-from gramfit._backends import jax_fit, jax_rows, jax_windows
 from gramfit._backends.generic import Generic
+from gramfit._backends.jax import primitive, rows
+from gramfit._backends.jax import windows as sliding
 from gramfit._core.records import Array, Options, Problem, Solution, Windows
 from gramfit._core.seam import Backend, each
 from gramfit._core.solve import adaptive, fitting
@@ -85,15 +87,18 @@ def _any_in_batch(size: int, batched: list[bool], flags: Array) -> tuple[Array, 
     return _any(flags), False
 
 
+@dataclass(eq=False)
 class Jax(Generic):
+    use_kernels: bool = True  # otherwise every program holds the generic core
+
     def fit(self, problem: Problem, options: Options) -> Solution:
         return self.stage(fitting.fit, problem, options)
 
     def fit_columns(self, problem: Problem, options: Options) -> Solution:
-        return jax_fit.route(adaptive.fit_columns, self, problem, options)
+        return primitive.route(adaptive.fit_columns, self, problem, options, self.use_kernels)
 
     def rolling(self, problem: Problem, windows: Windows, options: Options) -> Solution | None:
-        return jax_windows.rolling(problem, windows, options)
+        return sliding.rolling(problem, windows, options) if self.use_kernels else None
 
     def device(self, array: Array) -> Any:
         return None
@@ -143,9 +148,9 @@ class Jax(Generic):
         return lax.stop_gradient(array)
 
     scope = staticmethod(_scope)
-    reduce_rows = staticmethod(jax_rows.reduce_rows)
-    sample_rows = staticmethod(jax_rows.sample_rows)
-    loop = staticmethod(jax_rows.loop)
+    reduce_rows = staticmethod(rows.reduce_rows)
+    sample_rows = staticmethod(rows.sample_rows)
+    loop = staticmethod(rows.loop)
 
 
 BACKEND = Jax("jax", jnp)

@@ -14,7 +14,7 @@ import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
 from gramfit._backends import numpy as host
-from gramfit._backends.jax_fit import recentred
+from gramfit._backends.jax.primitive import recentred
 from gramfit._core.records import Options, Problem, Solution, Windows
 from gramfit._core.seam import each
 
