@@ -121,3 +121,29 @@ class Solution(NamedTuple):
     total: Array | None  # (..., k): ‖y‖, centred if there is an intercept
     # From Detail.FACTOR.
     factor: Array | None  # (..., q, q): factorᵀ @ factor = DᵀWD + ridge
+
+
+def solution_layout(p: int, k: int, options: Options, counts: Any = "int64") -> Solution:
+    """`(shape, dtype)` of each field of one fit by columns, or None where it is not wanted.
+
+    Whoever allocates a kernel's results reads this. `counts` is the dtype of `nobs`.
+    """
+    q = p + options.intercept
+
+    def floats(*shape: int, detail: Detail = Detail.COEF) -> tuple[tuple[int, ...], Any] | None:
+        return (shape, options.dtype) if options.detail >= detail else None
+
+    return Solution(
+        coef=floats(q, k),
+        status=((k,), "int32"),
+        aliased=((q,), "bool"),
+        nobs=((), counts),
+        origin=floats(p),
+        level=floats(k),
+        null=floats(q, q),
+        root=floats(q, q, detail=Detail.STATISTICS),
+        intercept_root=floats(q, detail=Detail.STATISTICS),
+        residual=floats(k, detail=Detail.STATISTICS),
+        total=floats(k, detail=Detail.STATISTICS),
+        factor=floats(q, q, detail=Detail.FACTOR),
+    )

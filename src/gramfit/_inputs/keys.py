@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gramfit._backends import NUMPY, backend_of, is_dask
+from gramfit._backends.containers import opened
 from gramfit._core.records import Array
 
 _ODD = np.uint64(0x9E3779B97F4A7C15)  # 2⁶⁴ over the golden ratio: spreads any pattern of bits
@@ -18,41 +19,42 @@ class Keys(NamedTuple):
     labels: Array  # (n,), NumPy int64: a place in `distinct`, or -1 for a missing key
 
 
-def factorise(by: Any, n: int) -> Keys:
-    """Number the keys of `n` rows. None, NaN, NaT, NA, null and masked keys are missing."""
-    _check(by, n)
-    backend = backend_of(by)
-    if backend is NUMPY:
-        distinct, labels = _of_column(by)
-    elif backend.concrete(by):
-        distinct, labels = _of_column(backend.to_host(by))
-        if distinct.dtype != object:
-            distinct = backend.xp.asarray(distinct, device=backend.device(by))
-    else:
+def factorise(keys: Any, n: int, name: str = "by") -> Keys:
+    """Number the keys of `n` rows. None, NaN, NaT, NA, null and masked keys are missing.
+
+    Groups, clusters, folds and absorbed factors are all read here. `name` is the argument's.
+    """
+    _, keys = opened(keys)
+    keys = keys.data if hasattr(type(keys), "dims") else keys  # xarray
+    _check(keys, n, name)
+    backend = backend_of(keys)
+    if not backend.concrete(keys):
         raise TypeError(
-            "by is traced, but its values decide the number of groups; close over it as a NumPy "
-            "array instead of passing it to the transformed function"
+            f"{name} is traced, but its values decide the number of groups; close over it as a "
+            "NumPy array instead of passing it to the transformed function"
         )
+    try:
+        distinct, labels = _of_column(keys if backend is NUMPY else backend.to_host(keys))
+    except TypeError as error:
+        raise TypeError(
+            f"the keys in {name} cannot be sorted ({error}); pass all numbers or all text"
+        ) from error
+    if backend is not NUMPY and distinct.dtype != object:
+        distinct = backend.xp.asarray(distinct, device=backend.device(keys))
     return Keys(distinct, np.ascontiguousarray(labels, np.int64))
 
 
-def _check(by: Any, n: int) -> None:
-    if is_dask(by):
-        raise TypeError("by is a Dask collection; pass by.compute()")
-    if isinstance(by, dict | set | frozenset):
-        raise TypeError(f"by is a {type(by).__name__}; pass a sequence with a key for each row")
-    if isinstance(by, str | bytes) or not (hasattr(by, "shape") or hasattr(by, "__len__")):
-        raise ValueError(f"by must hold a key for each of the {n} rows, not {by!r}")
-    shape = tuple(by.shape) if hasattr(by, "shape") else (len(by),)
+def _check(keys: Any, n: int, name: str) -> None:
+    if is_dask(keys):
+        raise TypeError(f"{name} is a Dask collection; pass {name}.compute()")
+    if isinstance(keys, dict | set | frozenset):
+        kind = type(keys).__name__
+        raise TypeError(f"{name} is a {kind}; pass a sequence with a key for each row")
+    if isinstance(keys, str | bytes) or not (hasattr(keys, "shape") or hasattr(keys, "__len__")):
+        raise ValueError(f"{name} must hold a key for each of the {n} rows, not {keys!r}")
+    shape = tuple(keys.shape) if hasattr(keys, "shape") else (len(keys),)
     if shape[:1] != (n,) or len(shape) > 2 or 0 in shape[1:]:
-        raise ValueError(f"by has shape {shape}, but needs a key for each of the {n} rows")
-
-
-def _columns(table: Any) -> list[Any]:
-    if hasattr(table, "itercolumns"):
-        return list(table.itercolumns())
-    cells = table.A if isinstance(table, np.matrix) else getattr(table, "iloc", table)
-    return [cells[:, j] for j in range(table.shape[1])]
+        raise ValueError(f"{name} has shape {shape}, but needs a key for each of the {n} rows")
 
 
 def _of_columns(columns: list[Any]) -> Keys:
@@ -74,7 +76,7 @@ def _of_columns(columns: list[Any]) -> Keys:
 def _of_column(by: Any) -> Keys:
     """Data frames number their own text and categories, and their integers beside nulls."""
     if len(getattr(by, "shape", ())) == 2:
-        return _of_columns(_columns(by))
+        return _of_columns(opened(by)[0].columns(by))
     if isinstance(by, np.ma.MaskedArray):
         return _with_gaps(by.data, ~np.ma.getmaskarray(by))
     if hasattr(by, "factorize") and not (isinstance(by.dtype, np.dtype) and by.dtype != object):
@@ -82,19 +84,37 @@ def _of_column(by: Any) -> Keys:
     if hasattr(by, "replace_strict"):
         return _of_polars(by)
     if hasattr(by, "to_pylist"):
-        return _of_objects(by.to_pylist())
+        return _of_arrow(by)
     if hasattr(by, "dtype"):
         return _of_array(np.asarray(by))
-    nested = isinstance(next(iter(by), None), list)
-    return _of_objects([tuple(k) if isinstance(k, list) else k for k in by] if nested else by)
+    return _of_objects([_hashable(key) for key in by] if _needs_cleaning(by) else by)
+
+
+def _needs_cleaning(keys: Any) -> bool:
+    return not {list, tuple, type(np.ma.masked)}.isdisjoint(map(type, keys))
+
+
+def _hashable(key: Any) -> Any:
+    if isinstance(key, list | tuple):
+        return key if hasattr(key, "_fields") else tuple(map(_hashable, key))
+    return None if key is np.ma.masked else key
+
+
+def _of_arrow(by: Any) -> Keys:
+    """Arrow hashes the rows, so that only the distinct keys become Python objects."""
+    by = by.combine_chunks() if hasattr(by, "chunks") else by
+    if by.type.num_fields or by.null_count == len(by):
+        return _of_column(by.to_pylist())
+    by = by.dictionary_encode()
+    codes, found = by.indices.cast("int64").fill_null(-1).to_numpy(), by.dictionary.to_pylist()
+    keys = Keys(_as_array(found), np.arange(len(found))) if by.type.ordered else _of_objects(found)
+    used = _with_gaps(labels := _relabelled(keys, codes).labels, labels >= 0)
+    return Keys(keys.distinct[used.distinct], used.labels)
 
 
 def _of_pandas(by: Any) -> Keys:
     ordered = bool(getattr(by.dtype, "ordered", False))
-    try:
-        codes, found = by.factorize(**{"sort": True} if ordered and hasattr(by, "name") else {})
-    except TypeError as error:
-        raise _unusable(error) from error
+    codes, found = by.factorize(**{"sort": True} if ordered and hasattr(by, "name") else {})
     if not ordered:
         return _relabelled(_of_objects(found.tolist()), codes)
     order = np.asarray(found.argsort())
@@ -106,6 +126,9 @@ def _of_polars(by: Any) -> Keys:
         return _of_column(by.struct.unnest())
     if by.dtype.is_nested() or by.dtype.is_object() or str(by.dtype).endswith("Int128"):
         return _of_column(by.to_list())
+    if getattr(by.dtype, "time_zone", None):  # which NumPy's times cannot hold
+        zoned = _as_array(by.drop_nulls().unique().sort().to_list())
+        return Keys(zoned, _of_polars(by.to_physical()).labels)
     if by.dtype.is_numeric() or by.dtype.is_temporal() or by.null_count() == len(by):
         return _relabelled(_of_array(by.drop_nulls().to_numpy()), _ranks(~by.is_null().to_numpy()))
     distinct = by.unique().drop_nulls().sort()
@@ -155,11 +178,8 @@ def _by_hashing(keys: Array) -> Keys:
 
 
 def _of_objects(keys: Any) -> Keys:
-    try:
-        places = dict.fromkeys(keys, -1)
-        distinct = sorted(key for key in places if not _is_missing(key))
-    except TypeError as error:
-        raise _unusable(error) from error
+    places = dict.fromkeys(keys, -1)
+    distinct = sorted(key for key in places if not _is_missing(key))
     places.update(zip(distinct, range(len(distinct)), strict=True))
     return Keys(_as_array(distinct), np.fromiter(map(places.__getitem__, keys), np.int64))
 
@@ -192,7 +212,3 @@ def _ranks(present: Array) -> Array:
 def _relabelled(keys: Keys, codes: Array) -> Keys:
     """The keys of rows that each refer to a row of `keys`, or to none by -1."""
     return Keys(keys.distinct, np.append(keys.labels, -1)[codes])
-
-
-def _unusable(error: TypeError) -> TypeError:
-    return TypeError(f"the keys in by cannot be sorted ({error}); pass all numbers or all text")

@@ -1,0 +1,142 @@
+"""Containers that wrap their numbers in labels: pandas, polars, Arrow, xarray and narwhals.
+
+None of these libraries is imported. Each is known by the module of a value's class.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class Axis(NamedTuple):
+    """What a container says of one of its axes."""
+
+    name: Hashable | None  # xarray's name for the dimension
+    index: Any  # a pandas Index, or None
+
+
+class Container:
+    """Anything without labels, such as an array or a list."""
+
+    def values(self, value: Any) -> Any:
+        """The cells alone: an array of any library, or something that NumPy can read."""
+        return value
+
+    def names(self, value: Any) -> Sequence[Hashable] | None:
+        """The name of each column, or of the only one."""
+        return None
+
+    def axes(self, value: Any) -> Sequence[Axis]:
+        return ()
+
+    def columns(self, value: Any) -> list[Any]:
+        """A table's columns, each with its own type."""
+        cells = value.A if isinstance(value, np.matrix) else value
+        return [cells[:, j] for j in range(value.shape[1])]
+
+
+class _Pandas(Container):
+    def values(self, value: Any) -> Any:
+        cells = value.to_numpy()
+        if cells.dtype != object:
+            return cells
+        if value.ndim == 2 and all(dtype.kind in "biuf" for dtype in value.dtypes):
+            return value.to_numpy(np.float64, na_value=np.nan)  # much quicker than by objects
+        return np.where(np.asarray(value.isna()), np.nan, cells)
+
+    def names(self, value: Any) -> Sequence[Hashable] | None:
+        return value.columns.tolist() if value.ndim == 2 else [getattr(value, "name", None)]  # type: ignore[no-any-return]
+
+    def axes(self, value: Any) -> Sequence[Axis]:
+        return [Axis(None, index) for index in getattr(value, "axes", ())]
+
+    def columns(self, value: Any) -> list[Any]:
+        return [column for _, column in value.items()]
+
+
+class _Polars(Container):
+    def values(self, value: Any) -> Any:
+        if not hasattr(type(value), "to_numpy"):
+            raise TypeError(f"got a polars {type(value).__name__}; pass a Series or a DataFrame")
+        if len(value.shape) == 2 and any(dtype.is_temporal() for dtype in value.dtypes):
+            return _stacked(value.get_columns())  # beside numbers, polars would count the days
+        return value.to_numpy()
+
+    def names(self, value: Any) -> Sequence[Hashable] | None:
+        return value.columns if len(value.shape) == 2 else [value.name or None]  # type: ignore[no-any-return]
+
+    def columns(self, value: Any) -> list[Any]:
+        return list(value.get_columns())
+
+
+class _Arrow(Container):
+    def values(self, value: Any) -> Any:
+        return _stacked(value.columns) if self.names(value) else value
+
+    def names(self, value: Any) -> Sequence[Hashable] | None:
+        return getattr(value, "column_names", None)
+
+    def columns(self, value: Any) -> list[Any]:
+        return list(value.columns)
+
+
+class _Xarray(Container):
+    def values(self, value: Any) -> Any:
+        if not hasattr(type(value), "data"):
+            raise TypeError("got an xarray Dataset; pass a DataArray, as from .to_dataarray()")
+        return value.data
+
+    def names(self, value: Any) -> Sequence[Hashable] | None:
+        if value.ndim < 2:
+            return [getattr(value, "name", None)]
+        index = self.axes(value)[-1].index
+        return None if index is None else index.tolist()  # type: ignore[no-any-return]
+
+    def axes(self, value: Any) -> Sequence[Axis]:
+        indexes = getattr(value, "indexes", {})
+        return [Axis(name, indexes.get(name)) for name in value.dims]
+
+
+class _Dask(Container):
+    """Its values and indexes are known only to the partitions."""
+
+    def names(self, value: Any) -> Sequence[Hashable] | None:
+        if not hasattr(type(value), "map_partitions") or not hasattr(value, "ndim"):
+            return None
+        return value.columns.tolist() if value.ndim == 2 else [value.name]  # type: ignore[no-any-return]
+
+
+_PLAIN = Container()
+_BY_LIBRARY = {
+    "pandas": _Pandas(),
+    "polars": _Polars(),
+    "pyarrow": _Arrow(),
+    "xarray": _Xarray(),
+    "dask": _Dask(),
+}
+
+
+def opened(value: Any) -> tuple[Container, Any]:
+    """How to read `value`, and the value to read, which is the native one of a narwhals wrapper."""
+    container = _container_of(type(value))  # type: ignore[arg-type]
+    return opened(value.to_native()) if container is None else (container, value)
+
+
+@cache
+def _container_of(kind: type) -> Container | None:
+    for base in kind.__mro__:
+        library = base.__module__.partition(".")[0]
+        if library in _BY_LIBRARY or library == "narwhals":
+            return _BY_LIBRARY.get(library)
+    return _PLAIN
+
+
+def _stacked(columns: Sequence[Any]) -> Any:
+    """Columns side by side, or else the first that holds no numbers, for the door to refuse."""
+    arrays = [np.asarray(column) for column in columns]
+    odd = [array for array in arrays if array.dtype.kind not in "biufcO"]
+    return odd[0] if odd else np.stack(arrays).T
