@@ -27,6 +27,7 @@ except ImportError as error:
         'plots need matplotlib; install it with: pip install "gramfit[plot]"'
     ) from error
 
+from gramfit._core.stats import inference
 from gramfit._results.display import printable
 from gramfit._results.fit import Fit
 from gramfit._results.sample import Sample, sample_of
@@ -206,7 +207,7 @@ def _diagnostics(sample: Sample, axes: Any) -> None:
     _titled(axes[2], "Scale and location", "Fitted values", "√|Standardised residuals|")
     axes[3].axhline(0, **_GUIDE)
     _points(axes[3], leverage, standard)
-    _cook_contours(axes[3], int(sample.diagnostics._fit.rank))
+    _cook_contours(axes[3], int(sample.diagnostics.state.statistic(inference.rank)))
     axes[3].locator_params(axis="x", nbins=5)  # its labels are long
     _titled(axes[3], "Residuals against leverage", "Leverage", "Standardised residuals")
 

@@ -71,7 +71,7 @@ def test_every_library(lib):
     given = [a.astype(dtype) for a in problem()]
     X, y, w = map(lib.array, given)
     # The solution is moved, not refitted: compiling a fit would take most of this file's time.
-    solution = gf.ols(*given[:2], weights=given[2])._solution
+    solution = gf.ols(*given[:2], weights=given[2]).state.solution
     solution = each(
         lambda a: lib.array(a if lib.has_float64 else a.astype(NARROW[a.dtype.kind])), solution
     )

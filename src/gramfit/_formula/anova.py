@@ -41,12 +41,12 @@ def anova(*models: Fit) -> pd.DataFrame:
 def _tests(squares: Any, df: Any, largest: Fit) -> tuple[Any, Any]:
     with np.errstate(all="ignore"):
         f = np.where(df != 0, squares / df / float(largest.sigma) ** 2, np.nan)
-        f[(f < 0) | (largest._solution.total == 0)] = np.nan
+        f[(f < 0) | (largest.state.solution.total == 0)] = np.nan
         return f, fdtrc(np.abs(df), float(largest.df_resid), f)
 
 
 def _sequential(model: Model) -> pd.DataFrame:
-    design, solution = model.design, model._solution
+    design, solution = model.design, model.state.solution
     counts = widths(design.layout, design.codings)
     owners = np.repeat(np.arange(len(counts) + 1), [int(design.intercept), *counts])
     owners = owners[~solution.aliased]

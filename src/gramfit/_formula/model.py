@@ -9,8 +9,6 @@ from typing import Any
 import numpy as np
 
 from gramfit._backends import NUMPY
-from gramfit._backends.named import host
-from gramfit._core.seam import each
 from gramfit._formula.design import Design
 from gramfit._formula.inputs import Inputs
 from gramfit._formula.rows import Rows
@@ -20,7 +18,7 @@ from gramfit._results.display import Grid, Part, Summary, column
 from gramfit._results.faults import announce, warn
 from gramfit._results.fit import Fit
 from gramfit._results.robust import Robust, as_labels
-from gramfit._results.summary import describe, frame
+from gramfit._results.summary import describe
 
 _LINE = 80
 
@@ -36,8 +34,7 @@ class _Context:
 
 
 def on_host(fit: Fit) -> Fit:
-    solution, layout, bits, groups = fit._state
-    return fit if fit._backend is NUMPY else Fit(each(host, solution), layout, bits, groups)
+    return Fit(*fit.state.on_host())
 
 
 class Model(Fit):
@@ -69,14 +66,15 @@ class Model(Fit):
         """Name a fit of `design`, warning of aliased terms. Without `rows`, pass their totals."""
         if rows is not None:
             dropped, log_weights = rows.dropped, rows.log_weights
-        state = on_host(fit)._state
-        announce(NUMPY, state[0], names=design.names[design.intercept :])
+        columns, responses = design.names[design.intercept :], design.responses or None
+        state = fit.state.on_host()._replace(columns=columns, responses=responses)
+        announce(NUMPY, state.solution, names=columns)
         return _assemble(state, _Context(design, dropped, log_weights, rows, inputs or {}))
 
     def __reduce__(self) -> tuple[Any, ...]:
         c = self._context
         return _assemble, (
-            self._state,
+            tuple(self.state),
             _Context(c.design, c.dropped, c.log_weights, c.rows, c.inputs),
         )
 
@@ -121,7 +119,7 @@ class Model(Fit):
     @property
     def aliased(self) -> tuple[str, ...]:
         """The names whose coefficients are NaN, because earlier columns explain theirs."""
-        return tuple(self.names[j] for j in np.flatnonzero(self._solution.aliased))
+        return tuple(self.names[j] for j in np.flatnonzero(self.state.solution.aliased))
 
     @property
     def dropped(self) -> int:
@@ -146,13 +144,10 @@ class Model(Fit):
 
     @property
     def _plain(self) -> Fit:
-        return Fit(*self._state)
+        return Fit(*self.state)
 
     def _diagnose(self, rows: Rows) -> Diagnostics:
-        design = self.design
-        return Diagnostics(
-            self._plain, rows.X, rows.y, rows.weights, design.names, design.responses
-        )
+        return Diagnostics(self.state, rows.X, rows.y, rows.weights, heading=[self._call()])
 
     @property
     def _diagnostics(self) -> Diagnostics:
@@ -270,8 +265,7 @@ class Model(Fit):
 
     def summary(self, names: Sequence[str] | None = None) -> Summary:
         """R's report, to print; a notebook shows it as HTML."""
-        options: dict[str, Any] = {"responses": self.design.responses, "notes": self._notes()}
-        body = describe(self, names or self.names, **options)
+        body = describe(self.state, self, names, notes=self._notes())
         return Summary.of([self._call(), self._quartiles(), *body])
 
     def _quartiles(self) -> Part:
@@ -283,10 +277,6 @@ class Model(Fit):
         cells = column(np.quantile(errors, [0, 0.25, 0.5, 0.75, 1]), 5, of_largest=True)
         title = "Residuals:" if w is None else "Weighted residuals:"
         return Grid(title, [["", "Min", "1Q", "Median", "3Q", "Max"], ["", *cells]])
-
-    def table(self, names: Sequence[str] | None = None) -> Any:
-        """Estimates, standard errors, t and p, as a pandas data frame indexed by name."""
-        return frame(self, self, names or self.names, self.design.responses)
 
 
 def _some(names: Sequence[str]) -> str:

@@ -26,7 +26,7 @@ def sample_of(model: Model, data: Any) -> Sample:
         weights = design.weights if design.weights in table.names else None
         rows = design.new_rows(table, response=True, weights=weights)
         inputs, diagnostics = snapshot(design, table), model._diagnose(rows)
-    used = diagnostics._used[:, 0]
+    used = diagnostics.used
     values, levels = as_axes(inputs, rows.spread(used, False))
 
     def interval(grid: Inputs, kind: str, level: float) -> Any:

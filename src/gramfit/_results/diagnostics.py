@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from gramfit._core.records import Array
 from gramfit._core.stats import inference, rowwise
+from gramfit._results import rows
+from gramfit._results.display import Part
 from gramfit._results.robust import Robust, sandwich
-
-if TYPE_CHECKING:
-    from gramfit._results.fit import Fit
+from gramfit._results.state import State
 
 _OTHER_ROWS = (
     "these are not the rows that were fitted; pass the same X, y and weights as to ols. "
@@ -36,19 +36,21 @@ class Diagnostics:
 
     def __init__(
         self,
-        fit: Fit,
+        state: State,
         X: Any,
         y: Any,
-        weights: Any,
-        names: Sequence[str] | None = None,
-        responses: Sequence[str] = (),
+        weights: Any = None,
+        *,
+        heading: Sequence[Part] = (),
+        factors: Sequence[Array] = (),
     ) -> None:
-        self._fit, self._solution, self._names = fit, fit._solution, (names, responses)
-        self._given = X = fit._rows(X)
-        Y, w = fit._responses(y, X), fit._row_weights(weights, X)
-        if np.broadcast_shapes(*(a.shape[:-2] for a in (X, Y, w))) != tuple(
-            fit._solution.nobs.shape
-        ):
+        """`heading` opens a robust summary. `factors` are the codes of absorbed effects."""
+        self.state, self._solution = state, state.within
+        self._heading, self._factors = heading, factors
+        self._given = X = rows.design(state, X)
+        Y, w = rows.responses(state, y, X), rows.weights(state, weights, X)
+        batch = np.broadcast_shapes(*(a.shape[:-2] for a in (X, Y, w)))
+        if batch != tuple(state.solution.nobs.shape):
             raise ValueError(_OTHER_ROWS)
         with self._working() as xp:
             lost = xp.any(xp.isnan(X), axis=-1, keepdims=True) | xp.isnan(w)
@@ -60,19 +62,25 @@ class Diagnostics:
 
     @contextmanager
     def _working(self) -> Iterator[Any]:
-        backend = self._fit._backend
+        backend = self.state.backend
         with backend.scope():
             yield backend.xp
 
+    @property
+    def used(self) -> Array:
+        """Whether each row counts: it has a positive weight and no NaN."""
+        with self._working() as xp:
+            return self.state.shown(self._used | xp.zeros_like(self._residuals, dtype=xp.bool), 1)
+
     def require_own_rows(self) -> None:
         """Other rows, or forgotten weights, would give plausible nonsense."""
-        if self._fit._backend.concrete(self._weighted):
+        if self.state.backend.concrete(self._weighted):
             with self._working() as xp:
                 if self._differs(xp):
                     raise ValueError(_OTHER_ROWS)
 
     def _differs(self, xp: Any) -> bool:
-        solution, limits = self._solution, self._fit._limits()
+        solution, limits = self.state.solution, self.state.limits()
         count = xp.count_nonzero(self._used[..., 0], axis=-1)
         gap = xp.abs(inference.row_norms(xp, self._weighted.mT) - solution.residual)
         # Residuals in the working precision are good to a share of the terms that make them.
@@ -89,12 +97,12 @@ class Diagnostics:
     def _X(self) -> Array:
         """With harmless values in the rows that count for nothing."""
         origin = self._solution.origin[..., None, :]
-        return self._fit._backend.xp.where(self._used, self._given, origin)
+        return self.state.backend.xp.where(self._used, self._given, origin)
 
     @cached_property
     def _leverage(self) -> Array:
         with self._working() as xp:
-            return rowwise.leverage(xp, self._solution, self._X, self._w, self._fit._limits())
+            return rowwise.leverage(xp, self._solution, self._X, self._w, self.state.limits())
 
     def _standardized(self, xp: Any) -> Array:
         scaled = self._weighted / inference.sigma(xp, self._solution)[..., None, :]
@@ -103,24 +111,24 @@ class Diagnostics:
     @property
     def fitted(self) -> Array:
         with self._working() as xp:
-            return self._fit._shown(inference.predict(xp, self._solution, self._given), 1)
+            return self.state.shown(inference.predict(xp, self._solution, self._given), 1)
 
     @property
     def residuals(self) -> Array:
         """`y - fitted`, unweighted."""
-        return self._fit._shown(self._residuals * 1, 1)  # a copy, which the caller may change
+        return self.state.shown(self._residuals * 1, 1)  # a copy, which the caller may change
 
     @property
     def leverage(self) -> Array:
         """The diagonal of the hat matrix."""
         with self._working() as xp:
-            return self._fit._shown(self._leverage + xp.zeros_like(self._residuals), 1)
+            return self.state.shown(self._leverage + xp.zeros_like(self._residuals), 1)
 
     @property
     def std_residuals(self) -> Array:
         """Each residual over its own standard deviation, as R's `rstandard`."""
         with self._working() as xp:
-            return self._fit._shown(self._standardized(xp), 1)
+            return self.state.shown(self._standardized(xp), 1)
 
     @property
     def cooks_distance(self) -> Array:
@@ -128,20 +136,20 @@ class Diagnostics:
             h = self._leverage
             rank = xp.astype(inference.rank(xp, self._solution), h.dtype)[..., None, :]
             distance = rowwise.inflate(xp, xp.square(self._standardized(xp)) * h, h, 1) / rank
-            return self._fit._shown(distance, 1)
+            return self.state.shown(distance, 1)
 
     @property
     def loo_residuals(self) -> Array:
         """Each row's error when it is left out of the fit; NaN where its leverage is 1."""
         with self._working() as xp:
-            return self._fit._shown(rowwise.inflate(xp, self._residuals, self._leverage, 1), 1)
+            return self.state.shown(rowwise.inflate(xp, self._residuals, self._leverage, 1), 1)
 
     @property
     def loo_mse(self) -> Array:
         """The weighted mean square of `loo_residuals`: `(...)` or `(..., k)`."""
         with self._working() as xp:
             errors = rowwise.inflate(xp, self._weighted, self._leverage, 1)
-            return self._fit._shown(xp.sum(errors * errors, axis=-2) / xp.sum(self._w, axis=-2))
+            return self.state.shown(xp.sum(errors * errors, axis=-2) / xp.sum(self._w, axis=-2))
 
     def robust(self, kind: str | None = None, *, cluster: Any = None) -> Robust:
         """Sandwich errors, as R's `vcovHC` and `vcovCL`.
@@ -158,4 +166,4 @@ class Diagnostics:
             e = self._weighted
             if kind in ("HC2", "HC3"):
                 e = rowwise.inflate(xp, e, self._leverage, 0.5 if kind == "HC2" else 1)
-            return sandwich(self._fit, self._X, self._w, e, kind, cluster, self._names)
+            return sandwich(self.state, self._X, self._w, e, kind, cluster, self._heading)

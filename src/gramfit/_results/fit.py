@@ -3,28 +3,22 @@
 from __future__ import annotations
 
 import pickle
-from collections.abc import Callable, Sequence
-from enum import Enum
+from collections.abc import Sequence
 from typing import Any
 
-from gramfit._backends import backend_of, plain_coef, trees
-from gramfit._core.records import Array, Limits, Solution, Status
-from gramfit._core.seam import Backend, each
-from gramfit._core.solve import tolerances
-from gramfit._core.stats import inference, rowwise, tails
+from gramfit._backends import plain_coef, trees
+from gramfit._core.records import Array, Solution, Status
+from gramfit._core.seam import Backend
+from gramfit._core.stats import inference, rowwise
+from gramfit._core.stats.inference import Absorbed
 from gramfit._inputs.arrays import as_floats
+from gramfit._results import rows
 from gramfit._results.diagnostics import Diagnostics
 from gramfit._results.display import Summary
+from gramfit._results.state import Layout, State
 from gramfit._results.summary import describe, frame
 
-
-class Layout(Enum):
-    """How a solution's axes map to the caller's."""
-
-    ONE = 0  # y had no responses axis
-    SHARED = 1  # the responses share one design
-    SEPARATE = 2  # each response is its own fit, along the last batch axis
-
+__all__ = ["Fit", "Layout"]
 
 _ONE = Layout.ONE  # looking a member up would be a tenth of the cost of `coef`
 
@@ -41,171 +35,155 @@ class Fit:
     ([0.118, 0.063], [21.0])
     """
 
-    __slots__ = ("_state",)
-    _state: tuple[Solution, Layout, int, Any]
+    __slots__ = ("_fields",)
+    _fields: tuple[Any, ...]  # `state`, as a plain tuple, which is quicker to make
 
-    def __init__(self, solution: Solution, layout: Layout, bits: int, groups: Any = None) -> None:
-        _set_state(self, (solution, layout, bits, groups))
+    def __init__(
+        self,
+        solution: Solution,
+        layout: Layout,
+        bits: int,
+        groups: Any = None,
+        columns: tuple[str, ...] | None = None,
+        responses: tuple[str, ...] | None = None,
+        absorbed: Absorbed | None = None,
+    ) -> None:
+        _set_fields(self, (solution, layout, bits, groups, columns, responses, absorbed))
         trees.register()
 
     def __setattr__(self, name: str, value: Any) -> None:
         raise AttributeError(f"a {type(self).__name__} is immutable")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Fit, self._state
+        return Fit, self._fields
 
     def __repr__(self) -> str:
-        if not hasattr(self._solution.coef, "mT"):  # a pytree's leaves may be placeholders
-            return f"Fit({self._solution})"
+        if not hasattr(self.state.solution.coef, "mT"):  # a pytree's leaves may be placeholders
+            return f"Fit({self.state.solution})"
         return f"Fit(coef={self.coef}, status={self.status})"
 
     @property
-    def _solution(self) -> Solution:
-        return self._state[0]
-
-    @property
-    def _backend(self) -> Backend:
-        return backend_of(self._state[0].coef)
-
-    def _shown(self, values: Array, axes: int = 0) -> Array:
-        """`(..., *axes, k)` values in the caller's layout and dtype."""
-        xp, (_, layout, bits, _) = self._backend.xp, self._state
-        if bits == 32 and values.dtype == xp.float64:
-            values = xp.astype(values, xp.float32)
-        if layout is not Layout.SHARED:
-            values = values[..., 0]
-        if layout is Layout.SEPARATE:
-            values = xp.moveaxis(values, -1 - axes, -1)
-        return values[()] if values.ndim == 0 else values
-
-    def _statistic(self, function: Callable[[Any, Solution], Array], axes: int = 0) -> Array:
-        backend = self._backend
-        with backend.scope():
-            return self._shown(function(backend.xp, self._solution), axes)
-
-    def _staged(self, function: Callable[[Any, Solution], Array], axes: int = 0) -> Array:
-        """`_statistic` of a module's own function, compiled whole where the backend compiles."""
-        backend = self._backend
-        with backend.scope():
-            return self._shown(backend.stage(_applied, self._solution, function), axes)
-
-    def _each_response(self, values: Array) -> Array:
-        xp = self._backend.xp
-        return self._shown(
-            values[..., None] + xp.zeros_like(self._solution.status, dtype=values.dtype)
-        )
+    def state(self) -> State:
+        """The record behind the statistics. Its fields may change between releases."""
+        return State._make(self._fields)
 
     @property
     def coef(self) -> Array:
         """The coefficients, intercept first; NaN for an aliased column."""
-        solution, layout, bits, _ = self._state
-        if layout is _ONE and bits == 64 and (coef := plain_coef(solution)) is not None:
+        fields = self._fields
+        if fields[1] is _ONE and fields[2] == 64 and (coef := plain_coef(fields[0])) is not None:
             return coef
-        xp = backend_of(solution.coef).xp
-        return self._shown(xp.where(solution.aliased[..., None], xp.nan, solution.coef), 1)
+        return self.state.coef()
 
     @property
     def groups(self) -> Any:
         """The sorted distinct keys of a grouped fit, else None."""
-        return self._state[3]
+        return self.state.groups
 
     @property
     def status(self) -> Array:
         """Integers to compare with `Status`."""
-        return self._shown(self._solution.status + 0)
+        return self.state.shown(self.state.solution.status + 0)
 
     @property
     def stderr(self) -> Array:
         """The coefficients' standard errors."""
-        return self._staged(inference.stderr, 1)
+        return self.state.statistic(inference.stderr, 1)
 
     @property
     def tvalues(self) -> Array:
         """Each coefficient over its standard error."""
-        return self._staged(inference.tvalues, 1)
+        return self.state.statistic(inference.tvalues, 1)
 
     @property
     def pvalues(self) -> Array:
         """Two-sided p-values of `tvalues`."""
-        return self._statistic(lambda _, solution: inference.pvalues(self._backend, solution), 1)
+        state = self.state
+        with state.backend.scope():
+            return state.shown(inference.pvalues(state.backend, state.within), 1)
 
     @property
     def rss(self) -> Array:
         """The weighted residual sum of squares, without the ridge penalty."""
-        return self._statistic(lambda xp, solution: xp.square(solution.residual))
+        return self.state.statistic(inference.rss)
 
     @property
     def sigma(self) -> Array:
         """The residual standard deviation; NaN with no degrees of freedom."""
-        return self._staged(inference.sigma)
+        return self.state.statistic(inference.sigma)
 
     @property
     def r2(self) -> Array:
         """R²: uncentred without an intercept, and NaN for a constant response."""
-        return self._staged(inference.r2)
+        return self.state.overall(inference.r2)
 
     @property
     def adj_r2(self) -> Array:
         """R² adjusted for the degrees of freedom."""
-        return self._staged(inference.adj_r2)
+        return self.state.overall(inference.adj_r2)
+
+    @property
+    def within_r2(self) -> Array:
+        """The share that X explains of what absorbed effects leave; `r2` if there are none."""
+        return self.state.statistic(inference.r2)
 
     @property
     def fvalue(self) -> Array:
         """F for the hypothesis that all coefficients but the intercept are zero."""
-        return self._staged(inference.fvalue)
+        return self.state.statistic(inference.fvalue)
 
     @property
     def f_pvalue(self) -> Array:
         """The p-value of `fvalue`."""
-        return self._statistic(lambda _, solution: inference.f_pvalue(self._backend, solution))
+        return self.state.f_pvalue()
 
     @property
     def loglik(self) -> Array:
         """The Gaussian log-likelihood. Having no rows, it omits the weights' constant ½Σ log w."""
-        return self._staged(inference.loglik)
+        return self.state.overall(inference.loglik)
 
     @property
     def aic(self) -> Array:
         """Akaike's criterion, counting σ as a parameter as R does."""
-        return self._staged(inference.aic_penalty) - 2 * self.loglik
+        return self.state.overall(inference.aic_penalty) - 2 * self.loglik
 
     @property
     def bic(self) -> Array:
         """Schwarz's criterion, counting σ as a parameter as R does."""
-        return self._staged(inference.bic_penalty) - 2 * self.loglik
+        return self.state.overall(inference.bic_penalty) - 2 * self.loglik
 
     @property
     def nobs(self) -> Array:
         """The number of rows of positive weight."""
-        return self._each_response(self._solution.nobs)
+        return self.state.each_response(self.state.solution.nobs)
 
     @property
     def rank(self) -> Array:
         """The number of coefficients that are not aliased."""
-        return self._staged(inference.rank)
+        return self.state.statistic(inference.rank)
 
     @property
     def df_resid(self) -> Array:
-        """`nobs - rank`."""
-        return self._staged(inference.df_resid)
+        """`nobs - rank`, less the degrees of freedom of any absorbed effects."""
+        return self.state.statistic(inference.df_resid)
 
     @property
     def cond(self) -> Array:
         """The kept columns' condition number: scaled, and centred if there is an intercept."""
-        backend = self._backend
-        with backend.scope():
-            return self._each_response(backend.stage(_condition, self._solution, None))
+        state = self.state
+        with state.backend.scope():
+            return state.each_response(state.backend.stage(_condition, state.solution, None))
 
     def cov(self) -> Array:
         """σ²(XᵀWX + ridge)⁻¹: `(..., q, q)` or `(..., q, q, k)`."""
-        return self._staged(inference.covariance, 2)
+        return self.state.statistic(inference.covariance, 2)
 
     def conf_int(self, level: float = 0.95) -> Array:
         """Confidence intervals: `coef`'s shape with a last axis of (lower, upper)."""
-        backend, solution = self._backend, self._solution
-        with backend.scope():
-            errors = inference.stderr(backend.xp, solution)
-            return self._around(solution.coef, errors, None, level)
+        state = self.state
+        with state.backend.scope():
+            errors = inference.stderr(state.backend.xp, state.within)
+            return state.interval(state.solution.coef, errors, None, level)
 
     def predict(
         self, X: Any, *, interval: str | None = None, level: float = 0.95, weights: Any = None
@@ -217,132 +195,59 @@ class Fit:
         """
         if interval not in (None, "confidence", "prediction"):
             raise ValueError(f'interval must be "confidence" or "prediction", not {interval!r}')
-        backend, solution = self._backend, self._solution
-        if backend_of(solution.coef, X) is not backend:
-            return self._beside(X).predict(X, interval=interval, level=level, weights=weights)
-        xp, X = backend.xp, self._rows(X)
+        state = rows.beside(self.state, X)
+        backend, solution = state.backend, state.within
+        xp, X = backend.xp, rows.design(state, X)
         with backend.scope():
             fitted = inference.predict(xp, solution, X)
             if interval is None:
-                return self._shown(fitted, 1)
-            noise = 1 / xp.sqrt(self._row_weights(weights, X)) if interval == "prediction" else None
-            ends = self._around(
-                fitted, rowwise.prediction_error(xp, solution, X, noise), None, level
-            )
-            return xp.concat([self._shown(fitted, 1)[..., None], ends], axis=-1)
+                return state.shown(fitted, 1)
+            noise = None
+            if interval == "prediction":
+                noise = 1 / xp.sqrt(rows.weights(state, weights, X))
+            errors = rowwise.prediction_error(xp, solution, X, noise)
+            ends = state.interval(fitted, errors, None, level)
+            return xp.concat([state.shown(fitted, 1)[..., None], ends], axis=-1)
 
     def estimable(self, X: Any) -> Array:
         """For each of `predict`'s values: False if it depends on which columns were aliased."""
-        backend, solution = self._backend, self._solution
+        state = self.state
+        backend, solution = state.backend, state.solution
         xp, given = backend.xp, as_floats(backend, solution.coef, X, "X")
-        limits = self._limits(xp.finfo(given.dtype).bits)
+        limits = state.limits(xp.finfo(given.dtype).bits)
         with backend.scope():
-            sound = rowwise.estimable(xp, solution, self._rows(given), limits)[..., None]
-            return self._shown(sound & (solution.status[..., None, :] < int(Status.NONFINITE)), 1)
+            sound = rowwise.estimable(xp, solution, rows.design(state, given), limits)[..., None]
+            return state.shown(sound & (solution.status[..., None, :] < int(Status.NONFINITE)), 1)
 
     def diagnose(self, X: Any, y: Any, *, weights: Any = None) -> Diagnostics:
         """Residuals, leverage, leave-one-out error and robust errors, from the rows of the fit."""
-        diagnostics = Diagnostics(self, X, y, weights)
+        diagnostics = Diagnostics(self.state, X, y, weights)
         diagnostics.require_own_rows()
         return diagnostics
 
     def summary(self, names: Sequence[str] | None = None) -> Summary:
         """A report to print, which a notebook shows as HTML. `names` are those of X's columns."""
-        return Summary.of(describe(self, names))
+        return Summary.of(describe(self.state, self, names))
 
     def table(self, names: Sequence[str] | None = None) -> Any:
         """Estimates, standard errors, t and p, as a pandas data frame."""
-        return frame(self, self, names)
-
-    @property
-    def _has_responses(self) -> bool:
-        return self._state[1] is not Layout.ONE
-
-    def _limits(self, design_bits: int = 64) -> Limits:
-        bits, work = self._state[2], self._backend.xp.finfo(self._solution.coef.dtype).bits
-        return tolerances.limits(min(design_bits, bits), bits, work)
-
-    def _around(self, centre: Array, errors: Array, df: Array | None, level: float) -> Array:
-        """Student's intervals for `(..., m, k)` values, with a last axis of (lower, upper)."""
-        if not 0 < level < 1:
-            raise ValueError(f"level must lie between 0 and 1, not {level}")
-        backend, solution = self._backend, self._solution
-        df = inference.df_resid(backend.xp, solution) if df is None else df
-        t = tails.t_quantile(backend, df, (1 - level) / 2, solution.coef)
-        ends = [self._shown(centre + sign * t[..., None, :] * errors, 1) for sign in (-1, 1)]
-        return backend.xp.stack(ends, axis=-1)
-
-    def _beside(self, X: Array) -> Fit:
-        """This fit, made in NumPy, in X's library and on its device."""
-        backend, (solution, layout, bits, groups) = backend_of(X), self._state
-
-        def moved(field: Array) -> Array:
-            if field.dtype.kind == "f":
-                return as_floats(backend, X, field, "the fit")
-            return backend.xp.asarray(field.copy(), device=backend.device(X))
-
-        return Fit(each(moved, solution), layout, bits, groups)
-
-    def _rows(self, X: Any) -> Array:
-        """New rows as `(..., n, p)` in the working dtype, aligned with the solution's axes."""
-        solution = self._solution
-        backend, p = backend_of(solution.coef, X), solution.origin.shape[-1]
-        X = as_floats(backend, solution.coef, X, "X")
-        shape = tuple(X.shape)
-        if X.ndim == 1:
-            X = X[:, None]
-        if X.ndim == 0 or X.shape[-1] != p:
-            raise ValueError(
-                f"X has shape {shape}, but the fit has {p} columns; pass (..., n, {p})"
-            )
-        X = backend.xp.astype(X, solution.coef.dtype, copy=False)
-        return X[..., None, :, :] if self._state[1] is Layout.SEPARATE else X
-
-    def _floats(self, value: Any, name: str) -> Array:
-        like = self._solution.coef
-        backend = backend_of(like, value)
-        return backend.xp.astype(as_floats(backend, like, value, name), like.dtype, copy=False)
-
-    def _responses(self, y: Any, X: Array) -> Array:
-        """y as `(..., n, k)`, to go with `_rows`."""
-        y, n = self._floats(y, "y"), X.shape[-2]
-        tail = (n, self.status.shape[-1]) if self._has_responses else (n,)
-        if tuple(y.shape[-len(tail) :]) != tail:
-            raise ValueError(f"y has shape {tuple(y.shape)}, but it must end in {tail}")
-        if self._state[1] is Layout.SHARED:
-            return y
-        return (y.mT if self._has_responses else y)[..., None]
-
-    def _row_weights(self, weights: Any, X: Array) -> Array:
-        """Weights as `(..., n, 1)`, to go with `_rows`."""
-        backend, n = self._backend, X.shape[-2]
-        if weights is None:
-            return backend.xp.ones((n, 1), dtype=X.dtype, device=backend.device(X))
-        w = self._floats(weights, "weights")
-        if w.ndim == 0 or w.shape[-1] != n:
-            raise ValueError(f"weights has shape {tuple(w.shape)}, but X has {n} rows")
-        if backend.concrete(w) and bool(backend.xp.any(w < 0)):
-            raise ValueError("weights has a negative value; pass numbers that are zero or more")
-        return w[..., None, :, None] if self._state[1] is Layout.SEPARATE else w[..., None]
-
-
-def _applied(backend: Backend, solution: Solution, function: Callable[..., Array]) -> Array:
-    return function(backend.xp, solution)
+        return frame(self.state, self, names)
 
 
 def _condition(backend: Backend, solution: Solution, _: None) -> Array:
     return inference.condition(backend, solution)
 
 
-def _flatten(fit: Fit) -> tuple[tuple[Solution], tuple[Layout, int, bytes]]:
+def _flatten(fit: Fit) -> tuple[tuple[Solution, Absorbed | None], tuple[Any, ...]]:
     """The groups' keys may be text, so they are static: as bytes, which compare and hash."""
-    solution, layout, bits, groups = fit._state
-    return (solution,), (layout, bits, pickle.dumps(groups))
+    solution, layout, bits, groups, columns, responses, absorbed = fit.state
+    return (solution, absorbed), (layout, bits, pickle.dumps(groups), columns, responses)
 
 
-def _unflatten(static: tuple[Layout, int, bytes], children: Sequence[Solution]) -> Fit:
-    return Fit(children[0], static[0], static[1], pickle.loads(static[2]))
+def _unflatten(static: tuple[Any, ...], children: Sequence[Any]) -> Fit:
+    (layout, bits, groups, columns, responses), (solution, absorbed) = static, children
+    return Fit(solution, layout, bits, pickle.loads(groups), columns, responses, absorbed)
 
 
-_set_state = vars(Fit)["_state"].__set__  # past `__setattr__`, which refuses
+_set_fields = vars(Fit)["_fields"].__set__  # past `__setattr__`, which refuses
 trees.declare(Fit, _flatten, _unflatten)

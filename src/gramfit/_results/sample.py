@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 
 from gramfit._backends.named import host
+from gramfit._results import rows
 from gramfit._results.diagnostics import Diagnostics
 from gramfit._results.fit import Fit
+from gramfit._results.summary import column_labels
 
 
 @dataclass(frozen=True)
@@ -31,10 +33,10 @@ class Sample:
 
 
 def sample_of(fit: Fit, X: Any, y: Any, weights: Any = None) -> Sample:
-    diagnostics = Diagnostics(fit, X, y, weights)
-    used, design = host(diagnostics._used)[:, 0], host(diagnostics._given)
+    diagnostics = Diagnostics(fit.state, X, y, weights)
+    used, design = host(diagnostics.used), host(rows.design(fit.state, X))
     fitted = host(diagnostics.fitted)[used]
-    names = [f"x{j}" for j in range(design.shape[1])] if design.shape[1] <= 2 else []
+    names = list(column_labels(fit.state)) if design.shape[1] <= 2 else []
 
     def interval(inputs: Mapping[str, Any], kind: str, level: float) -> Any:
         grid = np.column_stack([inputs[name] for name in names])
@@ -42,4 +44,5 @@ def sample_of(fit: Fit, X: Any, y: Any, weights: Any = None) -> Sample:
 
     inputs = {name: design[used, j] for j, name in enumerate(names)}
     observed = fitted + host(diagnostics.residuals)[used]
-    return Sample("y", observed, fitted, inputs, {}, interval, diagnostics, used)
+    (response,) = fit.state.responses or ("y",)
+    return Sample(response, observed, fitted, inputs, {}, interval, diagnostics, used)

@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from gramfit._backends.named import host
-from gramfit._core.records import Status
+from gramfit._core.records import Array, Status
 from gramfit._core.stats import inference
 from gramfit._results.display import Grid, Part, column, number, p_value
-
-if TYPE_CHECKING:
-    from gramfit._results.fit import Fit
+from gramfit._results.state import State
 
 _HEADINGS = {
     "coef": "Estimate",
@@ -23,9 +21,9 @@ _HEADINGS = {
     "tvalues": "t value",
     "pvalues": "Pr(>|t|)",
 }
-_OVERALL = ("status", "nobs", "rank", "df_resid", "sigma", "r2", "adj_r2", "fvalue", "f_pvalue")
 _STARS = ((0.001, "***"), (0.01, "** "), (0.05, "*  "), (0.1, ".  "))
 _IN_FULL, _LISTED, _COLUMNS = 4, 10, 6  # fits reported in full; else fits and coefficients listed
+_NAMED_IN_FULL = 100  # responses with names, which R reports in full however many they are
 _TROUBLE = {
     Status.ILL_CONDITIONED: "ILL_CONDITIONED: these digits cannot be vouched for",
     Status.NONFINITE: "NONFINITE: the data hold NaN, inf or a negative weight",
@@ -33,70 +31,109 @@ _TROUBLE = {
 }
 
 
+class Tested(Protocol):
+    """Coefficients with their errors, classical or robust."""
+
+    @property
+    def coef(self) -> Array: ...
+    @property
+    def stderr(self) -> Array: ...
+    @property
+    def tvalues(self) -> Array: ...
+    @property
+    def pvalues(self) -> Array: ...
+
+
 def describe(
-    fit: Fit,
-    names: Sequence[str] | None,
+    state: State,
+    tests: Tested,
+    names: Sequence[str] | None = None,
     *,
-    responses: Sequence[str] = (),
     notes: Sequence[str] = (),
-    robust: Any = None,
+    df: Array | None = None,
 ) -> list[Part]:
-    """A block for each fit or response, or one line each when they are many."""
-    names = _names(fit, names)
-    shape = tuple(fit.status.shape)
-    count, tests = math.prod(shape), robust or fit
-    if not 0 < count <= _IN_FULL and not responses:
-        return _listing(fit, tests, names, shape)
-    values = _flattened(fit, tests, _HEADINGS) | {
-        n: host(getattr(fit, n)).ravel() for n in _OVERALL
-    }
+    """A block for each fit or response, or one line each when they are many.
+
+    `df`, that of robust tests, takes the place of the classical statistics.
+    """
+    names, count = _names(state, names), math.prod(state.shape)
+    named = state.responses is not None and len(state.shape) == state.has_responses
+    if not 0 < count <= (_NAMED_IN_FULL if named else _IN_FULL):
+        return _listing(state, tests, names)
+    values = _flattened(state, tests, _HEADINGS) | _overall_values(state)
+    values["f_pvalue"] = host(state.f_pvalue()).ravel()
     parts: list[Part] = []
     for i in range(count):
         one = SimpleNamespace(**{key: value[i] for key, value in values.items()})
-        if shape:
-            parts.append(f"Response {responses[i]}:" if responses else f"{_label(fit, shape, i)}:")
+        if state.shape:
+            label = _label(state, i)
+            parts.append(f"R{label[1:]}:" if named else f"{label}:")
         parts.append(_coefficients(one, names))
-        if robust is None:
-            parts.append(_overall(one, inference.has_intercept(fit._solution), notes))
+        if df is None:
+            parts.append(_overall(one, state, notes))
         else:
-            parts.append(f"Tests on {host(robust.df).ravel()[i]} degrees of freedom")
+            tested = f"tests on {host(df).ravel()[i]:,} degrees of freedom"
+            parts.append([f"Rows: {one.nobs:,}; {tested}", *(f"  ({note})" for note in notes)])
         if one.status in _TROUBLE:
             parts.append(f"Status {_TROUBLE[one.status]}")
     return parts
 
 
-def frame(fit: Fit, tests: Any, names: Sequence[str] | None, responses: Sequence[str] = ()) -> Any:
+def frame(state: State, tests: Tested, names: Sequence[str] | None = None) -> Any:
     """One row for each coefficient, under its fit or response if there are several."""
     import pandas as pd
 
-    index, shape = pd.Index(_names(fit, names)), tuple(fit.status.shape)
-    if shape:
-        fits = responses or [_label(fit, shape, i) for i in range(math.prod(shape))]
-        index = pd.MultiIndex.from_product([fits, index])
-    values = _flattened(fit, tests, _HEADINGS)
+    index = pd.Index(_names(state, names))
+    if state.shape:
+        fits = [_label(state, i) for i in range(math.prod(state.shape))]
+        named = state.responses is not None and len(state.shape) == state.has_responses
+        index = pd.MultiIndex.from_product([state.responses if named else fits, index])
+    values = _flattened(state, tests, _HEADINGS)
     return pd.DataFrame({title: values[key].ravel() for key, title in _HEADINGS.items()}, index)
 
 
-def _names(fit: Fit, names: Sequence[str] | None) -> list[str]:
-    q, p = fit._solution.coef.shape[-2], fit._solution.origin.shape[-1]
-    given = [f"x{j}" for j in range(p)] if names is None else [str(name) for name in names]
+def column_labels(state: State) -> tuple[str, ...]:
+    """The names of X's columns, or x0, x1, ... where they have none."""
+    return state.columns or tuple(f"x{j}" for j in range(state.solution.origin.shape[-1]))
+
+
+def _names(state: State, names: Sequence[str] | None) -> list[str]:
+    q, p = state.solution.coef.shape[-2], state.solution.origin.shape[-1]
+    given = [str(name) for name in (column_labels(state) if names is None else names)]
     if len(given) not in (p, q):
         raise ValueError(f"names must have one entry for each of the {p} columns, not {len(given)}")
     return ["(Intercept)"] * (q - len(given)) + given
 
 
-def _flattened(fit: Fit, tests: Any, keys: Any) -> dict[str, Any]:
+def _flattened(state: State, tests: Tested, keys: Iterable[str]) -> dict[str, Any]:
     """Per-coefficient values as `(fits, q)`, with responses counted as fits."""
-    axis = -2 if fit._has_responses else -1
-    shape = math.prod(fit.status.shape), fit._solution.coef.shape[-2]
+    axis = -2 if state.has_responses else -1
+    shape = math.prod(state.shape), state.solution.coef.shape[-2]
     return {key: np.moveaxis(host(getattr(tests, key)), axis, -1).reshape(shape) for key in keys}
 
 
-def _label(fit: Fit, shape: tuple[int, ...], i: int) -> str:
-    index = [int(j) for j in np.unravel_index(i, shape)]
-    words = [f"response {index.pop()}"] if fit._has_responses else []
-    if fit.groups is not None and index:
-        words.insert(0, f"group {host(fit.groups)[index.pop()]}")
+def _overall_values(state: State) -> dict[str, Any]:
+    """Each fit's own statistics, as `(fits,)`."""
+    values = {
+        "status": state.shown(state.solution.status),
+        "nobs": state.each_response(state.solution.nobs),
+        "r2": state.overall(inference.r2),
+        "adj_r2": state.overall(inference.adj_r2),
+        "within_r2": state.statistic(inference.r2),
+    }
+    for name in ("rank", "df_resid", "sigma", "fvalue"):
+        values[name] = state.statistic(getattr(inference, name))
+    return {name: host(value).ravel() for name, value in values.items()}
+
+
+def _label(state: State, i: int) -> str:
+    index = [int(j) for j in np.unravel_index(i, state.shape)]
+    words = []
+    if state.has_responses:
+        j = index.pop()
+        words.append(f"response {state.responses[j] if state.responses else j}")
+    if state.groups is not None and index:
+        words.insert(0, f"group {host(state.groups)[index.pop()]}")
     if index:
         words.insert(0, f"fit {', '.join(map(str, index))}")
     return ", ".join(words)
@@ -118,7 +155,14 @@ def _coefficients(one: Any, names: list[str]) -> Part:
     return Grid(f"Coefficients:{note}", rows)
 
 
-def _overall(one: Any, intercept: bool, notes: Sequence[str]) -> list[str]:
+def _r2_title(state: State) -> str:
+    centred = inference.has_intercept(state.solution) or state.absorbed is not None
+    return "R-squared" if centred else "R-squared (uncentred)"
+
+
+def _overall(one: Any, state: State, notes: Sequence[str]) -> list[str]:
+    intercept, r2 = inference.has_intercept(state.solution), _r2_title(state)
+    within = "" if state.absorbed is None else f", Within R-squared: {number(one.within_r2)}"
     lines = [
         "Signif. codes: *** 0.001, ** 0.01, * 0.05, . 0.1",
         f"Residual standard error: {number(one.sigma)} on {one.df_resid} degrees of freedom",
@@ -126,29 +170,29 @@ def _overall(one: Any, intercept: bool, notes: Sequence[str]) -> list[str]:
     ]
     if one.rank > intercept:
         lines += [
-            f"Multiple R-squared: {number(one.r2)}, Adjusted R-squared: {number(one.adj_r2)}",
+            f"Multiple {r2}: {number(one.r2)}, Adjusted R-squared: {number(one.adj_r2)}{within}",
             f"F-statistic: {number(one.fvalue)} on {one.rank - intercept} and {one.df_resid} DF, "
             f"p-value: {p_value(one.f_pvalue)}",
         ]
     return lines
 
 
-def _listing(fit: Fit, tests: Any, names: list[str], shape: tuple[int, ...]) -> list[Part]:
-    count, status = math.prod(shape), host(fit.status).ravel()
-    tally = np.bincount(status, minlength=len(Status))
-    title = f"{count:,} fits: " + ", ".join(f"{tally[s]:,} {s.name}" for s in Status if tally[s])
+def _listing(state: State, tests: Tested, names: list[str]) -> list[Part]:
+    count, overall = math.prod(state.shape), _overall_values(state)
+    status = overall["status"]
+    counts = np.bincount(status, minlength=len(Status))
+    title = f"{count:,} fits: " + ", ".join(f"{counts[s]:,} {s.name}" for s in Status if counts[s])
     half = _LISTED // 2
     shown = list(range(count)) if count <= _LISTED else [*range(half), *range(count - half, count)]
-    values = _flattened(fit, tests, ("coef", "stderr"))
-    overall = [host(getattr(fit, name)).ravel() for name in ("sigma", "r2", "nobs")]
+    values = _flattened(state, tests, ("coef", "stderr"))
     more = ["..."] * (len(names) > _COLUMNS)
-    rows = [["", *names[:_COLUMNS], *more, "sigma", "R-squared", "nobs", "status"]]
+    rows = [["", *names[:_COLUMNS], *more, "sigma", _r2_title(state), "nobs", "status"]]
     for i in shown:
         pairs = zip(values["coef"][i, :_COLUMNS], values["stderr"][i, :_COLUMNS], strict=True)
         cells = [f"{number(coef)} ({number(error, '.3g')})" for coef, error in pairs]
-        sigma, r2, nobs = (statistic[i] for statistic in overall)
+        sigma, r2, nobs = (overall[name][i] for name in ("sigma", "r2", "nobs"))
         ending = [number(sigma), number(r2), str(nobs), Status(status[i]).name]
-        rows.append([_label(fit, shape, i), *cells, *more, *ending])
+        rows.append([_label(state, i), *cells, *more, *ending])
     if count > _LISTED:
         rows.insert(1 + half, ["..."] + [""] * (len(rows[0]) - 1))
     return [title, Grid("Estimates (standard errors):", rows)] if count else ["0 fits"]

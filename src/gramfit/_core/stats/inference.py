@@ -3,12 +3,19 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from gramfit._core.records import Array, Solution, Status
 from gramfit._core.seam import Backend
 from gramfit._core.stats.tails import f_tail
 from gramfit._core.stats.tails import two_sided_p as two_sided_p
+
+
+class Absorbed(NamedTuple):
+    """Fixed effects that were taken out of X and y before a fit with no intercept."""
+
+    rank: Array | int  # (...): that of all their dummies together
+    total: Array  # (..., k): the centred, weighted norm of y before they were taken out
 
 
 def blank(xp: Any, undefined: Array, values: Array) -> Array:
@@ -48,20 +55,25 @@ def df_resid(xp: Any, solution: Solution) -> Array:
     return xp.maximum(df, xp.zeros_like(df))
 
 
+def rss(xp: Any, solution: Solution) -> Array:
+    return xp.square(solution.residual)
+
+
 def sigma(xp: Any, solution: Solution) -> Array:
     df = xp.astype(df_resid(xp, solution), solution.coef.dtype)
     return blank(xp, df == 0, solution.residual / xp.sqrt(xp.maximum(df, xp.ones_like(df))))
 
 
-def r2(xp: Any, solution: Solution) -> Array:
+def r2(xp: Any, solution: Solution, absorbed: Absorbed | None = None) -> Array:
     """Undefined for a constant response; uncentred without an intercept, as in R."""
-    total: Array = solution.total
+    total: Array = solution.total if absorbed is None else absorbed.total
     return blank(xp, total == 0, 1 - xp.square(solution.residual / total))
 
 
-def adj_r2(xp: Any, solution: Solution) -> Array:
-    df_total = xp.astype(solution.nobs, solution.coef.dtype)[..., None]
-    df_total = df_total - int(has_intercept(solution))
+def adj_r2(xp: Any, solution: Solution, absorbed: Absorbed | None = None) -> Array:
+    df_total = _count(xp, solution) - int(has_intercept(solution) or absorbed is not None)
+    if absorbed is not None:
+        solution = solution._replace(nobs=solution.nobs - absorbed.rank, total=absorbed.total)
     unexplained = xp.square(sigma(xp, solution) / solution.total) * df_total
     return blank(xp, solution.total == 0, 1 - unexplained)
 
@@ -87,17 +99,19 @@ def _count(xp: Any, solution: Solution) -> Array:
     return xp.astype(solution.nobs, solution.coef.dtype)[..., None]
 
 
-def loglik(xp: Any, solution: Solution) -> Array:
+def loglik(xp: Any, solution: Solution, _: Absorbed | None = None) -> Array:
     n = _count(xp, solution)
     return -n * (xp.log(solution.residual / xp.sqrt(n)) + (math.log(2 * math.pi) + 1) / 2)
 
 
-def aic_penalty(xp: Any, solution: Solution) -> Array:
-    return 2 * (xp.astype(rank(xp, solution), solution.coef.dtype) + 1)
+def aic_penalty(xp: Any, solution: Solution, absorbed: Absorbed | None = None) -> Array:
+    count = rank(xp, solution) + 1
+    count = count if absorbed is None else count + xp.asarray(absorbed.rank)[..., None]
+    return 2 * xp.astype(count, solution.coef.dtype)
 
 
-def bic_penalty(xp: Any, solution: Solution) -> Array:
-    return aic_penalty(xp, solution) / 2 * xp.log(_count(xp, solution))
+def bic_penalty(xp: Any, solution: Solution, absorbed: Absorbed | None = None) -> Array:
+    return aic_penalty(xp, solution, absorbed) / 2 * xp.log(_count(xp, solution))
 
 
 def coef_root(solution: Solution, xp: Any) -> Array:
