@@ -17,8 +17,8 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from gramfit._backends.cupy_job import JOB, MOST_THREADS, Tuning
-from gramfit._backends.cupy_launch import Cuda, Launcher
+from gramfit._backends.cupy.job import JOB, MOST_THREADS, Tuning
+from gramfit._backends.cupy.launch import Cuda, Launcher
 from gramfit._kernels import cuda
 
 HERE = Path(__file__).parent

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from gramfit._backends.cupy_job import JOB
+from gramfit._backends.cupy.job import JOB
 from gramfit._kernels import cuda
 
 nvrtc = pytest.importorskip("cupy_backends.cuda.libs.nvrtc")

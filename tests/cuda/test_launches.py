@@ -5,9 +5,9 @@ import pytest
 from numpy.testing import assert_allclose
 
 import gramfit as gf
-from gramfit._backends import cupy_launch
-from gramfit._backends.cupy_job import JOB, plan
-from gramfit._backends.cupy_launch import Launcher
+from gramfit._backends.cupy import launch
+from gramfit._backends.cupy.job import JOB, plan
+from gramfit._backends.cupy.launch import Launcher
 from tests.cuda import emulator
 from tests.promise import assert_promise
 
@@ -97,7 +97,7 @@ def test_rows_numbered_past_32_bits(device, monkeypatch, tmp_path):
     X, y, w = (sparse_file(tmp_path / name, (n,)) for name in "Xyw")
     X[-50:], y[-50:], w[-50:] = np.arange(50), 3 + 2 * np.arange(50), 1
     two_segments = {"segments": 2, "segment_rows": n - 60}
-    monkeypatch.setattr(cupy_launch, "plan", lambda *given: plan(*given)._replace(**two_segments))
+    monkeypatch.setattr(launch, "plan", lambda *given: plan(*given)._replace(**two_segments))
     device.xp.empty = np.zeros
     device.first_blocks = {f"{step}_pass": 1 for step in ("fast", "exact", "residual", "survey")}
     fit, sums = gf.ols(X, y, weights=w), gf.Gram.of(X, y, weights=w)

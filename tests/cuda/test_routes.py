@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import gramfit as gf
-from gramfit._backends.cupy_launch import Launcher
+from gramfit._backends.cupy.launch import Launcher
 from gramfit._core.records import Detail
 from gramfit._inputs.door import prepare
 from tests.cuda import emulator

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import gramfit as gf
-from gramfit._backends.cupy_launch import Launcher
+from gramfit._backends.cupy.launch import Launcher
 from tests.api import test_promise as promise
 from tests.cuda import emulator
 from tests.kernels import test_contract as contract

@@ -1,5 +1,5 @@
 // What every kernel is given, and where a fit keeps its state between steps.
-// _backends/cupy_job.py lays out the same records.
+// _backends/cupy/job.py lays out the same records.
 #pragma once
 
 #include "workers.cuh"

@@ -9,7 +9,7 @@ from typing import Any
 import cupy
 from array_api_compat import cupy as xp
 
-from gramfit._backends.cupy_launch import Cuda, Launcher
+from gramfit._backends.cupy.launch import Cuda, Launcher
 from gramfit._core.records import Array, Status
 from gramfit._kernels import cuda
 

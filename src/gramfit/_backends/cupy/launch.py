@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from gramfit._backends.cupy_job import (
+from gramfit._backends.cupy.job import (
     CHAIN,
     JOB,
     MOST_THREADS,
