@@ -10,7 +10,7 @@ from gramfit._core.merge.subsets import fit_none, gathered, only
 from gramfit._core.records import Array, Options, Problem, Solution
 from gramfit._core.seam import Backend, each
 from gramfit._core.solve import tolerances
-from gramfit._core.solve.fitting import _flattened
+from gramfit._core.solve.fitting import with_one_batch_axis
 
 # A batch is padded to twice its rows at most, or by this many: fewer than one more batch costs.
 _SPARE_ROWS = 2**12
@@ -36,7 +36,7 @@ def fit_groups(
             solution = tuned
         return each(lambda a: backend.xp.reshape(a, (series, count, *a.shape[1:])), solution)
 
-    return _flattened(backend, flat, problem, problem.X.shape[:-2])
+    return with_one_batch_axis(backend, flat, problem, problem.X.shape[:-2])
 
 
 def _in_batches(backend: Backend, problem: Problem, labels: Array, options: Options) -> Solution:

@@ -10,14 +10,14 @@ import numpy as np
 from gramfit._backends import memory
 from gramfit._core.records import Array, Options, Problem, Solution, Sums
 from gramfit._core.seam import Backend
-from gramfit._core.solve import adaptive, fitting, passes
+from gramfit._core.solve import adaptive, derivative, fitting, passes
 from gramfit._core.solve.estimate import estimate
 from gramfit._core.solve.report import report
 
 
 class Generic(Backend):
     def fit(self, problem: Problem, options: Options) -> Solution:
-        return fitting.fit(self, problem, options)
+        return self.derive(fitting.fit, derivative.fit, problem, options)
 
     def fit_columns(self, problem: Problem, options: Options) -> Solution:
         return adaptive.fit_columns(self, problem, options)

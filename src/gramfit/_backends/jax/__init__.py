@@ -20,7 +20,7 @@ from gramfit._backends.jax import primitive, rows
 from gramfit._backends.jax import windows as sliding
 from gramfit._core.records import Array, Options, Problem, Solution, Windows
 from gramfit._core.seam import Backend, each
-from gramfit._core.solve import adaptive, fitting
+from gramfit._core.solve import adaptive
 
 T = TypeVar("T")
 
@@ -92,7 +92,7 @@ class Jax(Generic):
     use_kernels: bool = True  # otherwise every program holds the generic core
 
     def fit(self, problem: Problem, options: Options) -> Solution:
-        return self.stage(fitting.fit, problem, options)
+        return self.stage(Generic.fit, problem, options)
 
     def fit_columns(self, problem: Problem, options: Options) -> Solution:
         return primitive.route(adaptive.fit_columns, self, problem, options, self.use_kernels)

@@ -18,7 +18,7 @@ from gramfit._core.records import Array, Detail, Options, Problem, Solution, Sta
 from gramfit._core.seam import Backend
 from gramfit._core.solve import tolerances
 from gramfit._core.solve.estimate import estimate
-from gramfit._core.solve.fitting import _flattened, exact_sums, solve_sums
+from gramfit._core.solve.fitting import exact_sums, solve_sums, with_one_batch_axis
 from gramfit._core.solve.report import report
 from gramfit._core.solve.scaling import Scaling
 
@@ -51,7 +51,7 @@ def tally_rows(backend: Backend, problem: Problem, options: Options) -> Tally:
         wanted = backend.stage(_wanting, sums, options)
         return _where(backend, wanted, _deep, (problem, tally), options)
 
-    return _flattened(backend, flat, problem, problem.X.shape[:-2])
+    return with_one_batch_axis(backend, flat, problem, problem.X.shape[:-2])
 
 
 def solve_tally(backend: Backend, tally: Tally, ridge: Array | None, options: Options) -> Solution:
@@ -64,7 +64,7 @@ def solve_tally(backend: Backend, tally: Tally, ridge: Array | None, options: Op
             return solution
         return _where(backend, needed, _refined, (tally, inputs[1], solution), options)
 
-    return _flattened(backend, flat, (tally, ridge), tally.sums.nobs.shape)
+    return with_one_batch_axis(backend, flat, (tally, ridge), tally.sums.nobs.shape)
 
 
 def _in_pairs(

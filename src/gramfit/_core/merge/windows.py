@@ -19,7 +19,7 @@ from gramfit._core.records import Array, Options, Problem, Solution, Sums, Windo
 from gramfit._core.seam import Backend, each
 from gramfit._core.solve import scaling as scaling
 from gramfit._core.solve import tolerances
-from gramfit._core.solve.fitting import _flattened
+from gramfit._core.solve.fitting import with_one_batch_axis
 
 T = TypeVar("T")
 _Places = Callable[[Array], tuple[Array, Array]]
@@ -71,7 +71,7 @@ def fit_windows(backend: Backend, problem: Problem, windows: Windows, options: O
             solution = backend.derive(_by_sums, _one_by_one, problem, (windows, options))
         return each(lambda a: backend.xp.reshape(a, (series, n, *a.shape[1:])), solution)
 
-    return _flattened(backend, flat, problem, problem.X.shape[:-2])
+    return with_one_batch_axis(backend, flat, problem, problem.X.shape[:-2])
 
 
 def _by_sums(backend: Backend, problem: Problem, settings: tuple[Windows, Options]) -> Solution:

@@ -16,7 +16,8 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from gramfit._core.records import Array, Detail, Options, Problem, Solution, Status
-from gramfit._core.seam import Backend
+from gramfit._core.seam import Backend, each
+from gramfit._core.solve import fitting
 
 
 class _Rows(NamedTuple):
@@ -28,24 +29,40 @@ class _Rows(NamedTuple):
     penalty: Array  # (fits, q, 1): the diagonal of Λ
 
 
-def follow(
-    backend: Backend,
-    problem: Problem,
-    solution: Solution,
-    options: Options,
-    projector: Array | None = None,
-) -> Solution:
-    """`solution`, a constant with statistics, as a differentiable function of `problem`.
+def fit(backend: Backend, problem: Problem, options: Options) -> Solution:
+    """`Backend.fit` as a differentiable function of `problem`, which has any leading axes.
 
-    With `projector`, onto the span of X's rows, the solution is that of minimum norm.
+    Its constants come from `Backend.fit` on held inputs. The rest reads no values, and has no
+    branch or loop.
     """
+
+    def flat(problem: Problem) -> Solution:
+        problem = fitting.with_a_row(backend, problem, options)
+        held = each(backend.hold, problem)
+        ridged = problem.ridge is not None
+        if ridged and fitting.by_rows(*problem.X.shape[-2:], options, ridged=True):
+            return _through_rows(backend, problem, backend.fit(held, options), options)
+        solution = backend.fit(
+            held, options._replace(detail=max(options.detail, Detail.STATISTICS))
+        )
+        solution = _through_columns(backend, problem, solution, options)
+        if options.detail < Detail.STATISTICS:
+            return solution._replace(root=None, intercept_root=None, residual=None, total=None)
+        return solution
+
+    return fitting.with_one_batch_axis(backend, flat, problem, problem.X.shape[:-2])
+
+
+def _through_columns(
+    backend: Backend, problem: Problem, solution: Solution, options: Options
+) -> Solution:
+    """`solution`, a constant with statistics, with the derivatives of the formula above."""
     xp, first = backend.xp, int(options.intercept)
     rows = _rows(backend, problem, solution, options)
     R, beta = _finite(xp, solution.root), _finite(xp, solution.coef)
     beta = xp.concat([xp.zeros_like(beta[:, :first, :]), beta[:, first:, :]], axis=-2)
-    if projector is not None:
-        projector = _finite(xp, projector)
-        R, beta = _in_row_space(backend, rows, projector @ R, beta, projector)
+    if options.minimum_norm:
+        R, beta = _in_row_space(backend, rows, solution, R, beta)
     # Responses go in units of their own norms, whose squares are in range.
     total: Array = solution.total
     unit = xp.where(total > 0, total, xp.ones_like(total))[:, None, :]
@@ -64,9 +81,47 @@ def follow(
         smooth["intercept_root"] = (inverse @ at_zero)[..., 0]
         smooth["residual"] = _norms(xp, r - U @ step, rows.w) * unit[:, 0, :]
         smooth["total"] = _spread(xp, _tame(xp, rows.Y / unit), rows.w, options) * unit[:, 0, :]
-    if options.detail >= Detail.FACTOR:
+    if solution.factor is not None:
         smooth["factor"] = inverse @ (left @ rows.D + penalised)
-    return _attached(backend, problem, solution, smooth)
+    return _attached(backend, problem, solution, smooth, options)
+
+
+def _through_rows(
+    backend: Backend, problem: Problem, solution: Solution, options: Options
+) -> Solution:
+    """The same for a ridge fit of a wide design, in O(n²p).
+
+    For X and Y centred, the slopes are Xᵀα with (W X Xᵀ + λ) α = W Y. Let s = √W, held, and
+    S Sᵀ = (s X Xᵀ s + λ)⁻¹. Then α = s S γ, where G γ = Sᵀ (W / s) Y for a G near the identity.
+    """
+    xp = backend.xp
+    X, Y, w, penalty = _rows(backend, problem, solution, options)
+    ridge = penalty[:, -1:, :]
+    if problem.weights is not None:
+        X, Y = (xp.where(w > 0, A, _tame(xp, A)) for A in (X, Y))
+    if options.intercept:
+        centre, level = _mean(xp, X[..., 1:], w), _mean(xp, Y, w)
+        X, Y = X[..., 1:] - centre, Y - level
+    s = xp.sqrt(backend.hold(w))
+    scaled = backend.hold(X if problem.weights is None else s * X).mT
+    dual = Problem(scaled, scaled[..., :1], None, backend.hold(ridge[:, 0, 0]))
+    plain = options._replace(intercept=False, detail=Detail.STATISTICS, minimum_norm=False)
+    S = _finite(xp, backend.fit(dual, plain).root)
+    s = xp.where(s > 0, s, xp.ones_like(s))
+    left = (w / s * S).mT
+    V = (s * S).mT @ X
+    G = (V if problem.weights is None else left @ X) @ V.mT + (ridge * S).mT @ S
+    lost = xp.all(S == 0, axis=-2)[:, None, :]  # a dependent row, where the penalty is lost too
+    G = G + _only(xp, lost, _identity(backend, G))
+    slopes = V.mT @ xp.linalg.solve(G, left @ Y)
+    smooth = {"coef": slopes}
+    if options.intercept:
+        at_origin = level - centre @ slopes
+        intercept = at_origin - _finite(xp, solution.origin)[:, None, :] @ slopes
+        smooth = {"coef": xp.concat([intercept, slopes], axis=-2), "level": at_origin[:, 0, :]}
+    if options.detail >= Detail.STATISTICS:
+        smooth |= {"residual": _norms(xp, Y - X @ slopes, w), "total": _norms(xp, Y, w)}
+    return _attached(backend, problem, solution, smooth, options)
 
 
 def _rows(backend: Backend, problem: Problem, solution: Solution, options: Options) -> _Rows:
@@ -91,20 +146,30 @@ def _rows(backend: Backend, problem: Problem, solution: Solution, options: Optio
 
 
 def _in_row_space(
-    backend: Backend, rows: _Rows, R: Array, beta: Array, projector: Array
+    backend: Backend, rows: _Rows, solution: Solution, R: Array, beta: Array
 ) -> tuple[Array, Array]:
-    """Carry R and β₀ along with the span of D's rows, where the shortest solution lies.
+    """Carry R and β₀ along with the span of X's rows, where the shortest slopes lie.
 
-    At constant rank that is the span of DᵀW₀U₀. With T = (D - D₀)ᵀW₀U₀, it holds the vector
-    v + (I - P) T (I + RᵀT)⁻¹ Rᵀv for each v in the old span.
+    At constant rank that is the span of XᵀW₀U₀, for X centred and R cut to its slopes. With
+    T = (X - X₀)ᵀW₀U₀ and P = R U₀ᵀW₀X₀ the projector onto the old span, the new one holds
+    v + (I - P) T (I + RᵀT)⁻¹ Rᵀv for each v in the old.
     """
-    xp, D = backend.xp, backend.hold(rows.D)
-    T = (rows.D - D).mT @ (backend.hold(rows.w) * _tame(xp, D @ R))
-    identity = _identity(backend, projector)
-    outside = identity - projector
-    turn = outside @ T @ xp.linalg.inv(identity + R.mT @ T)
-    turn = _only(xp, xp.any(outside != 0, axis=-1, keepdims=True), turn)
-    return R + turn @ _finite(xp, R.mT @ R), beta + turn @ _finite(xp, R.mT @ beta)
+    xp, first = backend.xp, R.shape[-2] - solution.origin.shape[-1]
+    X, w, slopes = rows.D[..., first:], backend.hold(rows.w), R[:, first:, :]
+    held = backend.hold(X)
+    U = _tame(xp, held @ slopes)
+    left = w * (U - _mean(xp, U, w) if first else U)
+    T = (X - held).mT @ left
+    # The span cannot turn towards a column that is in no relation, whatever its units.
+    if solution.null is not None:
+        related = xp.any(_finite(xp, solution.null[:, first:, :]) != 0, axis=-1, keepdims=True)
+    else:
+        related = xp.any(solution.aliased, axis=-1)[:, None, None]
+    outside = _only(xp, related, T)
+    outside = _only(xp, related, outside - slopes @ _finite(xp, (left.mT @ held) @ outside))
+    turn = outside @ xp.linalg.inv(_identity(backend, R) + slopes.mT @ T)
+    turn = xp.concat([xp.zeros_like(R[:, :first, :]), turn], axis=-2)
+    return tuple(A + turn @ _finite(xp, slopes.mT @ A[:, first:, :]) for A in (R, beta))
 
 
 def _near_identity(backend: Backend, G: Array) -> Array:
@@ -120,7 +185,11 @@ def _near_identity(backend: Backend, G: Array) -> Array:
 
 
 def _attached(
-    backend: Backend, problem: Problem, solution: Solution, smooth: dict[str, Array]
+    backend: Backend,
+    problem: Problem,
+    solution: Solution,
+    smooth: dict[str, Array],
+    options: Options,
 ) -> Solution:
     """The solution's values, with the derivatives of `smooth`."""
     xp, fields = backend.xp, {}
@@ -128,7 +197,7 @@ def _attached(
     for name, formula in smooth.items():
         value = getattr(solution, name)
         live = xp.isfinite(value) & xp.isfinite(formula)
-        if name in ("coef", "root"):  # an aliased column's rows are constant zeros
+        if name in ("coef", "root") and not options.minimum_norm:  # aliased rows are constant zeros
             live = live & ~solution.aliased[..., None]
         formula = _only(xp, live, formula)
         fields[name] = value + (formula - backend.hold(formula))
@@ -150,11 +219,12 @@ def _undefined(xp: Any, problem: Problem, failed: Array) -> Array:
 
 
 def _spread(xp: Any, Y: Array, w: Array, options: Options) -> Array:
-    if options.intercept:
-        weight = xp.sum(w, axis=-2, keepdims=True)
-        share = w / xp.where(weight > 0, weight, xp.ones_like(weight))
-        Y = Y - xp.sum(share * Y, axis=-2, keepdims=True)
-    return _norms(xp, Y, w)
+    return _norms(xp, Y - _mean(xp, Y, w) if options.intercept else Y, w)
+
+
+def _mean(xp: Any, A: Array, w: Array) -> Array:
+    weight = xp.sum(w, axis=-2, keepdims=True)
+    return (w / xp.where(weight > 0, weight, xp.ones_like(weight))).mT @ A
 
 
 def _norms(xp: Any, A: Array, w: Array) -> Array:

@@ -2,36 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from gramfit._core.records import Array, Detail, Options, Problem, Solution
 from gramfit._core.seam import Backend
 
-Fitter = Callable[[Backend, Problem, Options], Solution]
 
-
-def along_null_space(fit: Fitter, backend: Backend, solution: Solution, options: Options) -> Array:
+def shortened(backend: Backend, solution: Solution, options: Options) -> Solution:
     """Move `solution.coef` to `coef + null @ t`, for the `t` that makes the slopes shortest.
 
     The aliased slopes become `t` itself, so `t` minimises ‖kept + K t‖² + ‖t‖², with K the kept
     rows of `null`: a ridge fit.
     """
     xp = backend.xp
-    first = int(options.intercept)
+    first, k = int(options.intercept), solution.coef.shape[-1]
 
-    def moved(coef: Array, null: Array, aliased: Array, origin: Array) -> Array:
-        null = xp.where(aliased[:, None, :], null, xp.zeros_like(null))
-        if backend.concrete(aliased):
-            null = xp.take(null, xp.nonzero(xp.any(aliased, axis=0))[0], axis=-1)
+    def moved(old: Solution) -> Solution:
+        null: Array = old.null
+        null = xp.where(old.aliased[:, None, :], null, xp.zeros_like(null))
         slopes = null[:, first:, :]
-        K = xp.where(aliased[:, first:, None], xp.zeros_like(slopes), slopes)
-        ridge = Problem(K, -coef[:, first:, :], None, xp.ones_like(null[:, 0, 0]))
-        t = fit(backend, ridge, options._replace(intercept=False, detail=Detail.COEF)).coef
+        K = xp.where(old.aliased[:, first:, None], xp.zeros_like(slopes), slopes)
+        both = old.coef if old.root is None else xp.concat([old.coef, old.root], axis=-1)
+        ridge = Problem(K, -both[:, first:, :], None, xp.ones_like(null[:, 0, 0]))
+        t = backend.fit_columns(ridge, options._replace(intercept=False, detail=Detail.COEF)).coef
+        root = None if old.root is None else old.root + null @ t[..., k:]
         if options.intercept:
-            null = xp.concat([null[:, :1, :] - origin[:, None, :] @ slopes, slopes], axis=-2)
-        return coef + null @ t
+            null = xp.concat([null[:, :1, :] - old.origin[:, None, :] @ slopes, slopes], axis=-2)
+        return old._replace(coef=old.coef + null @ t[..., :k], root=root)
 
-    inputs = solution.coef, solution.null, solution.aliased, solution.origin
     if solution.origin.shape[-1] == 0:
-        return solution.coef
-    return backend.redo(xp.any(solution.aliased, axis=-1), moved, inputs, solution.coef)
+        return solution
+    if backend.concrete(solution.status) and not backend.to_host(solution.status).any():
+        return solution
+    return backend.redo(xp.any(solution.aliased, axis=-1), moved, (solution,), solution)

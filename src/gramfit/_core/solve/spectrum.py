@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from gramfit._core.records import Array, Detail, Options, Problem, Solution
 from gramfit._core.seam import Backend
-from gramfit._core.solve.fitting import fit
 from gramfit._core.stats.inference import blank
 
 _ORDERS = 3  # of the derivatives of a truncated fit that are exact
@@ -39,7 +38,7 @@ def lstsq_results(
         def truncated(X: Array, Y: Array, factor: Array, kept: Array) -> tuple[Array, Array]:
             V = backend.derive(_directions, _turning_directions, (factor, kept), None)
             rotated = Problem(xp.astype(X, options.dtype, copy=False) @ V, Y, None, None)
-            small = fit(backend, rotated, options._replace(detail=Detail.STATISTICS))
+            small = backend.fit(rotated, options._replace(detail=Detail.STATISTICS))
             return V @ small.coef, small.residual
 
         given = tuple(a[None, ...] for a in (problem.X, problem.Y, factor, kept))

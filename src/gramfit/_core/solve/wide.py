@@ -5,24 +5,23 @@ from __future__ import annotations
 from typing import Any
 
 from gramfit._core.records import Array, Detail, Options, Problem, Solution, Status
-from gramfit._core.seam import Backend, each
+from gramfit._core.seam import Backend
 from gramfit._core.solve import tolerances
-from gramfit._core.solve.minimum_norm import Fitter
 
 
-def fit(narrow: Fitter, backend: Backend, problem: Problem, options: Options) -> Solution:
-    """What `narrow` would give, but for the null space, which would not fit in memory."""
-    if problem.ridge is not None:
-        return in_row_space(narrow, backend, problem, options)
+def fit(backend: Backend, problem: Problem, options: Options) -> Solution:
+    """What `fit_columns` would give, but for the null space, which would not fit in memory."""
+    if problem.ridge is not None or options.minimum_norm:
+        return in_row_space(backend, problem, options)
     xp, X = backend.xp, problem.X
     first = int(options.intercept)
-    chosen = _independent_columns(narrow, backend, each(backend.hold, problem), options)
+    chosen = _independent_columns(backend, problem, options)
     picked = xp.take_along_axis(
         X, xp.broadcast_to(chosen[:, None, :], _picked_shape(X, chosen)), axis=-1
     )
     # A bad value in a column that was not chosen must still fail the fit.
     picked = xp.where(_finite(xp, problem), picked, xp.full_like(picked, xp.nan))
-    small = narrow(backend, problem._replace(X=picked), options)
+    small = backend.fit_columns(problem._replace(X=picked), options)
 
     index = xp.arange(X.shape[-1], device=backend.device(X))
     matches = index[:, None] == chosen[:, None, :]
@@ -47,7 +46,7 @@ def fit(narrow: Fitter, backend: Backend, problem: Problem, options: Options) ->
     )
 
 
-def in_row_space(narrow: Fitter, backend: Backend, problem: Problem, options: Options) -> Solution:
+def in_row_space(backend: Backend, problem: Problem, options: Options) -> Solution:
     """The ridge or minimum-norm fit, whose slopes are `Q @ gamma` for Q spanning X's rows.
 
     Forming Q rounds, so this is as accurate as an SVD: it loses the rows' condition number.
@@ -64,14 +63,14 @@ def in_row_space(narrow: Fitter, backend: Backend, problem: Problem, options: Op
 
     def whitener(A: Array) -> Array:
         plain = Problem(A, xp.ones_like(A[..., :1]), None, None)
-        return narrow(
-            backend, plain, options._replace(intercept=False, detail=Detail.STATISTICS)
+        return backend.fit_columns(
+            plain, options._replace(intercept=False, detail=Detail.STATISTICS)
         ).root
 
     root = whitener(X.mT)
     Q = X.mT @ root
     Q = Q @ whitener(Q)  # the second round leaves it orthonormal to rounding
-    small = narrow(backend, problem._replace(X=X @ Q), options)
+    small = backend.fit_columns(problem._replace(X=X @ Q), options)
     slopes = Q @ small.coef[:, first:, :]
     intercept = small.coef[:, :first, :] - (origin @ slopes)[:, :first, :]
     coef = xp.concat([intercept, slopes], axis=-2)
@@ -86,16 +85,23 @@ def in_row_space(narrow: Fitter, backend: Backend, problem: Problem, options: Op
             (loss > options.limits.relative, Status.ILL_CONDITIONED),
         ):
             status = xp.maximum(status, int(value) * xp.astype(flagged[:, None], xp.int32))
-    unknown = xp.full_like(coef[..., :1], xp.nan)
+    aliased, root = xp.zeros_like(coef[..., 0], dtype=xp.bool), small.root
+    if root is not None:
+        root = xp.concat([root[:, :first, :], Q @ root[:, first:, :]], axis=-2)
+        root = root if problem.ridge is None else root * xp.nan
+    if problem.ridge is None:
+        rank = xp.count_nonzero(~small.aliased, axis=-1)[:, None]
+        aliased = xp.arange(coef.shape[-2], device=backend.device(X)) >= rank
+        status = xp.maximum(status, xp.ones_like(status))
     return small._replace(
         coef=coef,
         status=status,
-        aliased=xp.zeros_like(coef[..., 0], dtype=xp.bool),
+        aliased=aliased,
         origin=origin[:, 0, :],
         level=small.coef[:, 0, :] * first,
         null=None,
-        root=None if small.root is None else unknown,
-        intercept_root=None if small.root is None else unknown[:, 0, :],
+        root=root,
+        intercept_root=None if root is None else root[:, 0, :] * xp.nan,
         factor=None,
     )
 
@@ -109,9 +115,7 @@ def _finite(xp: Any, problem: Problem) -> Array:
     return fine[..., None]
 
 
-def _independent_columns(
-    narrow: Fitter, backend: Backend, problem: Problem, options: Options
-) -> Array:
+def _independent_columns(backend: Backend, problem: Problem, options: Options) -> Array:
     """`(fits, n)` column numbers: those not aliased, in order, and then aliased ones as filler."""
     xp = backend.xp
     fits, n, p = problem.X.shape
@@ -125,7 +129,7 @@ def _independent_columns(
         columns = xp.broadcast_to(candidates[:, None, :], _picked_shape(problem.X, candidates))
         X = xp.take_along_axis(problem.X, columns, axis=-1)
         trial = Problem(X, xp.ones_like(X[..., :1]), problem.weights, None)
-        solution = narrow(backend, trial, options._replace(detail=Detail.COEF))
+        solution = backend.fit_columns(trial, options._replace(detail=Detail.COEF))
         order = xp.argsort(xp.astype(solution.aliased[:, first:], xp.int8), axis=-1, stable=True)
         rank = xp.count_nonzero(~solution.aliased, axis=-1)
         return xp.take_along_axis(candidates, order[:, :n], axis=-1), rank < solution.nobs
