@@ -83,6 +83,17 @@ GF_INLINE void add_lanes(const Block& workers, const Split& split, Number (&valu
     }
 }
 
+// A long sum is shared out, and its total left with the first thread.
+template <class Add>
+GF_INLINE double add_up(const Block& workers, Index begin, Index end, double zero, Add add) {
+    const Split split(workers, 1, larger<Index>((end - begin) / 8, 1));
+    double sum[1] = {zero};
+    GF_ROLLED for (Index i = split.works() ? begin + split.lane : end; i < end; i += split.lanes)
+        sum[0] = add(i, sum[0]);
+    add_lanes(workers, split, sum);
+    return sum[0];
+}
+
 // The small solve's cubic work. Its operands come from the L2 cache once a fit outgrows shared
 // memory, so many loads must be in flight: the loop is unrolled, and a long, narrow update is
 // shared out by rows too. Either way, member c % size writes row[c].

@@ -39,6 +39,15 @@ GF_INLINE void subtract_rows(const Workers& workers, Number* row, const Number* 
     }
 }
 
+// `sum = add(i, sum)` for i from `begin` to `end`, starting at `zero`. A Workers type may overload
+// it to share out the terms, and then only its first member need get the total.
+template <class Workers, class Real, class Add>
+GF_INLINE Real add_up(const Workers&, Index begin, Index end, Real zero, Add add) {
+    Real sum = zero;
+    for (Index i = begin; i < end; ++i) sum = add(i, sum);
+    return sum;
+}
+
 template <class Number>
 struct Estimate {
     using Real = typename Arithmetic<Number>::Real;

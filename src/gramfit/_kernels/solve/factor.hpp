@@ -17,21 +17,13 @@ GF_INLINE DoubleDouble<Real> centred_and_raw(const Spec& spec, const Sums<Real>&
     return {centred, centred + sums.hi[0] * mean * mean};
 }
 
+// Add the penalty to the diagonal of `pivot_rows`, and take each column's measures from it.
 template <class Workers, class Number, class Real>
-GF_INLINE void load(const Workers& workers, const Spec& spec, const Sums<Real>& sums, Real ridge,
-                    Estimate<Number>& e) {
+GF_INLINE void load_diagonal(const Workers& workers, const Spec& spec, const Sums<Real>& sums,
+                             Real ridge, Estimate<Number>& e) {
     using A = Arithmetic<Number>;
     const Limits& limits = spec.limits;
     const Real per_weight = 1.0 / sums.hi[0];
-    for (Index i = 0; i < e.q; ++i) {
-        GF_SHARE(c, e.m) {
-            const Index at = i * e.m + c;
-            e.pivot_rows[at] = c < i ? A::of(Real{})
-                                     : A::of(sums.hi[at], A::exact ? sums.lo[at] : Real{});
-        }
-        GF_SHARE(c, e.q) e.directions[i * e.q + c] = A::of(Real{} + (c == i ? 1.0 : 0.0));
-    }
-    workers.sync();
     GF_SHARE(j, e.m) {
         const auto [centred, raw] = centred_and_raw(spec, sums, per_weight, j);
         e.norms[j] = spec.intercept ? centred : raw;
@@ -48,6 +40,70 @@ GF_INLINE void load(const Workers& workers, const Spec& spec, const Sums<Real>& 
     workers.sync();
 }
 
+template <class Workers, class Number, class Real>
+GF_INLINE void load(const Workers& workers, const Spec& spec, const Sums<Real>& sums, Real ridge,
+                    Estimate<Number>& e) {
+    using A = Arithmetic<Number>;
+    for (Index i = 0; i < e.q; ++i) {
+        GF_SHARE(c, e.m) {
+            const Index at = i * e.m + c;
+            e.pivot_rows[at] = c < i ? A::of(Real{})
+                                     : A::of(sums.hi[at], A::exact ? sums.lo[at] : Real{});
+        }
+        GF_SHARE(c, e.q) e.directions[i * e.q + c] = A::of(Real{} + (c == i ? 1.0 : 0.0));
+    }
+    if (workers.rank == 0) e.inverse[0] = A::of(Real{});
+    workers.sync();
+    load_diagonal(workers, spec, sums, ridge, e);
+}
+
+// The first row of the system: that of the ones, unless nothing is shifted.
+GF_INLINE Index first_row(const Spec& spec) { return is_shifted(spec) ? 0 : 1; }
+
+// Keep column i or leave it out, once its pivot and direction are known.
+template <class Workers, class Number, class Real>
+GF_INLINE void invert_pivot(const Workers& workers, const Spec& spec, Real ridge,
+                            Estimate<Number>& e, Index i) {
+    using A = Arithmetic<Number>;
+    const Limits& limits = spec.limits;
+    const Real cancelled = ridge > Real{}
+                               ? Real{} + limits.exact_noise
+                               : Real{} + limits.alias_cancelled * limits.alias_cancelled;
+    const Real terms = add_up(workers, first_row(spec), i + 1, Real{}, [&](Index c, Real sum) {
+        return fused(magnitude(e.direction(i, c)), e.lengths[c], sum);
+    });
+    if (workers.rank == 0) {
+        const Number pivot = e.pivot_rows[i * e.m + i];
+        const auto kept = high(pivot) > larger(e.variance[i], cancelled * terms * terms);
+        const DoubleDouble<Real> inverse = A::widened(A::reciprocal(pivot));
+        e.inverse[i] = takes_part(spec, i)
+                           ? A::of(kept ? inverse.hi : Real{}, kept ? inverse.lo : Real{})
+                           : A::of(Real{});
+    }
+    workers.sync();
+}
+
+// Finish row i, which lacks only the subtraction of rows `begin` to `end`.
+template <class Workers, class Number, class Real>
+GF_INLINE void eliminate_row(const Workers& workers, const Spec& spec, Real ridge,
+                             Estimate<Number>& e, Index i, Index begin, Index end) {
+    const Index q = e.q, m = e.m;
+    Number *row = e.pivot_rows + i * m, *direction = e.directions + i * q;
+    for (Index j = begin + workers.rank; j < end; j += workers.size)
+        e.multipliers[j] = e.pivot_rows[j * m + i] * e.inverse[j];
+    workers.sync();
+    subtract_rows(workers, row + i, e.multipliers + begin, e.pivot_rows + begin * m + i, m,
+                  end - begin, m - i);
+    for (Index c = first_row(spec); c < end; c += workers.strip) {
+        const Index width = end - c < workers.strip ? end - c : workers.strip;
+        const Index j = c > begin ? c : begin;
+        subtract_rows(workers, direction + c, e.multipliers + j, e.directions + j * q + c, q,
+                      end - j, width);
+    }
+    workers.sync();
+    invert_pivot(workers, spec, ridge, e, i);
+}
+
 // Before row i, the workers may subtract rows `first` to `end` from several rows at once. Returns
 // the first row that row i still lacks, which for the row before it was `begin`.
 template <class Workers, class Number>
@@ -59,40 +115,11 @@ GF_INLINE Index subtract_ahead(const Workers&, Estimate<Number>&, Index /*i*/, I
 template <class Workers, class Number, class Real>
 GF_INLINE void eliminate(const Workers& workers, const Spec& spec, Real ridge,
                          Estimate<Number>& e) {
-    using A = Arithmetic<Number>;
-    const Limits& limits = spec.limits;
-    const Index q = e.q, m = e.m, first = is_shifted(spec) ? 0 : 1;
-    const Real cancelled = ridge > Real{}
-                               ? Real{} + limits.exact_noise
-                               : Real{} + limits.alias_cancelled * limits.alias_cancelled;
-    if (workers.rank == 0) e.inverse[0] = A::of(Real{});
+    const Index first = first_row(spec);
     // Rows from `end` on were all left out, as most are when there are more columns than rows.
-    for (Index i = first, end = first, begin = first; i < q; ++i) {
-        Number *row = e.pivot_rows + i * m, *direction = e.directions + i * q;
+    for (Index i = first, end = first, begin = first; i < e.q; ++i) {
         begin = subtract_ahead(workers, e, i, first, begin, end);
-        for (Index j = begin + workers.rank; j < end; j += workers.size)
-            e.multipliers[j] = e.pivot_rows[j * m + i] * e.inverse[j];
-        workers.sync();
-        subtract_rows(workers, row + i, e.multipliers + begin, e.pivot_rows + begin * m + i, m,
-                      end - begin, m - i);
-        for (Index c = first; c < end; c += workers.strip) {
-            const Index width = end - c < workers.strip ? end - c : workers.strip;
-            const Index j = c > begin ? c : begin;
-            subtract_rows(workers, direction + c, e.multipliers + j, e.directions + j * q + c, q,
-                          end - j, width);
-        }
-        workers.sync();
-        if (workers.rank == 0) {
-            Real terms{};
-            for (Index c = first; c <= i; ++c)
-                terms = fused(magnitude(high(direction[c])), e.lengths[c], terms);
-            const auto kept = high(row[i]) > larger(e.variance[i], cancelled * terms * terms);
-            const DoubleDouble<Real> inverse = A::widened(A::reciprocal(row[i]));
-            e.inverse[i] = takes_part(spec, i)
-                               ? A::of(kept ? inverse.hi : Real{}, kept ? inverse.lo : Real{})
-                               : A::of(Real{});
-        }
-        workers.sync();
+        eliminate_row(workers, spec, ridge, e, i, begin, end);
         if (workers.any(e.weight(i) != Real{})) end = i + 1;
     }
 }
@@ -134,10 +161,11 @@ GF_INLINE void measure(const Workers& workers, const Spec& spec, const Sums<Real
     e.noise = Real{} + (A::exact ? spec.limits.exact_noise : spec.limits.fast_noise);
 }
 
-// The RSS with its penalty, then the coefficients in place of the eliminated responses.
+// The RSS with its penalty, then the coefficients in place of the eliminated responses,
+// unless the caller `has_beta` already.
 template <class Workers, class Number, class Real>
 GF_INLINE void substitute(const Workers& workers, const Spec& spec, const Sums<Real>& sums,
-                          Real ridge, Estimate<Number>& e) {
+                          Real ridge, Estimate<Number>& e, bool has_beta) {
     using A = Arithmetic<Number>;
     const Index q = e.q, m = e.m;
     Number* rest = reinterpret_cast<Number*>(e.scratch);
@@ -151,7 +179,7 @@ GF_INLINE void substitute(const Workers& workers, const Spec& spec, const Sums<R
         rest[r] = left;
     }
     // Each response stays with one worker, so there is nothing to wait for.
-    for (Index i = q - 1; i >= 0; --i) {
+    for (Index i = has_beta ? -1 : q - 1; i >= 0; --i) {
         Number* row = e.pivot_rows + i * m;
         if (i + 1 < q && takes_part(spec, i))
             subtract_rows(workers, row + q, row + i + 1, row + m + q, m, q - 1 - i, e.k);
@@ -163,7 +191,7 @@ GF_INLINE void substitute(const Workers& workers, const Spec& spec, const Sums<R
     const bool penalised = workers.any(ridge != Real{});
     GF_SHARE(r, e.k) {
         for (Index i = 1; penalised && i < q; ++i) {
-            const Number beta = e.pivot_rows[i * m + q + r];
+            const Number beta = A::of(e.beta[i * e.k + r].hi, e.beta[i * e.k + r].lo);
             rest[r] = A::less_product(rest[r], beta * e.penalty[i], beta);
         }
         e.rss[r] = high(rest[r]);

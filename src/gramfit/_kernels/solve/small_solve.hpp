@@ -56,16 +56,13 @@ GF_INLINE void judge(const Spec& spec, const Sums<Real>& sums, Estimate<Number>&
     e.settled[r] = within || !is_finite(squares_of(spec, sums, q + r)) ? one : Real{};
 }
 
-// Solve `sums`, whose columns are in range (see `in_range`). Number is a DoubleDouble for exact
-// sums.
+// The coefficients and their error bounds, from a finished elimination.
 template <class Workers, class Number, class Real>
-GF_INLINE void estimate(const Workers& workers, const Spec& spec, const Sums<Real>& sums,
-                        Real ridge, Estimate<Number>& e) {
-    load(workers, spec, sums, ridge, e);
-    eliminate(workers, spec, ridge, e);
+GF_INLINE void conclude(const Workers& workers, const Spec& spec, const Sums<Real>& sums,
+                        Real ridge, Estimate<Number>& e, bool has_beta = false) {
     measure(workers, spec, sums, e);
     workers.sync();
-    substitute(workers, spec, sums, ridge, e);
+    substitute(workers, spec, sums, ridge, e, has_beta);
     GF_SHARE(r, e.k) {
         const auto [size, paid] = size_and_penalty(spec, sums, e, r);
         e.slack[r] = e.noise * square_root(e.growth * size);
@@ -73,6 +70,16 @@ GF_INLINE void estimate(const Workers& workers, const Spec& spec, const Sums<Rea
         judge(spec, sums, e, r);
     }
     workers.sync();
+}
+
+// Solve `sums`, whose columns are in range (see `in_range`). Number is a DoubleDouble for exact
+// sums.
+template <class Workers, class Number, class Real>
+GF_INLINE void estimate(const Workers& workers, const Spec& spec, const Sums<Real>& sums,
+                        Real ridge, Estimate<Number>& e) {
+    load(workers, spec, sums, ridge, e);
+    eliminate(workers, spec, ridge, e);
+    conclude(workers, spec, sums, ridge, e);
 }
 
 // Add the regression of the residuals of `e.beta`. `residuals` has the layout of `sums`, with the
@@ -96,12 +103,20 @@ GF_FUNCTION void refine(const Workers& workers, const Spec& spec, const Sums<Rea
         along[at] = sum * e.weight(i);
     }
     workers.sync();
+    // The steps go where the responses were eliminated, which nothing reads any more.
+    Number* const steps = e.pivot_rows + q;
+    GF_SHARE(at, q * k) {
+        const Index j = at / k, r = at % k;
+        Real step{};
+        for (Index i = j; i < q; ++i) step = fused(e.direction(i, j), along[i * k + r], step);
+        steps[j * e.m + r] = Arithmetic<Number>::of(step);
+    }
+    workers.sync();
     GF_SHARE(r, k) {
         const Real squares = squares_of(spec, residuals, q + r);
         Real rss = squares, moved{}, pull{};
         for (Index j = 0; j < q; ++j) {
-            Real step{};
-            for (Index i = j; i < q; ++i) step = fused(e.direction(i, j), along[i * k + r], step);
+            const Real step = high(steps[j * e.m + r]);
             DoubleDouble<Real>& beta = e.beta[j * k + r];
             const Real g = gradient[j * k + r], length = e.lengths[j];
             rss -= step * (g + e.penalty[j] * (2.0 * beta.hi + step));
