@@ -22,7 +22,8 @@ find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
 set(cpu ${CMAKE_CURRENT_SOURCE_DIR}/src/gramfit/_kernels/cpu)
-nanobind_add_module(_cpu NOMINSIZE ${cpu}/module.cpp ${cpu}/runtime.cpp ${cpu}/dispatch.cpp)
+nanobind_add_module(_cpu NOMINSIZE ${cpu}/module.cpp ${cpu}/runtime.cpp ${cpu}/thread_limit.cpp
+                    ${cpu}/dispatch.cpp)
 target_include_directories(_cpu PRIVATE ${Python_NumPy_INCLUDE_DIRS})
 target_link_libraries(_cpu PRIVATE Threads::Threads)
 

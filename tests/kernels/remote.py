@@ -41,20 +41,20 @@ class Kernel:
     def backend(self):
         return Remote("numpy", np, kernel=self)
 
-    def fit(self, problem, options, threads):
+    def fit(self, problem, options, threads=0):
         return self._solve(FIT, problem, options, threads)
 
-    def sums(self, problem, options, exact, threads):
+    def sums(self, problem, options, exact, threads=0):
         p = problem.X.shape[-1]
         m = 1 + p + problem.Y.shape[-1]
         results = [((p + 2, m), float)] * 2 + [((m,), float)] * 2 + [((), float), ((), np.int64)]
         return self._call(EXACT_SUMS if exact else FAST_SUMS, problem, options, threads, results)[0]
 
-    def grouped(self, problem, labels, count, options, threads):
+    def grouped(self, problem, labels, count, options, threads=0):
         more = labels.tobytes() + _integers(count)
         return self._solve(GROUPED, problem, options, threads, count, more)[0]
 
-    def rolling(self, problem, windows, options, threads):
+    def rolling(self, problem, windows, options, threads=0):
         n = problem.X.shape[1]
         fields, passes = self._solve(ROLLING, problem, options, threads, n, _integers(*windows))
         return fields, passes[-1]

@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,7 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import gramfit as gf
 from gramfit._core.records import Detail
 from gramfit._inputs.door import prepare
-from gramfit._kernels import loader, threads
+from gramfit._kernels import loader
 from tests.libraries import KERNELS
 
 
@@ -102,23 +101,6 @@ def test_a_read_only_mapped_file(tmp_path):
     coef = gf.solve(np.load(tmp_path / "X.npy", mmap_mode="r"), y)
     assert type(coef) is np.ndarray
     assert_array_equal(coef, gf.solve(X, y))
-
-
-def test_the_thread_setting(monkeypatch):
-    monkeypatch.delenv("GRAMFIT_NUM_THREADS", raising=False)
-    most, seen = threads.count(), []
-    with threads.limit(1):
-        other = threading.Thread(target=lambda: seen.append(threads.count()))
-        other.start()
-        other.join()
-        assert (threads.count(), seen) == (1, [most])
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 5, 9}, raising=False)
-    assert threads.count() == 3
-    monkeypatch.setenv("GRAMFIT_NUM_THREADS", "2")
-    assert threads.count() == 2
-    monkeypatch.setenv("GRAMFIT_NUM_THREADS", "all")
-    with pytest.raises(ValueError, match="GRAMFIT_NUM_THREADS"):
-        threads.count()
 
 
 def test_choosing_an_instruction_set(monkeypatch):

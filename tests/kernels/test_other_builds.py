@@ -58,6 +58,7 @@ def assert_remote_passes(compiler, folder, flags, launcher):
     units = [
         [SOURCES / "cpu" / "kernel.cpp", "-DGF_TARGET=remote", *flags],
         [SOURCES / "cpu" / "runtime.cpp"],
+        [SOURCES / "cpu" / "thread_limit.cpp"],
         [HERE / "driver.cpp"],
     ]
     build(compiler, folder, units, ["-static", "-o", folder / "driver"])
@@ -108,6 +109,7 @@ def test_under_address_and_undefined_behaviour_sanitizers(tmp_path):
         ],
         [SOURCES / "cpu" / "module.cpp", *python, *sanitize],
         [SOURCES / "cpu" / "runtime.cpp", *python, *sanitize],
+        [SOURCES / "cpu" / "thread_limit.cpp", *python, *sanitize],
         [nanobind / "src" / "nb_combined.cpp", *python],
         [tmp_path / "one.cpp", *python],
     ]

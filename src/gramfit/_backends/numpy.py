@@ -10,7 +10,7 @@ import numpy as np
 
 from gramfit._backends.generic import Generic
 from gramfit._core.records import Array, Options, Problem, Solution, Sums, Windows
-from gramfit._kernels import loader, threads
+from gramfit._kernels import loader
 
 
 class PlainNumPy(Generic):
@@ -33,22 +33,22 @@ class NumPy(PlainNumPy):
     kernel: Any = None
 
     def fit_columns(self, problem: Problem, options: Options) -> Solution:
-        fields, _passes = self.kernel.fit(problem, options, threads.count())
+        fields, _passes = self.kernel.fit(problem, options)
         return Solution._make(fields)
 
     def exact_sums(self, problem: Problem, options: Options) -> Sums:
-        return Sums._make(self.kernel.sums(problem, options, True, threads.count()))
+        return Sums._make(self.kernel.sums(problem, options, True))
 
     def solve_sums(self, sums: Sums, ridge: Array | None, options: Options) -> Solution:
         floats = [np.require(field, np.float64, ["C", "A"]) for field in sums[:-1]]
         plain = (*floats, np.require(sums.nobs, np.int64, ["C", "A"]))
-        return Solution._make(self.kernel.solve_sums(plain, ridge, options, threads.count()))
+        return Solution._make(self.kernel.solve_sums(plain, ridge, options))
 
     def grouped(self, problem: Problem, labels: Array, count: int, options: Options) -> Solution:
-        return Solution._make(self.kernel.grouped(problem, labels, count, options, threads.count()))
+        return Solution._make(self.kernel.grouped(problem, labels, count, options))
 
     def rolling(self, problem: Problem, windows: Windows, options: Options) -> Solution:
-        fields, _unsettled = self.kernel.rolling(problem, windows, options, threads.count())
+        fields, _unsettled = self.kernel.rolling(problem, windows, options)
         return Solution._make(fields)
 
     def shortcut(self, *arguments: Any) -> Any:

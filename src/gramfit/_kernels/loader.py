@@ -2,29 +2,51 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 
-def available() -> dict[str, Any]:
-    """The kernels that this CPU can run, by instruction set, best first."""
-    if find_spec("gramfit._kernels._omitted"):  # written by a build with GRAMFIT_KERNEL=OFF
-        return {}
+_THREAD_GETTERS = (
+    "scipy_openblas_get_num_threads64_",
+    "scipy_openblas_get_num_threads",
+    "openblas_get_num_threads64_",
+    "openblas_get_num_threads",
+    "MKL_Get_Max_Threads",
+    "flexiblas_get_num_threads",
+    "bli_thread_get_num_threads",
+)
+
+
+def module() -> Any:
+    """The compiled module, or None where the build or GRAMFIT_ISA leaves it out."""
+    # A build with GRAMFIT_KERNEL=OFF writes `_omitted`.
+    if _requested() == "generic" or find_spec("gramfit._kernels._omitted"):
+        return None
     try:
-        module = import_module("gramfit._kernels._cpu")
+        compiled = import_module("gramfit._kernels._cpu")
     except ImportError as error:
         raise ImportError(
             f"gramfit's compiled kernel did not load ({error}); reinstall gramfit with a C++ "
             "compiler, or set GRAMFIT_ISA=generic to run without it, many times slower"
         ) from error
-    return {kernel.name: kernel for kernel in module.kernels()}
+    compiled.follow_blas(_blas_thread_getter())
+    return compiled
+
+
+def available() -> dict[str, Any]:
+    """The kernels that this CPU can run, by instruction set, best first."""
+    compiled = module()
+    return {} if compiled is None else {kernel.name: kernel for kernel in compiled.kernels()}
 
 
 def chosen() -> Any:
     """The kernel to use, or None for the generic core."""
-    name = os.environ.get("GRAMFIT_ISA", "").strip().lower()
+    name = _requested()
     if name == "generic":
         return None
     kernels = available()
@@ -32,3 +54,21 @@ def chosen() -> Any:
         choices = ", ".join([*kernels, "generic"])
         raise ValueError(f"GRAMFIT_ISA is {name!r}, but this machine and build offer: {choices}")
     return kernels[name] if name else next(iter(kernels.values()), None)
+
+
+def _blas_thread_getter() -> int:
+    """The address of the function that gives the thread count of NumPy's BLAS, or 0.
+
+    Following that count honours threadpoolctl whichever was imported first, without importing it.
+    """
+    path = import_module("numpy.linalg._umath_linalg").__file__
+    if os.name == "nt":  # where a library's symbols do not include those of its dependencies
+        bundled = Path(np.__file__).parent.with_name("numpy.libs").glob("*openblas*.dll")
+        path = next(map(str, bundled), path)
+    library = ctypes.CDLL(path)
+    found = (getattr(library, name) for name in _THREAD_GETTERS if hasattr(library, name))
+    return ctypes.cast(next(found, 0), ctypes.c_void_p).value or 0
+
+
+def _requested() -> str:
+    return os.environ.get("GRAMFIT_ISA", "").strip().lower()

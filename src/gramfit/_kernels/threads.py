@@ -1,30 +1,29 @@
-"""How many threads the CPU kernel may start."""
+"""How many threads the CPU kernel may start. It asks `cpu/thread_limit.cpp` itself, when a job is
+large enough to share out; these are Python's ways to read and lower that limit."""
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 
-_limit: ContextVar[int | None] = ContextVar("limit", default=None)
+from gramfit._kernels import loader
+
+_module = loader.module()
 
 
 def count() -> int:
-    """The CPUs that this thread may run on, capped by GRAMFIT_NUM_THREADS and by `limit`."""
-    affinity = getattr(os, "sched_getaffinity", None)
-    cpus = len(affinity(0)) if affinity else os.cpu_count() or 1
-    setting = os.environ.get("GRAMFIT_NUM_THREADS", "").strip() or str(cpus)
-    if not setting.isdecimal() or int(setting) < 1:
-        raise ValueError(f"GRAMFIT_NUM_THREADS must be a positive integer, not {setting!r}")
-    return min(cpus, int(setting), _limit.get() or cpus)
+    """The most threads that a call from this thread would use."""
+    return 1 if _module is None else int(_module.thread_limit())
 
 
 @contextmanager
 def limit(threads: int) -> Iterator[None]:
     """Cap the calls made by the current thread, for use inside another scheduler's tasks."""
-    token = _limit.set(threads)
+    if _module is None:
+        yield
+        return
+    outer = _module.limit_this_thread(threads)
     try:
         yield
     finally:
-        _limit.reset(token)
+        _module.limit_this_thread(outer)

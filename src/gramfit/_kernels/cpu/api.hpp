@@ -44,6 +44,9 @@ struct Windows {
     Index length, first, min_rows;
 };
 
+// As a count of threads: thread_limit(), which is asked only if the job is large enough to share.
+constexpr int ANY_THREADS = 0;
+
 struct Kernel {
     const char* name;
     Passes (*fit)(const Problem&, const Spec&, const Solutions&, int threads);
@@ -59,8 +62,24 @@ struct Kernel {
 // The kernels that this CPU can run, best first, ending in null.
 const Kernel* const* kernels();
 
-// These live in runtime.cpp, so that no standard library code is compiled for a wide instruction
-// set and then shared with a narrow one.
+// The rest live in runtime.cpp and thread_limit.cpp, so that no standard library code is compiled
+// for a wide instruction set and then shared with a narrow one.
+
+// The least of the CPU affinity, the container's quota, the environment's setting, the thread count
+// of NumPy's BLAS, and limit_this_thread's. Throws std::invalid_argument on a bad setting.
+int thread_limit();
+void follow_blas(int (*thread_count)());
+// Returns the limit that it replaces.
+int limit_this_thread(int threads);
+// In CPUs, from the control groups in the file system at `root`.
+int cpu_quota(const char* root);
+
+// Long loops call this with the work done since they last did, in multiply-adds. It throws if the
+// call is to end: because this thread's Poll throws, or because another of its threads failed.
+void checkpoint(double work);
+using Poll = void (*)();
+// Returns the one that it replaces.
+Poll set_poll(Poll poll);
 
 // Aligned to 64 bytes; throws std::bad_alloc.
 void* allocate(Index bytes);

@@ -15,6 +15,7 @@ double fit_work(const Spec& spec, Index n) {
 // job(begin, end, threads): many fits share out the threads, and a few large ones each use all.
 template <class Job>
 void over_fits(Index fits, double work, int threads, const Job& job) {
+    threads = threads_for(double(fits) * work, threads);
     if (fits == 1 || (fits < 4 * threads && work >= 4.0 * THREAD_WORK))
         return job(0, fits, threads);
     parallel_ranges(fits, work, threads, [&](Index begin, Index end) { job(begin, end, 1); });
@@ -100,6 +101,7 @@ void solve_sums(const SumsBatch& batch, Index fits, const View& ridge, const Spe
 void grouped(const Problem& problem, const Groups& groups, const Spec& spec, const Solutions& out,
              int threads) {
     if (groups.count == 0) return;
+    threads = threads_for(2 * double(problem.fits) * fit_work(spec, problem.n), threads);
     const Sorted sorted(groups, problem.n);
     const bool polish = is_polished(problem, spec);
     const Index fits = problem.fits * groups.count;
@@ -115,6 +117,7 @@ void grouped(const Problem& problem, const Groups& groups, const Spec& spec, con
         for (Index i = begin; i < end; ++i) {
             const Index series = i / groups.count, g = i % groups.count;
             if (is_large(g) != large) continue;
+            if (large) checkpoint(THREAD_WORK);
             with_group(rows_of(problem, series), spec, sorted, g, inner, [&](const Rows& rows) {
                 const double ridge = ridge_of(problem.ridge, series);
                 AdaptiveFit(rows, spec, ridge, polish, inner, passes).fit(out, i);

@@ -1,5 +1,6 @@
 // The Python module: the CPU kernel for each instruction set that this machine has.
 #include "arrays.hpp"
+#include "released.hpp"
 #include "shortcut.hpp"
 
 namespace gramfit {
@@ -11,7 +12,7 @@ nb::tuple fit(const Kernel& kernel, nb::tuple given, nb::tuple options, int thre
     const SolutionArrays arrays(problem.fits, spec);
     Passes passes;
     {
-        const nb::gil_scoped_release released;
+        const Released released;
         passes = kernel.fit(problem, spec, arrays.out, threads);
     }
     return nb::make_tuple(arrays.tuple(), nb::make_tuple(passes.fast, passes.refine, passes.exact));
@@ -26,7 +27,7 @@ nb::object sums(const Kernel& kernel, nb::tuple given, nb::tuple options, bool e
                         arrays.add<double>({m}),       arrays.add<double>({m}),
                         arrays.add<double>({}),        arrays.add<Index>({})};
     {
-        const nb::gil_scoped_release released;
+        const Released released;
         kernel.sums(problem, spec, exact, out, threads);
     }
     return arrays.tuple();
@@ -44,7 +45,7 @@ nb::object solve_sums(const Kernel& kernel, nb::tuple sums, nb::handle ridge, nb
     const View penalty = view_of(ridge, {fits});
     const SolutionArrays arrays(fits, spec);
     {
-        const nb::gil_scoped_release released;
+        const Released released;
         kernel.solve_sums(batch, fits, penalty, spec, arrays.out, threads);
     }
     return arrays.tuple();
@@ -59,7 +60,7 @@ nb::object grouped(const Kernel& kernel, nb::tuple given, nb::handle labels, Ind
     const Groups groups{data_of<Index>(labels, {problem.n}), count};
     const SolutionArrays arrays(problem.fits * count, spec);
     {
-        const nb::gil_scoped_release released;
+        const Released released;
         kernel.grouped(problem, groups, spec, arrays.out, threads);
     }
     return arrays.tuple();
@@ -78,7 +79,7 @@ nb::tuple rolling(const Kernel& kernel, nb::tuple given, nb::tuple spans, nb::tu
     const SolutionArrays arrays(problem.fits * problem.n, spec, false);
     Index exact;
     {
-        const nb::gil_scoped_release released;
+        const Released released;
         exact = kernel.rolling(problem, windows, spec, arrays.out, threads);
     }
     return nb::make_tuple(arrays.tuple(), exact);
@@ -90,15 +91,21 @@ nb::tuple rolling(const Kernel& kernel, nb::tuple given, nb::tuple spans, nb::tu
 NB_MODULE(_cpu, module) {
     using namespace gramfit;
     if (PyArray_ImportNumPyAPI() < 0) throw nb::python_error();
+    Released::find_main_thread();
+    const auto arg = nb::arg();
     const auto any = nb::arg().none();
+    const auto threads = nb::arg("threads") = ANY_THREADS;
     nb::class_<Kernel>(module, "Kernel")
         .def_ro("name", &Kernel::name)
-        .def("fit", &fit)
-        .def("sums", &sums)
-        .def("grouped", &grouped)
-        .def("rolling", &rolling)
-        .def("solve_sums", &solve_sums, nb::arg(), any, nb::arg(), nb::arg())
+        .def("fit", &fit, arg, arg, threads)
+        .def("sums", &sums, arg, arg, arg, threads)
+        .def("grouped", &grouped, arg, arg, arg, arg, threads)
+        .def("rolling", &rolling, arg, arg, arg, threads)
+        .def("solve_sums", &solve_sums, arg, any, arg, threads)
         .def("shortcut", &shortcut, any, any, any, any, any, nb::arg(), nb::arg());
+    module.def("thread_limit", &thread_limit).def("limit_this_thread", &limit_this_thread);
+    module.def("cpu_quota", &cpu_quota);
+    module.def("follow_blas", [](uintptr_t at) { follow_blas(reinterpret_cast<int (*)()>(at)); });
     module.def("kernels", [] {
         nb::list found;
         for (auto kernel = kernels(); *kernel; ++kernel)

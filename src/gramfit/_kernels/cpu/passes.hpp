@@ -99,6 +99,8 @@ class Summation {
         const Index step = blocks.capacity();
         // A tile on the diagonal also adds to the entries just below it.
         each_entry(patch, LANES, [=](Index at) { hi[at] = lo[at] = 0; });
+        const double work = double(step * (patch.rows.end - patch.rows.begin + 8) *
+                                   (patch.columns.end - patch.columns.begin));
         Index live = 0, chain = 0;
         for (Index top = rows.begin; top < rows.end; top += step) {
             const Index next = top + step;
@@ -106,6 +108,7 @@ class Summation {
             if (next < rows.end && rows_.n * m_ > 32768)  // less than that is likely in cache
                 look_at(ahead, next, least(step, rows.end - next), patch);
             live += blocks.add(top, least(step, rows.end - top), target, ahead);
+            if (next < rows.end) checkpoint(work);
             if (pass_ != Pass::FAST || (next < rows.end && ++chain % FAST_CHAIN)) continue;
             each_entry(patch, 0, [=](Index at) {
                 const DoubleDouble<double> sum = two_sum(hi[at], lo[at]);

@@ -1,11 +1,13 @@
-// Memory and threads. Compiled for the baseline only.
+// Memory, threads and interruption. Compiled for the baseline only.
 #include <atomic>
+#include <chrono>
+#include <condition_variable>
 #include <cstddef>
 #include <exception>
 #include <mutex>
 #include <new>
-#include <system_error>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #ifdef __linux__
@@ -17,6 +19,21 @@
 
 namespace gramfit {
 namespace {
+
+// The clock is read once in this many multiply-adds, some tens of microseconds. A poll may have to
+// wait 5 ms for Python's lock, so those are far rarer.
+constexpr double CHECK_WORK = 1e6;
+constexpr std::chrono::milliseconds POLL_PERIOD{100};
+
+struct Watch {
+    Poll poll = nullptr;
+    const std::atomic<bool>* failed = nullptr;  // of the tasks that this thread is working on
+    double work = 0;
+    std::chrono::steady_clock::time_point next_poll{};
+};
+thread_local Watch watch;
+
+struct Abandoned {};
 
 // In a virtual machine Linux takes a sleeping core for a busy one, and queues a new thread behind
 // its parent for milliseconds. Barring the parent's core for an instant moves it to another.
@@ -40,27 +57,59 @@ void* allocate(Index bytes) {
 
 void release(void* memory) { ::operator delete(memory, std::align_val_t{64}); }
 
+Poll set_poll(Poll poll) { return std::exchange(watch.poll, poll); }
+
+void checkpoint(double work) {
+    Watch& own = watch;
+    if ((own.work += work) < CHECK_WORK) return;
+    own.work = 0;
+    if (own.failed && *own.failed) throw Abandoned{};
+    if (!own.poll) return;
+    const auto now = std::chrono::steady_clock::now();
+    if (now < own.next_poll) return;
+    own.next_poll = now + POLL_PERIOD;
+    own.poll();
+}
+
 void run_tasks(Index count, int threads, void (*task)(const void*, Index), const void* context) {
     std::atomic<Index> next{0};
+    std::atomic<bool> failed{false};
     std::exception_ptr failure;
-    std::mutex guard;
-    const auto work = [&] {
+    const auto guarded = [&](const auto& step) {
+        const std::atomic<bool>* const outer = std::exchange(watch.failed, &failed);
         try {
-            for (Index i; (i = next.fetch_add(1)) < count;) task(context, i);
+            step();
         } catch (...) {
-            const std::lock_guard<std::mutex> lock(guard);
-            failure = std::current_exception();
-            next = count;
+            if (!failed.exchange(true)) failure = std::current_exception();
         }
+        watch.failed = outer;
+    };
+    const auto work = [&] {
+        for (Index i; !failed && (i = next.fetch_add(1)) < count;) task(context, i);
+    };
+    std::mutex guard;
+    std::condition_variable changed;
+    std::size_t finished = 0;
+    const auto help = [&] {
+        guarded(work);
+        const std::lock_guard<std::mutex> lock(guard);
+        ++finished;
+        changed.notify_one();
     };
     std::vector<std::thread> others;
     others.reserve(threads);
     try {
-        for (Index i = 1; i < threads && i < count; ++i) send_away(others.emplace_back(work));
-    } catch (const std::system_error&) {
+        for (Index i = 1; i < threads && i < count; ++i) send_away(others.emplace_back(help));
+    } catch (const std::exception&) {
         // The system has no more threads to give: those that started do the work.
     }
-    work();
+    guarded(work);
+    // Only this thread polls, so it must go on doing so while the others finish.
+    guarded([&] {
+        std::unique_lock<std::mutex> lock(guard);
+        while (!changed.wait_for(lock, POLL_PERIOD, [&] { return finished == others.size(); }))
+            checkpoint(CHECK_WORK);
+    });
     for (std::thread& other : others) other.join();
     if (failure) std::rethrow_exception(failure);
 }

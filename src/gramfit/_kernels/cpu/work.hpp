@@ -58,17 +58,27 @@ class Buffer {
 // asleep, and to join.
 constexpr Index THREAD_WORK = 4000000;
 
+// Asking for the limit takes a system call, which a small job would notice. `work` may fall short
+// of the truth by the cost of an exact pass.
+GF_INLINE int threads_for(double work, int threads) {
+    return threads != ANY_THREADS ? threads : work < THREAD_WORK / 8 ? 1 : thread_limit();
+}
+
 // task(0 .. count - 1), on as many of `threads` as `work` pays for.
 template <class Task>
 GF_INLINE void parallel(Index count, double work, int threads, const Task& task) {
     if (work < double(threads) * THREAD_WORK) threads = int(work / THREAD_WORK);
     if (threads <= 1 || count <= 1) {
-        for (Index i = 0; i < count; ++i) task(i);
+        for (Index i = 0; i < count; ++i) {
+            if (i) checkpoint(work / double(count));
+            task(i);
+        }
     } else {
+        const auto step = [&](Index i) { task(i), checkpoint(work / double(count)); };
         const auto call = [](const void* context, Index i) {
-            (*static_cast<const Task*>(context))(i);
+            (*static_cast<decltype(&step)>(context))(i);
         };
-        run_tasks(count, threads, call, &task);
+        run_tasks(count, threads, call, &step);
     }
 }
 

@@ -51,6 +51,7 @@ template <class Number>
 __attribute__((noinline)) Index subtract_vectors(Number* row, const Number* by, const Number* rows,
                                                  Index stride, Index count, Index width) {
     constexpr int COUNT = Arithmetic<Number>::exact ? 4 : 8;
+    if (count * width >= 4096) checkpoint(double(count * width));
     return subtract_strips<COUNT>(row, by, rows, stride, count, width, 0);
 }
 
