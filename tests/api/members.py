@@ -41,7 +41,7 @@ def sample(n, p, k=()):
 
 
 def for_kernel(X, y):
-    return prepare(X[None], y[None], intercept=True, detail=Detail.STATISTICS)[1:3]
+    return prepare(X[None], y[None], intercept=True, detail=Detail.STATISTICS)[:3:2]
 
 
 def assert_same_bits(got, want):

@@ -62,7 +62,7 @@ def test_pandas_na_is_missing():
         ({"weights": changed(y, 1, np.inf)}, ValueError, "weights has inf at row 1"),
         ({"ridge": -1}, ValueError, "ridge"),
         ({"ridge": np.nan}, ValueError, "ridge"),
-        ({"ridge": [1, 2]}, ValueError, "ridge"),
+        ({"ridge": [1, -2]}, ValueError, "ridge"),
         ({"X": sparse.csr_array(X)}, TypeError, "toarray"),
         ({"X": np.ma.array(X)}, TypeError, "masked"),
         ({"X": X.astype(str)}, TypeError, "text"),

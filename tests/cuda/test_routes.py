@@ -27,7 +27,7 @@ def sample(n=300, p=3, condition=1.0, noise=1.0, k=()):
 def run(launcher, X, y, weights=None, intercept=True):
     """One fit's coefficients, and its numbers of (fast, residual, exact) passes."""
     X, y, weights = (a if a is None else a[None] for a in (X, y, weights))
-    _, problem, options, *_ = prepare(X, y, weights, intercept=intercept, detail=Detail.FACTOR)
+    problem, _, options, *_ = prepare(X, y, weights, intercept=intercept, detail=Detail.FACTOR)
     passes = np.zeros((1, 3), np.int64)
     solution = launcher.fit(problem, options, passes)
     assert not solution.status.any()

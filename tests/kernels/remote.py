@@ -28,7 +28,7 @@ def _view(array):
 
 
 class Remote(NumPy):
-    shortcut = PlainNumPy.shortcut
+    fit = PlainNumPy.fit
     solve_sums = PlainNumPy.solve_sums
 
 

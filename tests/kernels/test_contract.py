@@ -49,7 +49,7 @@ def fractions(array):
 
 
 def exact_sums(X, Y, weights):
-    backend, problem, options, *_ = prepare(X, Y, weights, intercept=True, detail=Detail.COEF)
+    problem, backend, options, *_ = prepare(X, Y, weights, intercept=True, detail=Detail.COEF)
     return fitting.exact_sums(backend, problem, options)
 
 

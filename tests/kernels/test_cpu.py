@@ -25,7 +25,7 @@ def kernel(request):
 def run(kernel, X, y, weights=None, intercept=True, count=1):
     """A Solution's fields, and the numbers of (fast, refine, exact) passes."""
     X, y, weights = (a if a is None or X.ndim == 3 else a[None] for a in (X, y, weights))
-    _, problem, options, *_ = prepare(X, y, weights, intercept=intercept, detail=Detail.STATISTICS)
+    problem, _, options, *_ = prepare(X, y, weights, intercept=intercept, detail=Detail.STATISTICS)
     return kernel.fit(problem, options, count)
 
 

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.parametrize("kernel", KERNELS.values(), ids=list(KERNEL
 
 
 def prepared(X, y, weights=None, ridge=0.0, intercept=True):
-    return prepare(X, y, weights, ridge, intercept=intercept, detail=Detail.STATISTICS)[1:3]
+    return prepare(X, y, weights, ridge, intercept=intercept, detail=Detail.STATISTICS)[:3:2]
 
 
 def solved(kernel, *arguments, threads=1, **options):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,6 +13,7 @@ from gramfit._core.records import Array, Detail
 from gramfit._inputs.arrays import as_floats
 from gramfit._inputs.door import prepare
 from gramfit._kernels import threads
+from gramfit._results.faults import Fault
 
 
 class _Part(NamedTuple):
@@ -21,7 +21,7 @@ class _Part(NamedTuple):
 
     summed: Summed
     rows: int
-    fault: str | None  # the first bad value, with its row counted from the first block
+    fault: Fault | None  # the first bad value, with its row counted from the first block
 
 
 def sum_blocks(
@@ -33,7 +33,7 @@ def sum_blocks(
     ridge: Any = 0.0,
     intercept: bool = True,
     allow_complex: bool = False,
-) -> tuple[Summed, str | None]:
+) -> tuple[Summed, Fault | None]:
     """`sum_rows` where some argument is Dask's. Shapes and options are checked before the read."""
     from gramfit._backends import dask
 
@@ -75,7 +75,7 @@ def _part(axes: dict[str, int], missing: str, allow_complex: bool, *pieces: list
 def _combine(a: _Part, b: _Part) -> _Part:
     fault = a.fault
     if fault is None and b.fault is not None:
-        fault = re.sub(r"(?<=at row )\d+", lambda row: str(a.rows + int(row[0])), b.fault)
+        fault = b.fault._replace(row=a.rows + b.fault.row)
     return _Part(add(a.summed, b.summed), a.rows + b.rows, fault)
 
 

@@ -15,7 +15,7 @@ from gramfit._core.records import Detail, Problem, Sums
 from gramfit._core.seam import Backend, each
 from gramfit._inputs import complexes
 from gramfit._inputs.door import prepare
-from gramfit._results.faults import find_fault
+from gramfit._results.faults import Fault, find_fault
 from gramfit._results.fit import Layout
 
 MOST_COLUMNS = 10_000  # the three words of the sums then take 2.4 GB
@@ -53,11 +53,11 @@ class Summed(NamedTuple):
 
 def sum_rows(
     X: Any, y: Any, weights: Any, missing: str, allow_complex: bool = False
-) -> tuple[Summed, str | None]:
+) -> tuple[Summed, Fault | None]:
     """The sums of arrays in memory, and `fault_in` them."""
-    backend, given, options, dtype, one_response = prepare(
-        X, y, weights, intercept=True, detail=Detail.STATISTICS, allow_complex=allow_complex
-    )
+    inputs = prepare(X, y, weights, 0.0, True, Detail.STATISTICS, allow_complex)
+    given, backend, options, _, one_response = inputs[:5]
+    options, dtype = options._replace(minimum_norm=False), inputs.dtype
     xp = backend.xp
     check_width(given)
     is_complex = complexes.holds_complex(xp, given)  # only for `solve`, which drops nothing
@@ -81,7 +81,7 @@ def check_width(problem: Problem) -> None:
         )
 
 
-def fault_in(backend: Backend, problem: Problem, sums: Sums) -> str | None:
+def fault_in(backend: Backend, problem: Problem, sums: Sums) -> Fault | None:
     """Name the cell that spoiled the only design or response, while the rows are at hand."""
     if problem.X.ndim > 2 or not backend.concrete(sums.hi):
         return None
@@ -90,11 +90,10 @@ def fault_in(backend: Backend, problem: Problem, sums: Sums) -> str | None:
     return find_fault(backend, problem, problem.Y.shape[-1] == 1)
 
 
-def refuse(fault: str | None, to: str = "") -> None:
-    """Raise what `fault_in` found. `to` says which function takes `missing`, if not this one."""
+def refuse(fault: Fault | None, takes_missing: bool = True) -> None:
+    """Raise what `fault_in` found."""
     if fault is not None:
-        advice = f'; pass missing="drop"{to} to skip such rows' if "NaN" in fault else ""
-        raise ValueError(fault + advice)
+        raise fault.error(takes_missing)
 
 
 def add(a: Summed, b: Summed) -> Summed:

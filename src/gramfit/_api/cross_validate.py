@@ -66,9 +66,11 @@ def cross_validate(
     [0.0, 5.69]
     """
     check_missing(missing)
-    backend, problem, options, dtype, one_response = prepare(
-        X, y, weights, intercept=intercept, detail=Detail.STATISTICS
+    inputs = prepare(
+        X, y, weights, intercept=intercept, detail=Detail.STATISTICS, labelled={"folds": folds}
     )
+    problem, backend, options, _, one_response = inputs[:5]
+    dtype = inputs.dtype
     _check_shapes(problem)
     models, several = _models(columns, problem.X.shape[-1])
     ridge = _penalties(backend, ridge, problem.X, options)

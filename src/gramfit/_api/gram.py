@@ -204,7 +204,7 @@ class Gram:
 def solve_blocks(X: Any, y: Any, weights: Any, ridge: Any) -> Array:
     """`gramfit.solve` for Dask collections."""
     state, fault = sum_blocks(X, y, weights, "raise", ridge=ridge, allow_complex=True)
-    refuse(fault, " to ols")
+    refuse(fault, takes_missing=False)
     return Gram(state).solve(ridge=ridge)
 
 

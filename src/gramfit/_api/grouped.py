@@ -39,7 +39,7 @@ def grouped(
     (['a', 'b'], [[1.0, 2.0], [5.0, -1.0]])
     """
     check_missing(missing)
-    inputs = prepare(X, y, weights, ridge, intercept=intercept, detail=Detail.STATISTICS)
+    inputs = prepare(X, y, weights, ridge, intercept, Detail.STATISTICS, labelled={"by": by})
     backend, options, (n, p) = inputs.backend, inputs.options, inputs.problem.X.shape[-2:]
     groups, labels = factorise(by, n)
     if missing == "raise" and labels.min(initial=0) < 0:
@@ -55,7 +55,7 @@ def grouped(
         cure="fit some of the groups at a time, or use fewer columns",
     )
     announce(backend, solution)
-    return Fit(solution, layout, backend.xp.finfo(inputs.dtype).bits, groups)
+    return Fit(solution, layout, inputs.bits, groups, *inputs.names)
 
 
 def _refuse_missing_keys(inputs: Inputs, absent: Array) -> None:

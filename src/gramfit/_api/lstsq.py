@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.linalg import LinAlgError
 
-from gramfit._api.quick import quick_lstsq
 from gramfit._backends import backend_of
+from gramfit._backends.containers import cells
 from gramfit._core.records import Array, Detail, Status
 from gramfit._core.solve import fitting, spectrum
 from gramfit._inputs import complexes
 from gramfit._inputs.arrays import as_floats, native
 from gramfit._inputs.door import prepare
+from gramfit._inputs.labels import require_aligned
 from gramfit._results.faults import find_fault, warn
 
 
@@ -28,11 +29,9 @@ def lstsq(a: Any, b: Any, rcond: float | None = None) -> tuple[Array, Array, Arr
     >>> x.round(12).tolist(), int(rank)
     ([1.0, 2.0], 2)
     """
-    if rcond is None and (quick := quick_lstsq(a, b)) is not None:
-        return quick
-    backend, given, options, dtype, one_response = prepare(
-        *_checked(a, b), intercept=False, detail=Detail.FACTOR, allow_complex=True
-    )
+    inputs = prepare(*_checked(a, b), detail=Detail.FACTOR, minimum_norm=True)
+    given, backend, options, _, one_response = inputs[:5]
+    options, dtype = options._replace(minimum_norm=False), inputs.dtype
     xp = backend.xp
     is_complex = complexes.holds_complex(xp, given)
     problem = complexes.as_real(xp, given) if is_complex else given
@@ -41,12 +40,12 @@ def lstsq(a: Any, b: Any, rcond: float | None = None) -> tuple[Array, Array, Arr
     if status is not None and (status == Status.NONFINITE).all():
         fault = find_fault(backend, given, with_y=False)
         if fault is not None:
-            raise LinAlgError("a" + fault.removeprefix("X"))
+            raise LinAlgError(str(fault._replace(argument="a")))
     clean = status is not None and not status.any()
     x = solution.coef if clean else fitting.minimum_norm(backend, solution, options, problem)
     with backend.scope():
-        inputs, choices = (problem, solution, x), (options, None if rcond is None else float(rcond))
-        x, rss, rank, s = backend.stage(spectrum.lstsq_results, inputs, choices)
+        arrays, choices = (problem, solution, x), (options, None if rcond is None else float(rcond))
+        x, rss, rank, s = backend.stage(spectrum.lstsq_results, arrays, choices)
         x, rss, s = (xp.astype(value, dtype, copy=False) for value in (x, rss, s))
         if is_complex:
             x, rank, s = complexes.complex_coef(xp, x), rank // 2, s[::2]
@@ -68,6 +67,8 @@ def _checked(a: Any, b: Any) -> tuple[Array, Array]:
     for name, value in (("a", a), ("b", b)):
         if str(getattr(value, "dtype", "")).endswith("float16"):
             raise TypeError(f"{name} is {value.dtype}, which lstsq does not support; pass float32")
+    require_aligned({"a": a, "b": b})
+    a, b = cells(a), cells(b)
     backend = backend_of(a, b)
     like = native(backend, a, b)
     a, b = as_floats(backend, like, a, "a"), as_floats(backend, like, b, "b")

@@ -28,7 +28,7 @@ def fit_many(
     Besides a few numbers for each response, a fit holds matrices of `matrix_columns` in all.
     Making them takes as much memory again as `scratch_fits` would.
     """
-    backend, problem, options = inputs[:3]
+    problem, backend, options = inputs[:3]
     xp, layout = backend.xp, Layout.ONE if inputs.one_response else Layout.SHARED
     if missing == "drop":
         problem, separate = drop_missing(backend, problem)

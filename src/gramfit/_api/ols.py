@@ -2,52 +2,81 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from gramfit._api.patterns import fit_present
-from gramfit._api.quick import quick_fit
 from gramfit._backends import is_dask
-from gramfit._core.records import Detail
-from gramfit._inputs.door import check_missing, prepare
+from gramfit._core.records import ArrayLike, Detail
+from gramfit._inputs.door import Inputs, Missing, check_missing, prepare
 from gramfit._results.faults import announce
-from gramfit._results.fit import Fit, Layout
+from gramfit._results.fit import Fit
+from gramfit._results.state import Layout
+
+_STATISTICS = Detail.STATISTICS  # looking a member up would be a hundredth of a small fit
+_ONE, _SHARED = Layout.ONE, Layout.SHARED
 
 
 def ols(
-    X: Any,
-    y: Any,
+    X: ArrayLike,
+    y: ArrayLike,
     *,
     intercept: bool = True,
-    weights: Any = None,
-    ridge: Any = 0.0,
-    missing: str = "raise",
+    weights: ArrayLike | None = None,
+    ridge: ArrayLike = 0.0,
+    missing: Missing = "raise",
 ) -> Fit:
     """Fit `y = β₀ + Xβ` by least squares.
 
-    X is `(..., n, p)`, or `(n,)` for one column; y is `(..., n)` or `(..., n, k)`; `weights` is
-    `(..., n)`. Leading axes are independent fits. `ridge` adds `ridge·‖β‖²`, never for the
-    intercept. `missing="drop"` skips rows with NaN. An aliased column's coefficient is NaN.
+    Parameters
+    ----------
+    X : (..., n, p) array, data frame or Dask collection
+        The regressors; `(n,)` is one. Leading axes are independent fits, and broadcast.
+    y : (..., n) or (..., n, k) array
+        One response, or `k` of them.
+    intercept : bool, default True
+        Whether to fit β₀, which is then the first coefficient.
+    weights : (..., n) array, optional
+        Each row's weight in the sum of squares, zero or more.
+    ridge : float or (...) array, default 0
+        Adds `ridge·‖β‖²`, never for the intercept.
+    missing : {"raise", "drop"}
+        Whether a row with NaN is an error, or is skipped.
 
+    Returns
+    -------
+    Fit
+        The coefficients and their statistics. As in R, a column that earlier ones explain is
+        aliased, and its coefficient is NaN.
+
+    Warns
+    -----
+    FitWarning
+        If columns are aliased, if the promised accuracy cannot be vouched for, or if some of many
+        fits failed.
+
+    Examples
+    --------
     >>> fit = ols([0, 1, 2, 3], [1.1, 2.9, 4.9, 7.1])
     >>> fit.coef.round(3).tolist(), int(fit.df_resid)
     ([1.0, 2.0], 2)
     """
     check_missing(missing)
-    fit = quick_fit(X, y, weights, ridge, intercept)
-    if fit is not None:
-        return fit
     if is_dask(X, y, weights):
         from gramfit._api.gram import ols_blocks
 
         return ols_blocks(X, y, weights, ridge, intercept, missing)
-    backend, problem, options, dtype, one_response = prepare(
-        X, y, weights, ridge, intercept=intercept, detail=Detail.STATISTICS
-    )
-    layout = Layout.ONE if one_response else Layout.SHARED
+    inputs = prepare(X, y, weights, ridge, intercept, _STATISTICS)
+    problem, backend, options, bits, one_response, _, _ = inputs
+    layout = _ONE if one_response else _SHARED
     if missing == "drop":
         solution, problem, separate = fit_present(backend, problem, options)
         layout = Layout.SEPARATE if separate else layout
     else:
         solution = backend.fit(problem, options)
-    announce(backend, solution, problem, advice='; pass missing="drop" to skip such rows')
-    return Fit(solution, layout, backend.xp.finfo(dtype).bits)
+    if not backend.all_ok(solution.status):
+        announce(backend, solution, problem, names=inputs.names.columns, takes_missing=True)
+    return Fit(solution, layout, bits, None, *inputs.names)
+
+
+def fit_of(inputs: Inputs) -> Fit:
+    """The fit of a checked call, for a caller that reports its status in its own words."""
+    solution = inputs.backend.fit(inputs.problem, inputs.options)
+    return Fit(solution, _ONE if inputs.one_response else _SHARED, inputs.bits)

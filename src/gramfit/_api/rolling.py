@@ -55,7 +55,7 @@ def rolling(
     if backend.concrete(solution.status):
         status = np.moveaxis(backend.to_host(solution.status), len(batch), 0)
         announce(NUMPY, solution._replace(status=_unexpected(status, windows.first)))
-    return Fit(solution, layout, backend.xp.finfo(inputs.dtype).bits)
+    return Fit(solution, layout, inputs.bits, None, *inputs.names)
 
 
 def _count(value: Any, name: str) -> int | None:

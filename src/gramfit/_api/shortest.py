@@ -10,7 +10,7 @@ from gramfit._core.records import Array, Detail, Options, Problem, Solution, Sta
 from gramfit._core.seam import Backend
 from gramfit._core.solve import fitting
 from gramfit._inputs.door import prepare
-from gramfit._results.faults import announce, find_fault
+from gramfit._results.faults import Fault, announce, find_fault
 from gramfit._results.fit import Fit, Layout
 
 
@@ -24,7 +24,7 @@ class Shortest(NamedTuple):
 
 def fit_rows(X: Any, Y: Any, weights: Any, ridge: float, intercept: bool) -> Shortest:
     """Fit X `(n, p)` to Y `(n, k)`. Any bad cell is an error, whichever response it spoils."""
-    backend, problem, options, *_ = prepare(
+    problem, backend, options, *_ = prepare(
         X, Y, weights, ridge, intercept=intercept, detail=Detail.STATISTICS
     )
     solution = backend.fit(problem, options)
@@ -50,7 +50,7 @@ def fit_sums(gram: Gram, ridge: float, intercept: bool) -> Shortest:
     return _finished(gram._backend, solution, options, None)
 
 
-def _refuse(fault: str | None) -> None:
+def _refuse(fault: Fault | None) -> None:
     raise ValueError(f"{fault or 'the data hold NaN or inf'}; correct, impute or drop such rows")
 
 

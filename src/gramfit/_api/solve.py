@@ -2,45 +2,62 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-from gramfit._api.quick import LIMITS
-from gramfit._backends import backend_of, is_dask
-from gramfit._core.records import Array, Detail
-from gramfit._core.solve import fitting
+from gramfit._backends import is_dask
+from gramfit._core.records import Array, ArrayLike, Detail
 from gramfit._inputs import complexes
 from gramfit._inputs.door import prepare
 from gramfit._results.faults import announce
 
+_COEF = Detail.COEF  # looking a member up would be a fiftieth of a small fit
 
-def solve(X: Any, y: Any, *, weights: Any = None, ridge: Any = 0.0) -> Array:
+
+def solve(
+    X: ArrayLike, y: ArrayLike, *, weights: ArrayLike | None = None, ridge: ArrayLike = 0.0
+) -> Array:
     """The β that minimises `‖y - Xβ‖²`: a replacement for `solve(X.T @ X, X.T @ y)`.
 
-    X is `(..., n, p)`, used as given: no intercept is added. y is `(..., n)` or `(..., n, k)`, and
-    the result `(..., p)` or `(..., p, k)`. `weights` is `(..., n)`, and `ridge` adds `ridge·‖β‖²`.
-    Aliased columns give the solution of minimum norm, with a warning.
+    Parameters
+    ----------
+    X : (..., n, p) array, data frame or Dask collection
+        The design, used as given: no intercept is added. `(n,)` is one column. Leading axes are
+        independent fits, and broadcast.
+    y : (..., n) or (..., n, k) array
+        One response, or `k` of them.
+    weights : (..., n) array, optional
+        Each row's weight in the sum of squares, zero or more.
+    ridge : float or (...) array, default 0
+        Adds `ridge·‖β‖²`.
 
+    Returns
+    -------
+    (..., p) or (..., p, k) array
+        In the library and dtype of the data. Where columns are dependent, it is the solution of
+        minimum norm.
+
+    Warns
+    -----
+    FitWarning
+        If columns are dependent, if the promised accuracy cannot be vouched for, or if some of
+        many fits failed.
+
+    Examples
+    --------
     >>> solve([[1, 0], [1, 1], [1, 2]], [1, 3, 5]).round(12).tolist()
     [1.0, 2.0]
     """
-    coef = backend_of(X).shortcut(X, y, weights, ridge, False, 0, LIMITS)
-    if coef is not None:
-        return coef
     if is_dask(X, y, weights):
         from gramfit._api.gram import solve_blocks
 
         return solve_blocks(X, y, weights, ridge)
-    backend, given, options, dtype, one_response = prepare(
-        X, y, weights, ridge, intercept=False, detail=Detail.COEF, allow_complex=True
+    inputs = prepare(X, y, weights, ridge, False, _COEF, True)
+    problem, backend, options, bits, one_response, _, is_complex = inputs
+    solution = backend.fit(
+        complexes.as_real(backend.xp, problem) if is_complex else problem, options
     )
-    xp = backend.xp
-    is_complex = complexes.holds_complex(xp, given)
-    problem = complexes.as_real(xp, given) if is_complex else given
-    solution = backend.fit(problem, options)
-    shown = complexes.by_complex_column(solution) if is_complex else solution
-    clean = announce(backend, shown, given, aliasing="this is the solution of minimum norm")
-    coef = solution.coef if clean else fitting.minimum_norm(backend, solution, options, problem)
-    with backend.scope():
-        coef = xp.astype(coef, dtype, copy=False)
-        coef = complexes.complex_coef(xp, coef) if is_complex else coef
+    if not backend.all_ok(solution.status):
+        shown = complexes.by_complex_column(solution) if is_complex else solution
+        aliasing = "this is the solution of minimum norm"
+        announce(backend, shown, problem, aliasing=aliasing, names=inputs.names.columns)
+    coef = solution.coef if bits == 64 else backend.to_float32(solution.coef)
+    coef = complexes.complex_coef(backend.xp, coef) if is_complex else coef
     return coef[..., 0] if one_response else coef

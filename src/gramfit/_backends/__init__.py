@@ -42,9 +42,22 @@ def plain_coef(solution: Solution) -> Array | None:
     return None
 
 
-def is_dask(*values: Any) -> bool:
+def is_dask(X: Any, y: Any = None, weights: Any = None) -> bool:
     """Whether any of these is a Dask collection. Dask itself is not imported."""
-    return any(hasattr(type(value), "__dask_graph__") for value in values)
+    if type(X) is ndarray and type(y) is ndarray and weights is None:
+        return False
+    return _is_lazy(X) or _is_lazy(y) or _is_lazy(weights)
+
+
+def _is_lazy(value: Any) -> bool:
+    """Of xarray's arrays, only the chunked ones are."""
+    kind: Any = type(value)
+    return _has_graph(kind) and (not hasattr(kind, "dims") or value.chunks is not None)
+
+
+@cache
+def _has_graph(kind: type) -> bool:
+    return hasattr(kind, "__dask_graph__")
 
 
 def backend_named(name: str) -> Backend:
@@ -56,7 +69,7 @@ def backend_named(name: str) -> Backend:
 
 
 def _identify(array: Any) -> Backend:
-    if is_dask(array):  # its blocks have backends; on its own it is refused at the door
+    if _has_graph(type(array)):  # its blocks have backends; on its own it is refused at the door
         return NUMPY
     libraries = {kind.__module__.partition(".")[0] for kind in type(array).__mro__}
     if libraries & {"jax", "jaxlib"}:

@@ -126,6 +126,12 @@ def opened(value: Any) -> tuple[Container, Any]:
     return opened(value.to_native()) if container is None else (container, value)
 
 
+def cells(value: Any) -> Any:
+    """`value` without its labels: an array of any library, or something that NumPy can read."""
+    container, value = opened(value)
+    return container.values(value)
+
+
 @cache
 def _container_of(kind: type) -> Container | None:
     for base in kind.__mro__:

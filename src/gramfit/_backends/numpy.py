@@ -12,6 +12,9 @@ from gramfit._backends.generic import Generic
 from gramfit._core.records import Array, Options, Problem, Solution, Sums, Windows
 from gramfit._kernels import loader
 
+_BLANK = Solution._make(None for _ in Solution._fields)
+_ONE_OK = bytes(4)  # a single int32 status, compared in a tenth of the time of `any`
+
 
 class PlainNumPy(Generic):
     """NumPy without a kernel."""
@@ -22,6 +25,9 @@ class PlainNumPy(Generic):
     def to_host(self, array: Array) -> Any:
         return np.asarray(array)
 
+    def all_ok(self, status: Array) -> bool:
+        return bool(status.tobytes() == _ONE_OK or not np.count_nonzero(status))
+
     def special(self) -> Any:
         return import_module("scipy.special")
 
@@ -31,6 +37,10 @@ class NumPy(PlainNumPy):
     """NumPy on the kernel of one instruction set."""
 
     kernel: Any = None
+
+    def fit(self, problem: Problem, options: Options) -> Solution:
+        small: Solution | None = self.kernel.fit_small(problem, options, _BLANK)
+        return small or super().fit(problem, options)
 
     def fit_columns(self, problem: Problem, options: Options) -> Solution:
         fields, _passes = self.kernel.fit(problem, options)
@@ -51,10 +61,12 @@ class NumPy(PlainNumPy):
         fields, _unsettled = self.kernel.rolling(problem, windows, options)
         return Solution._make(fields)
 
-    def shortcut(self, *arguments: Any) -> Any:
-        return self.kernel.shortcut(*arguments)
+
+def _unrecognised(*arguments: Any) -> None:
+    """Without the kernel, the door does all its work in Python."""
 
 
 KERNEL = loader.chosen()
 GENERIC = PlainNumPy("numpy", np)
 BACKEND: Generic = GENERIC if KERNEL is None else NumPy("numpy", np, kernel=KERNEL)
+recognise = _unrecognised if KERNEL is None else import_module("gramfit._kernels._cpu").recognise

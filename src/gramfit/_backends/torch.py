@@ -25,6 +25,9 @@ class Torch(Generic):
             return np.array(array.tolist(), dtype).reshape(array.shape)
         return array.numpy(force=True)
 
+    def is_sparse(self, array: Array) -> bool:
+        return bool(array.layout != torch.strided)
+
     @contextmanager
     def scope(self) -> Iterator[None]:
         """Arithmetic is in float64 on the CPU and on CUDA, which neither autocast nor TF32 touches.

@@ -10,6 +10,7 @@ from enum import IntEnum
 from typing import Any, NamedTuple, TypeAlias
 
 Array: TypeAlias = Any
+ArrayLike: TypeAlias = Any
 
 
 class Status(IntEnum):

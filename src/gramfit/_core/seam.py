@@ -67,10 +67,6 @@ class Backend(ABC):
         """Each problem's fit for each window, or None if there is no kernel."""
         return None
 
-    def shortcut(self, *arguments: Any) -> Any:
-        """One small fit straight from the caller's arguments, or None."""
-        return None
-
     # Devices and values.
 
     def device(self, array: Array) -> Any:
@@ -93,6 +89,18 @@ class Backend(ABC):
     @abstractmethod
     def to_host(self, array: Array) -> Any:
         """The same values in NumPy."""
+
+    def all_ok(self, status: Array) -> bool:
+        """Whether every status is known to be OK, which none is under a compiler."""
+        return self.concrete(status) and not self.to_host(status).any()
+
+    def is_sparse(self, array: Array) -> bool:
+        return hasattr(type(array), "todense")
+
+    def to_float32(self, array: Array) -> Array:
+        """Results in the width of float32 data. One that overflows already has its status."""
+        with self.scope():
+            return self.xp.astype(array, self.xp.float32, copy=False)
 
     @abstractmethod
     def scope(self) -> AbstractContextManager[Any]:

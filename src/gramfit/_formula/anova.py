@@ -9,11 +9,13 @@ import numpy as np
 import pandas as pd
 from scipy.special import fdtrc
 
-from gramfit._api.quiet import quiet_ols
+from gramfit._api.ols import fit_of
+from gramfit._core.records import Detail
 from gramfit._core.stats.rowwise import effects
 from gramfit._formula.coding import widths
 from gramfit._formula.model import Model, on_host
 from gramfit._formula.rows import Rows
+from gramfit._inputs.door import prepare
 from gramfit._results.faults import warn
 from gramfit._results.fit import Fit
 
@@ -115,5 +117,6 @@ def _nested(small: Model, large: Model) -> bool:
         and small.design.intercept <= large.design.intercept
     ):
         return True
-    both = quiet_ols(np.column_stack([b.X, *extra]), b.y, large.design.intercept, b.weights)
+    X = np.column_stack([b.X, *extra])
+    both = fit_of(prepare(X, b.y, b.weights, 0.0, large.design.intercept, Detail.STATISTICS))
     return bool(both.rank <= large.rank)

@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from gramfit._api.quiet import quiet_ols
+from gramfit._api.ols import fit_of
 from gramfit._backends.named import on_backend
+from gramfit._core.records import Detail
 from gramfit._formula.design import MAX_COLUMNS, Design
 from gramfit._formula.inputs import snapshot
 from gramfit._formula.model import Model, on_host
 from gramfit._formula.table import Table
+from gramfit._inputs.door import prepare
 
 
 def lm(
@@ -41,9 +43,11 @@ def lm(
     )
     rows = design.rows(table, first_row, weights=weights)
     if backend is None:
-        fit = quiet_ols(rows.X, rows.y, design.intercept, rows.weights)
+        fit = fit_of(
+            prepare(rows.X, rows.y, rows.weights, 0.0, design.intercept, Detail.STATISTICS)
+        )
     else:
         with on_backend(backend) as move:
             X, y, w = move(rows.X), move(rows.y), move(rows.weights)
-            fit = on_host(quiet_ols(X, y, design.intercept, w))
+            fit = on_host(fit_of(prepare(X, y, w, 0.0, design.intercept, Detail.STATISTICS)))
     return Model.of(fit, design, rows=rows, inputs=snapshot(design, table))

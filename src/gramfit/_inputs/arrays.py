@@ -2,25 +2,36 @@
 
 from __future__ import annotations
 
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from gramfit._backends import NUMPY, backend_of, is_dask
+from gramfit._backends.containers import cells
 from gramfit._core.records import Array
 from gramfit._core.seam import Backend
+
+_NUMBERS = frozenset({float, int, bool, np.float64})
+_SEQUENCES = frozenset({list, tuple})
 
 
 def as_floats(backend: Backend, like: Array | None, value: Any, name: str) -> Array:
     """`value` as a float32, float64 or complex array, on the device of `like` if it must move."""
-    xp = backend.xp
-    if backend_of(value) is NUMPY:
+    xp, value = backend.xp, cells(value)
+    own = backend_of(value)
+    if own.is_sparse(value):
+        cure = next(way for way in ("toarray", "todense", "to_dense") if hasattr(value, way))
+        raise TypeError(f"{name} is a sparse matrix; pass {name}.{cure}()")
+    if own is NUMPY:
         value = _from_host(value, name)
         if backend is NUMPY:
             return value
         if backend.widest_float(like) != xp.float64:
             value = value.astype(np.complex64 if value.dtype.kind == "c" else np.float32)
         return xp.asarray(np.require(value, requirements=["C", "W"]), device=backend.device(like))
+    if value.dtype in (xp.float32, backend.widest_float(value)):
+        return value
     if not xp.isdtype(value.dtype, ("real floating", "complex floating")):
         return xp.astype(value, backend.widest_float(value))
     return xp.astype(value, xp.float32) if xp.finfo(value.dtype).bits < 32 else value
@@ -28,7 +39,10 @@ def as_floats(backend: Backend, like: Array | None, value: Any, name: str) -> Ar
 
 def native(backend: Backend, *values: Any) -> Array | None:
     """The first of `values` that is the backend's own array: where the others should go."""
-    return next((v for v in values if v is not None and backend_of(v) is backend), None)
+    for value in values:
+        if value is not None and backend_of(value) is backend:
+            return value
+    return None
 
 
 def is_complex(xp: Any, array: Array) -> bool:
@@ -36,31 +50,16 @@ def is_complex(xp: Any, array: Array) -> bool:
 
 
 def _from_host(value: Any, name: str) -> Any:
-    if type(value) is np.ndarray and value.dtype in (np.float64, np.float32):
-        return value
-    if isinstance(value, np.ma.MaskedArray):
-        raise TypeError(
-            f"{name} is a masked array; pass {name}.astype(float).filled(numpy.nan) to ols with "
-            'missing="drop", or give the masked rows zero weight'
-        )
-    if is_dask(value):
-        raise TypeError(
-            f"{name} is a Dask collection, which only solve, ols and Gram.of take, as X, y or "
-            f"weights; use one of those, or pass {name}.compute() if it fits in memory"
-        )
-    if hasattr(type(value), "tocsr"):
-        raise TypeError(f"{name} is a sparse matrix; pass {name}.toarray()")
-    try:
-        array = np.asarray(value)
-    except ValueError as error:
-        raise ValueError(f"{name} is not rectangular: its rows differ in length") from error
+    array = value if type(value) is np.ndarray else _as_ndarray(value, name)
     kind = array.dtype.kind
+    if array.dtype in (np.float64, np.float32):
+        return array
+    if kind in "biu":
+        return array.astype(np.float64)
     if kind in "mM":
         raise TypeError(f"{name} holds dates or durations; pass numbers, such as seconds")
     if kind == "O":
-        return _from_objects(value, array, name)
-    if kind in "biu":
-        return array.astype(np.float64)
+        return _from_objects(array, name)
     if kind not in "fc":
         raise TypeError(_not_numbers(name, "text" if kind in "SUT" else str(array.dtype)))
     bits = np.finfo(array.dtype).bits
@@ -69,13 +68,44 @@ def _from_host(value: Any, name: str) -> Any:
     return array.astype(f"{kind}{max(bits, 32) // (8 if kind == 'f' else 4)}", copy=False)
 
 
-def _from_objects(value: Any, array: Any, name: str) -> Any:
+def _as_ndarray(value: Any, name: str) -> Any:
+    if is_dask(value):
+        raise TypeError(
+            f"{name} is a Dask collection, which only solve, ols and Gram.of take, as X, y or "
+            f"weights; use one of those, or pass {name}.compute() if it fits in memory"
+        )
+    shape, items, kinds = _flattened(value)
+    if kinds and kinds <= _NUMBERS:  # NumPy would take longer to find that out again
+        return np.fromiter(items, np.float64, len(items)).reshape(shape)
+    if any(issubclass(kind, np.ma.MaskedArray) for kind in kinds):
+        raise TypeError(
+            f"{name} is a masked array, or holds one; fill the masked cells with NaN and pass "
+            'missing="drop" to ols, or give the masked rows zero weight'
+        )
+    try:
+        return np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{name} is not rectangular: its rows differ in length") from error
+
+
+def _flattened(value: Any) -> tuple[list[int], Any, set[type]]:
+    """The shape of nested lists while it is regular, the items at that depth, and their types."""
+    shape, items, kinds = [], [value], {type(value)}
+    while kinds and kinds <= _SEQUENCES and len(lengths := set(map(len, items))) == 1:
+        shape.append(lengths.pop())
+        items = items[0] if len(items) == 1 else list(chain.from_iterable(items))
+        kinds = set(map(type, items))
+    return shape, items, kinds
+
+
+def _from_objects(array: Any, name: str) -> Any:
     """Mixed or nullable data-frame columns, and lists that hold None, Decimal or huge integers."""
-    text = next((cell for cell in array.flat if isinstance(cell, str | bytes)), None)
-    if text is not None:
+    kinds = set(map(type, array.flat))
+    if any(issubclass(kind, str | bytes) for kind in kinds):
+        text = next(cell for cell in array.flat if isinstance(cell, str | bytes))
         raise TypeError(_not_numbers(name, f"text, such as {text!r}"))
-    if hasattr(value, "isna"):
-        array = np.where(np.asarray(value.isna()), np.nan, array)
+    if not kinds.isdisjoint({np.datetime64, np.timedelta64}):  # which NumPy would count in ticks
+        raise TypeError(f"{name} holds dates or durations; pass numbers, such as seconds")
     try:
         return array.astype(np.float64)
     except (TypeError, ValueError) as error:

@@ -1,28 +1,53 @@
-"""A call's arguments at the door: checked, broadcast and normalised, once."""
+"""The door: a call's arguments are converted, checked and broadcast here, once."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
+from itertools import zip_longest
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from gramfit._backends import backend_of
+from gramfit._backends import NUMPY, backend_of
+from gramfit._backends.containers import cells
+from gramfit._backends.numpy import recognise
 from gramfit._core.records import Array, Detail, Options, Problem
 from gramfit._core.seam import Backend
 from gramfit._core.solve import tolerances
 from gramfit._inputs.arrays import as_floats, is_complex, native
+from gramfit._inputs.labels import Names, column_names, require_aligned
+
+Missing: TypeAlias = Literal["raise", "drop"]
+
+_NO_NAMES = Names()
 
 
 class Inputs(NamedTuple):
-    """A checked call. X and Y may still be complex."""
+    """A checked call. X and Y may be complex only if the minimum norm is asked for."""
 
-    backend: Backend
     problem: Problem
+    backend: Backend
     options: Options
-    dtype: Any  # of the results: real, even if the data are complex
+    bits: int  # the float width of the results
     one_response: bool  # y came without a responses axis
+    containers: tuple[Any, Any] | None = None  # X and y as given, for their names
+    is_complex: bool = False
+
+    @property
+    def dtype(self) -> Any:
+        """That of the results: real, even if the data are complex."""
+        return self.backend.xp.float64 if self.bits == 64 else self.backend.xp.float32
+
+    @property
+    def names(self) -> Names:
+        """Those of X's columns and of the responses. Reading them costs more than a small fit."""
+        if self.containers is None:
+            return _NO_NAMES
+        X, y = self.containers
+        batched = self.one_response and self.problem.Y.ndim > 2  # y's last axis may be the rows
+        return Names(column_names(X), None if batched else column_names(y))
 
 
 def prepare(
@@ -30,40 +55,47 @@ def prepare(
     y: Any,
     weights: Any = None,
     ridge: Any = 0.0,
-    *,
-    intercept: bool,
-    detail: Detail,
-    allow_complex: bool = False,
+    intercept: bool = False,
+    detail: Detail = Detail.COEF,
+    minimum_norm: bool = False,
+    labelled: Mapping[str, Any] | None = None,
 ) -> Inputs:
-    """Convert and check the arguments that all entry points share."""
-    check_intercept(intercept)
-    backend = backend_of(X, y, weights, ridge)
-    xp = backend.xp
-    like = native(backend, X, y, weights, ridge)
-    X, y = as_floats(backend, like, X, "X"), as_floats(backend, like, y, "y")
-    if weights is not None:
-        weights = as_floats(backend, like, weights, "weights")
-        if is_complex(xp, weights):
-            raise TypeError("weights are complex; pass real numbers, zero or more")
-    if not allow_complex and (is_complex(xp, X) or is_complex(xp, y)):
-        raise TypeError("complex data are supported by solve and lstsq only; pass real arrays")
+    """Convert and check the arguments that all entry points share.
 
-    X, Y, weights, one_response = _shaped(xp, X, y, weights)
-    work = backend.widest_float(X)
-    design_bits, y_bits, work_bits = (xp.finfo(d).bits for d in (X.dtype, Y.dtype, work))
-    result_bits = max(design_bits, y_bits)
-    limits = tolerances.limits(design_bits, result_bits, work_bits)
-    problem = Problem(X, Y, weights, checked_ridge(backend, ridge, X, X.shape[:-2], work))
-    dtype = xp.float64 if result_bits == 64 else xp.float32
-    return Inputs(
-        backend, problem, Options(bool(intercept), detail, limits, work), dtype, one_response
-    )
+    `labelled` holds the call's other arguments that have an entry for each row, such as `by`, so
+    that their indexes are checked too.
+    """
+    blanks = _BLANKS[detail][minimum_norm]
+    if type(X) is np.ndarray and labelled is None:
+        inputs: Inputs | None = recognise(X, y, weights, ridge, intercept, blanks, None)
+        if inputs is not None:
+            return inputs
+    check_intercept(intercept)
+    given = {"X": X, "y": y, "weights": weights}
+    containers = X, y
+    backend, X, y, weights = _converted(X, y, weights, ridge)
+    inputs = None
+    if backend is NUMPY:
+        inputs = recognise(X, y, weights, ridge, intercept, blanks, containers)
+    if inputs is None:
+        imaginary = is_complex(backend.xp, X) or is_complex(backend.xp, y)
+        if imaginary and not minimum_norm:
+            raise TypeError("complex data are supported by solve and lstsq only; pass real arrays")
+        problem, one_response = _broadcast(backend, X, y, weights, ridge)
+        choices = bool(intercept), detail, minimum_norm
+        options, bits = _options(backend.xp, X.dtype, y.dtype, backend.widest_float(X), *choices)
+        inputs = Inputs(problem, backend, options, bits, one_response, containers, imaginary)
+    rows = {"X": X.ndim - 2, "y": y.ndim - 2 + inputs.one_response}
+    if weights is not None:
+        rows["weights"] = weights.ndim - 1
+    require_aligned(given | dict(labelled) if labelled else given, rows)
+    return inputs
 
 
 def checked_ridge(
     backend: Backend, ridge: Any, like: Array, batch: tuple[int, ...], dtype: Any
 ) -> Array | None:
-    """The penalty of each fit, or None if there is none."""
+    """The penalty of each fit, broadcast against the leading axes `batch`; or None for none."""
     xp = backend.xp
     if isinstance(ridge, Real):
         if not 0 <= float(ridge) < math.inf:
@@ -73,12 +105,17 @@ def checked_ridge(
         return xp.full(batch, float(ridge), dtype=dtype, device=backend.device(like))
     if ridge is None or isinstance(ridge, str | complex):
         raise ValueError(f"ridge must be a finite number, zero or more, not {ridge!r}")
-    ridge = xp.astype(as_floats(backend, like, ridge, "ridge"), dtype)
-    if not _broadcasts(ridge.shape, batch):
+    ridge = as_floats(backend, like, ridge, "ridge")
+    if is_complex(xp, ridge):
+        raise TypeError("ridge is complex; pass real numbers, zero or more")
+    ridge = xp.astype(ridge, dtype)
+    try:
+        batch = _common(tuple(ridge.shape), tuple(batch))
+    except ValueError:
         raise ValueError(
-            f"ridge must be a number or one per fit, shape {tuple(batch)}, "
-            f"not shape {tuple(ridge.shape)}"
-        )
+            f"ridge has shape {tuple(ridge.shape)}, which does not broadcast against the leading "
+            f"axes {tuple(batch)}; pass one value for each fit, or give a path an axis of its own"
+        ) from None
     valid = (ridge >= 0) & xp.isfinite(ridge)
     if backend.concrete(ridge) and not bool(xp.all(valid)):
         raise ValueError("ridge must hold finite numbers, zero or more")
@@ -95,36 +132,94 @@ def check_missing(missing: Any) -> None:
         raise ValueError(f'missing must be "raise" or "drop", not {missing!r}')
 
 
-def _broadcasts(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
-    pairs = zip(shape[::-1], target[::-1], strict=False)
-    return len(shape) <= len(target) and all(a in (1, b) for a, b in pairs)
+def _converted(X: Any, y: Any, weights: Any, ridge: Any) -> tuple[Backend, Array, Array, Array]:
+    X, y, weights = cells(X), cells(y), cells(weights)
+    backend = backend_of(X, y, weights, ridge)
+    like = None if backend is NUMPY else native(backend, X, y, weights, ridge)
+    X, y = as_floats(backend, like, X, "X"), as_floats(backend, like, y, "y")
+    if weights is not None:
+        weights = as_floats(backend, like, weights, "weights")
+        if is_complex(backend.xp, weights):
+            raise TypeError("weights are complex; pass real numbers, zero or more")
+    return backend, X, y, weights
 
 
-def _shaped(
-    xp: Any, X: Array, y: Array, weights: Array | None
-) -> tuple[Array, Array, Array | None, bool]:
-    """X as `(..., n, p)`, Y as `(..., n, k)` and weights as `(..., n)`, over one batch shape."""
-    given = f"X has shape {tuple(X.shape)} and y has shape {tuple(y.shape)}"
+def _options(
+    xp: Any,
+    design: Any,
+    response: Any,
+    work: Any,
+    intercept: bool,
+    detail: Detail,
+    minimum_norm: bool,
+) -> tuple[Options, int]:
+    """The options for X, y and arithmetic of these dtypes, and the float width of the results."""
+    design_bits, y_bits, work_bits = (
+        32 if dtype in (xp.float32, xp.complex64) else 64 for dtype in (design, response, work)
+    )
+    bits = max(design_bits, y_bits)
+    limits = tolerances.limits(design_bits, bits, work_bits)
+    return Options(intercept, detail, limits, work, minimum_norm), bits
+
+
+def _broadcast(
+    backend: Backend, X: Array, y: Array, weights: Array | None, ridge: Any
+) -> tuple[Problem, bool]:
+    """The problem over one batch shape, and whether y came without a responses axis."""
+    xp, given = backend.xp, (X, y, weights)
     if X.ndim == 1:
         X = X[:, None]
     if X.ndim == 0 or y.ndim not in (1, X.ndim - 1, X.ndim) or y.ndim == 0:
-        raise ValueError(f"{given}; X must be (..., n, p), and y (..., n) or (..., n, k)")
+        raise _misshapen(*given, "X must be (..., n, p), and y (..., n) or (..., n, k)")
     one_response = y.ndim < X.ndim
     Y = y[..., None] if one_response else y
     n = X.shape[-2]
     if Y.shape[-2] != n:
-        raise ValueError(f"{given}; they need the same number of rows, not {n} and {Y.shape[-2]}")
-    shapes = [X.shape[:-2], Y.shape[:-2]]
+        raise _misshapen(*given, f"they need the same number of rows, not {n} and {Y.shape[-2]}")
+    if weights is not None and (weights.ndim == 0 or weights.shape[-1] != n):
+        raise _misshapen(*given, f"weights needs one entry for each of the {n} rows")
+    shapes = [tuple(X.shape[:-2]), tuple(Y.shape[:-2])]
+    shapes += [] if weights is None else [tuple(weights.shape[:-1])]
+    try:
+        batch = _common(*shapes)
+    except ValueError:
+        raise _misshapen(*given, "their leading axes do not broadcast") from None
+    ridge = checked_ridge(backend, ridge, X, batch, backend.widest_float(X))
+    batch = batch if ridge is None else tuple(ridge.shape)
+    if any(shape != batch for shape in shapes):
+        X, Y = (xp.broadcast_to(a, (*batch, *a.shape[-2:])) for a in (X, Y))
+        weights = None if weights is None else xp.broadcast_to(weights, (*batch, n))
+    return Problem(X, Y, weights, ridge), one_response
+
+
+def _common(*shapes: tuple[int, ...]) -> tuple[int, ...]:
+    """`numpy.broadcast_shapes`, which would pin the symbolic sizes of a compiler."""
+    common = []
+    for sizes in zip_longest(*map(reversed, shapes), fillvalue=1):
+        size, *others = [size for size in sizes if size != 1] or [1]
+        if any(other != size for other in others):
+            raise ValueError(shapes)
+        common.append(size)
+    return tuple(reversed(common))
+
+
+def _misshapen(X: Array, y: Array, weights: Array | None, fault: str) -> ValueError:
+    given = f"X has shape {tuple(X.shape)} and y has shape {tuple(y.shape)}"
     if weights is not None:
         given += f", and weights has shape {tuple(weights.shape)}"
-        if not 0 < weights.ndim < X.ndim or weights.shape[-1] != n:
-            raise ValueError(f"{given}; weights needs one entry for each of the {n} rows")
-        shapes.append(weights.shape[:-1])
-    if X.ndim == 2:
-        return X, Y, weights, one_response
-    try:
-        batch = np.broadcast_shapes(*shapes)
-    except ValueError:
-        raise ValueError(f"{given}; their leading axes do not broadcast") from None
-    X, Y = (xp.broadcast_to(a, (*batch, *a.shape[-2:])) for a in (X, Y))
-    return X, Y, None if weights is None else xp.broadcast_to(weights, (*batch, n)), one_response
+    return ValueError(f"{given}; {fault}")
+
+
+def _blanks(detail: Detail, minimum_norm: bool) -> tuple[Inputs, ...]:
+    """`Inputs` that lack only their arrays, for `recognise` to fill in: one for each `intercept`,
+    dtype of X and dtype of y, in that order."""
+    empty, floats = Problem(None, None, None, None), (np.float64, np.float32)
+    return tuple(
+        Inputs(empty, NUMPY, *_options(np, X, y, np.float64, first, detail, minimum_norm), False)
+        for first in (False, True)
+        for X in floats
+        for y in floats
+    )
+
+
+_BLANKS = [[_blanks(detail, shortest) for shortest in (False, True)] for detail in Detail]

@@ -7,15 +7,15 @@ import sys
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gramfit._core.records import Array, Problem, Solution, Status
 from gramfit._core.seam import Backend, each
+from gramfit._inputs.labels import listed
 
 _PACKAGE = str(Path(__file__).parent.parent / "_")[:-1]
-_MOST_NAMED = 12
 _SEARCH_CELLS = 2**20
 _ILL = "the accuracy promised cannot be vouched for (status ILL_CONDITIONED)"
 
@@ -32,6 +32,26 @@ def warn(message: str) -> None:
     warnings.warn(message, FitWarning, stacklevel=level)
 
 
+class Fault(NamedTuple):
+    """The first value that a fit cannot use."""
+
+    row: int
+    argument: str
+    column: int | None  # None if the argument has only one
+    value: float
+
+    def __str__(self) -> str:
+        what = "NaN" if math.isnan(self.value) else f"{self.value:g}"
+        what = f"a negative value, {what}," if math.isfinite(self.value) else what
+        place = "" if self.column is None else f", column {self.column}"
+        return f"{self.argument} has {what} at row {self.row}{place}"
+
+    def error(self, takes_missing: bool = True) -> ValueError:
+        """With the cure for NaN, which is an option of `ols` unless this call `takes_missing`."""
+        cure = f'; pass missing="drop"{"" if takes_missing else " to ols"} to skip such rows'
+        return ValueError(f"{self}{cure if math.isnan(self.value) else ''}")
+
+
 def announce(
     backend: Backend,
     solution: Solution,
@@ -39,7 +59,7 @@ def announce(
     *,
     aliasing: str | None = "their coefficients are NaN",
     names: Sequence[str] | None = None,
-    advice: str = '; pass missing="drop" to ols to skip such rows',
+    takes_missing: bool = False,
 ) -> bool:
     """Raise or warn about every status that is not OK. True if all are known to be OK.
 
@@ -52,7 +72,7 @@ def announce(
     if not status.any():
         return True
     if status.ndim > 1:
-        _warn_of_many(status)
+        warn(f"{_counts(status)}; a Fit's .status says which")
         return False
     if status.min() == Status.EMPTY:
         raise ValueError(
@@ -61,17 +81,14 @@ def announce(
     if status.min() == Status.NONFINITE:
         fault = None if problem is None else find_fault(backend, problem, status.size == 1)
         if fault is not None:
-            raise ValueError(fault + (advice if "NaN" in fault else ""))
+            raise fault.error(takes_missing)
         if status.size == 1:
             raise ValueError("the data hold NaN, inf or a negative weight")
     notes = []
-    aliased = backend.to_host(solution.aliased)[
-        solution.coef.shape[-2] - solution.origin.shape[-1] :
-    ]
-    if aliasing is not None and aliased.any():
-        notes.append(
-            f"{_listed(np.flatnonzero(aliased), names)} aliased with earlier ones; {aliasing}"
-        )
+    first_slope = solution.coef.shape[-2] - solution.origin.shape[-1]
+    aliased = np.flatnonzero(backend.to_host(solution.aliased)[first_slope:]).tolist()
+    if aliasing is not None and aliased:
+        notes.append(f"{_columns_are(aliased, names)} aliased with earlier ones; {aliasing}")
     if status.size > 1 and status.max() > Status.RANK_DEFICIENT:
         notes.append(_counts(status))
     elif status.max() == Status.ILL_CONDITIONED:
@@ -81,8 +98,8 @@ def announce(
     return False
 
 
-def find_fault(backend: Backend, problem: Problem, with_y: bool = True) -> str | None:
-    """Describe the first bad value in the rows of one fit that count."""
+def find_fault(backend: Backend, problem: Problem, with_y: bool = True) -> Fault | None:
+    """The first bad value in the rows of one fit that count."""
     X, Y, weights = each(backend.hold, problem[:3])
     if not all(backend.concrete(a) for a in (X, Y, weights)):
         return None
@@ -95,41 +112,28 @@ def find_fault(backend: Backend, problem: Problem, with_y: bool = True) -> str |
         for name, array in (("X", X), ("y", Y))[: 1 + with_y]:
             values = backend.to_host(array[span, :])
             found.append(_first(name, values, ~np.isfinite(values) & (w != 0)[:, None], start))
-        faults = [fault for fault in found if fault is not None]
-        if faults:
-            return min(faults, key=lambda fault: fault[0])[1]
+        if any(found):
+            return min(filter(None, found), key=lambda fault: fault.row)
     return None
 
 
-def _first(name: str, values: Array, bad: Array, start: int) -> tuple[int, str] | None:
+def _first(name: str, values: Array, bad: Array, start: int) -> Fault | None:
     if not bad.any():
         return None
     row, column = divmod(int(bad.argmax()), bad.shape[1])
     value = values[row, column]
-    what = (
-        "NaN"
-        if np.isnan(value)
-        else f"{value:g}"
-        if np.isinf(value)
-        else f"a negative value, {value:g},"
+    value = value.real if not np.isfinite(value.real) or value.imag == 0 else value.imag
+    return Fault(
+        start + row, name, column if name == "X" or bad.shape[1] > 1 else None, float(value)
     )
-    place = f", column {column}" if name == "X" or values.shape[1] > 1 else ""
-    return start + row, f"{name} has {what} at row {start + row}{place}"
 
 
-def _listed(columns: Any, names: Sequence[str] | None) -> str:
-    shown = [str(j) if names is None else repr(names[j]) for j in columns[:_MOST_NAMED]]
-    more = f" and {len(columns) - _MOST_NAMED} more" if len(columns) > _MOST_NAMED else ""
-    if len(columns) == 1:
-        return f"column {shown[0]} is"
-    return f"columns {', '.join(shown)}{more} are"
+def _columns_are(columns: list[int], names: Sequence[str] | None) -> str:
+    shown = listed(columns if names is None else [names[j] for j in columns])
+    return f"column {shown} is" if len(columns) == 1 else f"columns {shown} are"
 
 
 def _counts(status: Any) -> str:
     counts = np.bincount(status.ravel(), minlength=len(Status))
     kinds = ", ".join(f"{counts[s]} {s.name}" for s in Status if s and counts[s])
     return f"{counts[1:].sum()} of {math.prod(status.shape)} fits are not OK: {kinds}"
-
-
-def _warn_of_many(status: Any) -> None:
-    warn(f"{_counts(status)}; a Fit's .status says which")

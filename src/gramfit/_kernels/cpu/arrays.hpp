@@ -71,7 +71,9 @@ T* data_of(nb::handle array, std::initializer_list<Index> shape) {
 // A tuple of new arrays, each with `fits` as its first axis, or with no such axis if it is -1.
 class Results {
   public:
-    Results(Index fits, int count) : fits_(fits), tuple_(nb::steal(PyTuple_New(count))) {
+    Results(Index fits, int count, PyTypeObject* type = &PyTuple_Type)
+        : fits_(fits),
+          tuple_(nb::steal(type == &PyTuple_Type ? PyTuple_New(count) : type->tp_alloc(type, count))) {
         if (!tuple_) throw nb::python_error();
     }
 
@@ -100,7 +102,9 @@ class Results {
 struct SolutionArrays : Results {
     Solutions out;
 
-    SolutionArrays(Index fits, const Spec& spec, bool with_null = true) : Results(fits, 12) {
+    SolutionArrays(Index fits, const Spec& spec, bool with_null = true,
+                   PyTypeObject* type = &PyTuple_Type)
+        : Results(fits, 12, type) {
         const Index p = spec.p, q = p + spec.intercept, k = spec.k;
         const bool statistics = spec.detail >= STATISTICS;
         out = {add<double>({q, k}),

@@ -1,7 +1,7 @@
 // The Python module: the CPU kernel for each instruction set that this machine has.
 #include "arrays.hpp"
 #include "released.hpp"
-#include "shortcut.hpp"
+#include "small_call.hpp"
 
 namespace gramfit {
 namespace {
@@ -102,7 +102,8 @@ NB_MODULE(_cpu, module) {
         .def("grouped", &grouped, arg, arg, arg, arg, threads)
         .def("rolling", &rolling, arg, arg, arg, threads)
         .def("solve_sums", &solve_sums, arg, any, arg, threads)
-        .def("shortcut", &shortcut, any, any, any, any, any, nb::arg(), nb::arg());
+        .def("fit_small", &fit_small);
+    module.def("recognise", &recognise, any, any, any, any, any, arg, any);
     module.def("thread_limit", &thread_limit).def("limit_this_thread", &limit_this_thread);
     module.def("cpu_quota", &cpu_quota);
     module.def("follow_blas", [](uintptr_t at) { follow_blas(reinterpret_cast<int (*)()>(at)); });

@@ -1,0 +1,123 @@
+// The two steps of a small call that would take longer in Python than the fit itself: making the
+// door's record of arguments that need no conversion, and making the record of the results.
+#pragma once
+
+#include "arrays.hpp"
+
+namespace gramfit {
+
+// Fits too small for a second thread. On larger ones Python's share hardly shows.
+constexpr Index SMALL_COLUMNS = 128, SMALL_WORK = 8000000;
+
+inline nb::handle item(nb::handle tuple, Py_ssize_t i) { return PyTuple_GET_ITEM(tuple.ptr(), i); }
+
+// A copy of the NamedTuple `blank`, with each of `fields` that is not null in its place.
+inline nb::object filled(nb::handle blank, std::initializer_list<nb::handle> fields) {
+    PyTypeObject* type = Py_TYPE(blank.ptr());
+    const Py_ssize_t count = PyTuple_GET_SIZE(blank.ptr());
+    nb::object record = nb::steal(type->tp_alloc(type, count));
+    if (!record) throw nb::python_error();
+    for (Py_ssize_t i = 0; i < count; ++i) {
+        const bool given = i < Py_ssize_t(fields.size()) && fields.begin()[i];
+        PyTuple_SET_ITEM(record.ptr(), i,
+                         (given ? fields.begin()[i] : item(blank, i)).inc_ref().ptr());
+    }
+    return record;
+}
+
+inline nb::object checked(PyObject* made) {
+    if (!made) throw nb::python_error();
+    return nb::steal(made);
+}
+
+// The number of axes of a plain ndarray of float32, float64 or integers; else 0.
+inline int plain_axes(nb::handle object) {
+    if (!PyArray_CheckExact(object.ptr())) return 0;
+    const bool real = holds(object, NPY_DOUBLE) || holds(object, NPY_FLOAT);
+    return real || PyArray_ISINTEGER(as_array(object)) ? PyArray_NDIM(as_array(object)) : 0;
+}
+
+// A plain array as floats with `axes` axes, of which a new last one has length 1.
+inline nb::object as_floats(nb::handle plain, int axes) {
+    nb::object array =
+        PyArray_ISINTEGER(as_array(plain))
+            ? checked(PyArray_FromArray(as_array(plain), PyArray_DescrFromType(NPY_DOUBLE),
+                                        NPY_ARRAY_FORCECAST))
+            : nb::borrow(plain);
+    if (PyArray_NDIM(as_array(array)) == axes) return array;
+    npy_intp shape[] = {PyArray_DIM(as_array(array), 0), 1};
+    PyArray_Dims dims{shape, 2};
+    return checked(PyArray_Newshape(as_array(array), &dims, NPY_CORDER));
+}
+
+// The `Inputs` of _inputs/door.py for one fit of plain arrays; None for all else, right or wrong.
+inline nb::object recognise(nb::handle X, nb::handle y, nb::handle weights, nb::handle ridge,
+                            nb::handle intercept, nb::tuple blanks, nb::handle containers) {
+    const int x_axes = plain_axes(X), y_axes = plain_axes(y);
+    if (x_axes < 1 || x_axes > 2 || y_axes < 1 || y_axes > 2 || extent(X, 0) != extent(y, 0) ||
+        !(weights.is_none() || (plain_axes(weights) == 1 && extent(weights, 0) == extent(X, 0))) ||
+        !PyBool_Check(intercept.ptr()) || !PyFloat_Check(ridge.ptr()))
+        return nb::none();
+    const double penalty = PyFloat_AS_DOUBLE(ridge.ptr());
+    if (!(penalty >= 0 && penalty <= __DBL_MAX__)) return nb::none();
+    const nb::handle blank = item(
+        blanks, 4 * (intercept.ptr() == Py_True) + 2 * holds(X, NPY_FLOAT) + holds(y, NPY_FLOAT));
+    const nb::object problem = filled(
+        item(blank, 0),
+        {as_floats(X, 2), as_floats(y, 2), weights.is_none() ? nb::object() : as_floats(weights, 1),
+         penalty == 0 ? nb::object() : checked(PyArray_FROM_OT(ridge.ptr(), NPY_DOUBLE))});
+    return filled(blank, {problem, {}, {}, {}, y_axes == 1 ? Py_True : Py_False, containers});
+}
+
+// The float array of one fit, which has this shape; or None.
+inline View unbatched_view(nb::handle array, std::initializer_list<Index> shape) {
+    const View view = view_of(array, shape);
+    return {view.data, 0, view.fit_stride, view.row_stride, view.single};
+}
+
+inline bool all_ok(const int* status, Index k) {
+    while (k > 0 && status[k - 1] == OK) --k;
+    return k == 0;
+}
+
+// Of a minimum-norm fit that is OK, only `coef` and `status` are read, so no more are allocated.
+inline nb::object coefficients_only(const Kernel& kernel, const Problem& problem, const Spec& spec,
+                                    nb::handle blank) {
+    const npy_intp shape[] = {npy_intp(spec.p + spec.intercept), npy_intp(spec.k)};
+    const nb::object coef = checked(PyArray_SimpleNew(2, shape, NPY_DOUBLE));
+    const nb::object status = checked(PyArray_SimpleNew(1, shape + 1, NPY_INT32));
+    bool aliased[SMALL_COLUMNS + 1];
+    Index nobs;
+    double origin[SMALL_COLUMNS], level[SMALL_COLUMNS];
+    Solutions out{};
+    out.coef = static_cast<double*>(PyArray_DATA(as_array(coef)));
+    out.status = static_cast<int*>(PyArray_DATA(as_array(status)));
+    out.aliased = aliased, out.nobs = &nobs, out.origin = origin, out.level = level;
+    kernel.fit(problem, spec, out, 1);
+    return all_ok(out.status, spec.k) ? filled(blank, {coef, status}) : nb::none();
+}
+
+// Backend.fit for one small, tall problem, as a copy of the Solution `blank`; None unless it is OK.
+inline nb::object fit_small(const Kernel& kernel, nb::tuple given, nb::tuple options,
+                            nb::tuple blank) {
+    const nb::handle X = item(given, 0), Y = item(given, 1);
+    if (plain_axes(X) != 2) return nb::none();
+    const Index n = extent(X, 0), p = extent(X, 1), k = extent(Y, 1);
+    if (n <= p || p < 1 || k < 1 || p > SMALL_COLUMNS || k > SMALL_COLUMNS ||
+        double(n) * double((p + 1 + k) * (p / 2 + 9 + k)) > SMALL_WORK)
+        return nb::none();
+    const Problem problem{unbatched_view(X, {n, p}),
+                          unbatched_view(Y, {n, k}),
+                          unbatched_view(item(given, 2), {n}),
+                          unbatched_view(item(given, 3), {}),
+                          1,
+                          n};
+    const Spec spec = model_of(p, k, options);
+    if (spec.detail == COEF && item(options, 4).ptr() == Py_True)
+        return coefficients_only(kernel, problem, spec, blank);
+    const SolutionArrays arrays(-1, spec, true, Py_TYPE(blank.ptr()));
+    kernel.fit(problem, spec, arrays.out, 1);
+    return all_ok(arrays.out.status, k) ? arrays.tuple() : nb::none();
+}
+
+}  // namespace gramfit
