@@ -10,7 +10,6 @@ from gramfit._backends import plain_coef, trees
 from gramfit._core.records import Array, Solution, Status
 from gramfit._core.seam import Backend
 from gramfit._core.stats import inference, rowwise
-from gramfit._core.stats.inference import Absorbed
 from gramfit._inputs.arrays import as_floats
 from gramfit._results import rows
 from gramfit._results.diagnostics import Diagnostics
@@ -20,6 +19,7 @@ from gramfit._results.summary import describe, frame
 
 __all__ = ["Fit", "Layout"]
 
+_TRACED = ("solution", "absorbed", "ridge", "penalty")  # the rest of a state is static
 _ONE = Layout.ONE  # looking a member up would be a tenth of the cost of `coef`
 
 
@@ -36,26 +36,18 @@ class Fit:
     """
 
     __slots__ = ("_fields",)
-    _fields: tuple[Any, ...]  # `state`, as a plain tuple, which is quicker to make
+    _fields: tuple[Any, ...]  # the first few of `state`: a plain tuple is quicker to make
 
-    def __init__(
-        self,
-        solution: Solution,
-        layout: Layout,
-        bits: int,
-        groups: Any = None,
-        columns: tuple[str, ...] | None = None,
-        responses: tuple[str, ...] | None = None,
-        absorbed: Absorbed | None = None,
-    ) -> None:
-        _set_fields(self, (solution, layout, bits, groups, columns, responses, absorbed))
+    def __init__(self, *fields: Any, **named: Any) -> None:
+        """Takes the fields of a `State`. Fits are made by `ols` and its kin."""
+        _set_fields(self, State(*fields, **named) if named else fields)
         trees.register()
 
     def __setattr__(self, name: str, value: Any) -> None:
         raise AttributeError(f"a {type(self).__name__} is immutable")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Fit, self._fields
+        return Fit, tuple(self.state)
 
     def __repr__(self) -> str:
         if not hasattr(self.state.solution.coef, "mT"):  # a pytree's leaves may be placeholders
@@ -65,7 +57,7 @@ class Fit:
     @property
     def state(self) -> State:
         """The record behind the statistics. Its fields may change between releases."""
-        return State._make(self._fields)
+        return State(*self._fields)
 
     @property
     def coef(self) -> Array:
@@ -238,15 +230,16 @@ def _condition(backend: Backend, solution: Solution, _: None) -> Array:
     return inference.condition(backend, solution)
 
 
-def _flatten(fit: Fit) -> tuple[tuple[Solution, Absorbed | None], tuple[Any, ...]]:
+def _flatten(fit: Fit) -> tuple[list[Any], tuple[Any, ...]]:
     """The groups' keys may be text, so they are static: as bytes, which compare and hash."""
-    solution, layout, bits, groups, columns, responses, absorbed = fit.state
-    return (solution, absorbed), (layout, bits, pickle.dumps(groups), columns, responses)
+    state = fit.state
+    static = state._replace(groups=pickle.dumps(state.groups), **dict.fromkeys(_TRACED))
+    return [getattr(state, name) for name in _TRACED], tuple(static)
 
 
 def _unflatten(static: tuple[Any, ...], children: Sequence[Any]) -> Fit:
-    (layout, bits, groups, columns, responses), (solution, absorbed) = static, children
-    return Fit(solution, layout, bits, pickle.loads(groups), columns, responses, absorbed)
+    state = State(*static)._replace(**dict(zip(_TRACED, children, strict=True)))
+    return Fit(*state._replace(groups=pickle.loads(state.groups)))
 
 
 _set_fields = vars(Fit)["_fields"].__set__  # past `__setattr__`, which refuses

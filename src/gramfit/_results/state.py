@@ -33,6 +33,10 @@ class State(NamedTuple):
     columns: tuple[str, ...] | None = None  # the names of X's columns
     responses: tuple[str, ...] | None = None
     absorbed: Absorbed | None = None
+    effects: Any = None  # the absorbed effects themselves
+    # What was added to XᵀWX. Statistics that refine the fit must solve the same problem.
+    ridge: Array | float | None = None  # broadcasts to `solution.nobs`
+    penalty: Array | None = None  # (p,) diagonal, or (p, p)
 
     @property
     def backend(self) -> Backend:
