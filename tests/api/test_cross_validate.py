@@ -138,13 +138,13 @@ def test_a_column_that_only_one_fold_has(data):
 def test_the_rows_are_gathered_from_one_compact_copy(data, monkeypatch):
     monkeypatch.setattr(partition, "_GATHERED_CELLS", 40)
     X, y, _ = data
-    Y, sources, gathered = np.column_stack([y, y]), [], partition._gathered
+    Y, sources, gathered = np.column_stack([y, y]), [], partition.padded
 
-    def watching(xp, rows, axis, array):
-        sources.append(array)
-        return gathered(xp, rows, axis, array)
+    def watching(backend, problem, rows, inside):
+        sources.extend(problem[:3])
+        return gathered(backend, problem, rows, inside)
 
-    monkeypatch.setattr(partition, "_gathered", watching)
+    monkeypatch.setattr(partition, "padded", watching)
     Y[3, 0] = np.nan
     gf.cross_validate(np.asfortranarray(X), Y, folds=2, missing="drop")
     assert all(a.flags.c_contiguous and a.size <= X.size for a in sources)

@@ -72,7 +72,7 @@ def test_sigma_of_a_near_perfect_fit(noise, n, rows):
 
 
 def test_everyday_and_exact_data_take_no_third_pass(monkeypatch):
-    monkeypatch.delattr(stream, "deep_sums")
+    monkeypatch.delattr(stream, "triple_pass")
     rng = np.random.default_rng(2)
     X = rng.normal(size=(20_000, 4))
     for noise in 1, 1e-8, 0:
@@ -91,7 +91,7 @@ def test_sigma_of_a_near_perfect_fit_of_many_columns():
 
 
 def test_a_sigma_short_of_its_digits_is_flagged(monkeypatch):
-    monkeypatch.setattr(stream, "DEEP_COLUMNS", 2)
+    monkeypatch.setattr(stream, "TRIPLE_COLUMNS", 2)
     rng = np.random.default_rng(3)
     X = rng.normal(size=(50, 3))
     gram = gf.Gram.of(X, X.sum(axis=1) + 1e-13 * rng.normal(size=50))

@@ -128,7 +128,7 @@ def test_dropping_on_every_library(lib):
 def test_dropping_costs_one_design_for_each_pattern(name, monkeypatch):
     X, Y = responses(30, 2, 500)
     Y[0, 7] = Y[1, 100:200] = np.nan
-    owner, step = (type(NUMPY), "fit") if name == "ols" else (patterns, "tally_rows")
+    owner, step = (type(NUMPY), "fit") if name == "ols" else (patterns, "sum_chunk")
     seen, original = [], getattr(owner, step)
 
     def counting(backend, problem, options):

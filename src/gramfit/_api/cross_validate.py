@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gramfit._api.chunk import check_width, fault_in, refuse
+from gramfit._api.gram_state import check_width, fault_in, refuse
 from gramfit._api.partition import deal, fold_sums, moved
 from gramfit._backends import NUMPY, backend_of
 from gramfit._core.merge import sums as algebra

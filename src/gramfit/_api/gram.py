@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from gramfit._api import gram_file
-from gramfit._api.blocks import sum_blocks
-from gramfit._api.chunk import Summed, add, refuse, sum_rows
+from gramfit._api.dask_sums import sum_blocks
+from gramfit._api.gram_state import GramState, add, refuse, sum_rows
 from gramfit._backends import backend_of, is_dask
 from gramfit._core.merge import sums as algebra
-from gramfit._core.merge import tally as tallies
-from gramfit._core.merge.stream import solve_tally
+from gramfit._core.merge import triple_sums
+from gramfit._core.merge.stream import solve_triple
 from gramfit._core.records import Array, Detail, Options, Solution
 from gramfit._core.seam import Backend, each
 from gramfit._core.solve import fitting, tolerances
@@ -38,10 +38,10 @@ class Gram:
     """
 
     __slots__ = ("_state",)
-    _state: Summed
+    _state: GramState
 
-    def __init__(self, state: Summed, /, *rows: Any) -> None:
-        if not isinstance(state, Summed):
+    def __init__(self, state: GramState, /, *rows: Any) -> None:
+        if not isinstance(state, GramState):
             raise TypeError("build a Gram with Gram.of(X, y) or Gram.load(path)")
         object.__setattr__(self, "_state", state)
 
@@ -82,7 +82,7 @@ class Gram:
     @property
     def nobs(self) -> Array:
         """The number of rows of positive weight, `(...)`."""
-        return self._state.tally.sums.nobs + 0
+        return self._state.triple.sums.nobs + 0
 
     @property
     def xtx(self) -> Array:
@@ -137,8 +137,8 @@ class Gram:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the sums to `path`, atomically and without pickle."""
-        tally = each(self._backend.to_host, self._state.tally)
-        gram_file.write(path, self._state._replace(tally=tally))
+        triple = each(self._backend.to_host, self._state.triple)
+        gram_file.write(path, self._state._replace(triple=triple))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Gram:
@@ -147,29 +147,29 @@ class Gram:
 
     @property
     def _backend(self) -> Backend:
-        return backend_of(self._state.tally.guard)
+        return backend_of(self._state.triple.guard)
 
     def _options(self, intercept: Any, detail: Detail) -> Options:
         check_intercept(intercept)
-        state, work = self._state, self._state.tally.guard.dtype
+        state, work = self._state, self._state.triple.guard.dtype
         work_bits = self._backend.xp.finfo(work).bits
         limits = tolerances.limits(state.design_bits, state.result_bits, work_bits)
         return Options(bool(intercept), detail, limits, work)
 
     def _fit(self, options: Options, ridge: Any, columns: Any) -> tuple[Solution, Any]:
         """The solution, and the numbers in X of its columns."""
-        backend, tally = self._backend, self._state.tally
+        backend, triple = self._backend, self._state.triple
         chosen = checked_columns(columns, self._state.p)
         if columns is not None:
-            tally = tallies.select(backend.xp, tally, positions(backend, tally.sums, chosen))
+            triple = triple_sums.select(backend.xp, triple, positions(backend, triple.sums, chosen))
         ridge = self._penalties(ridge)
         if ridge is not None:
-            tally = tallies.broadcast(backend.xp, tally, ridge.shape)
-        return solve_tally(backend, tally, ridge, options), chosen
+            triple = triple_sums.broadcast(backend.xp, triple, ridge.shape)
+        return solve_triple(backend, triple, ridge, options), chosen
 
     def _penalties(self, ridge: Any) -> Array | None:
         """One penalty for each fit, or None."""
-        backend, like, batch = self._backend, self._state.tally.guard, self._state.batch
+        backend, like, batch = self._backend, self._state.triple.guard, self._state.batch
         if not (ridge is None or isinstance(ridge, Real | str | complex)):
             ridge = as_floats(backend, like, ridge, "ridge")
             try:
@@ -187,7 +187,7 @@ class Gram:
     def _plain(self) -> Array:
         backend, noise = self._backend, self._options(False, Detail.COEF).limits.exact_noise
         with backend.scope():
-            return self._rounded(backend.stage(algebra.plain, self._state.tally.sums, noise))
+            return self._rounded(backend.stage(algebra.plain, self._state.triple.sums, noise))
 
     def _rounded(self, values: Array) -> Array:
         xp = self._backend.xp

@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from gramfit._api.chunk import Summed
-from gramfit._core.merge.tally import Tally
+from gramfit._api.gram_state import GramState
+from gramfit._core.merge.triple_sums import TripleSums
 from gramfit._core.records import Sums
 from gramfit._results.fit import Layout
 
@@ -23,9 +23,9 @@ _HEADER = ("layout", "design_bits", "result_bits")
 _ARRAYS = (*Sums._fields, "guard", "doubt")
 
 
-def write(path: str | os.PathLike[str], state: Summed) -> None:
+def write(path: str | os.PathLike[str], state: GramState) -> None:
     """Write NumPy sums beside `path` and rename, so that a reader sees the old file or the new."""
-    arrays = dict(zip(_ARRAYS, (*state.tally.sums, *state.tally[1:]), strict=True))
+    arrays = dict(zip(_ARRAYS, (*state.triple.sums, *state.triple[1:]), strict=True))
     integers = (VERSION, state.layout.value, state.design_bits, state.result_bits, arrays["nobs"])
     for name, value in zip((_MARK, *_HEADER, "nobs"), integers, strict=True):
         arrays[name] = np.asarray(value, dtype=np.int64)
@@ -46,7 +46,7 @@ def write(path: str | os.PathLike[str], state: Summed) -> None:
             draft.unlink()
 
 
-def read(path: str | os.PathLike[str]) -> Summed:
+def read(path: str | os.PathLike[str]) -> GramState:
     """The sums in `path`, or a ValueError that says why the file holds none."""
     name = repr(os.fspath(path))
     foreign = f"{name} is not a saved Gram; load a file that Gram.save wrote"
@@ -69,7 +69,9 @@ def read(path: str | os.PathLike[str]) -> Summed:
         raise ValueError(f"{damaged} (its arrays do not fit together)")
     *sums, guard, doubt = (fields[key].astype(fields[key].dtype.type) for key in _ARRAYS)
     layout, design_bits, result_bits = (int(fields[key]) for key in _HEADER)
-    return Summed(Tally(Sums(*sums), guard, doubt), Layout(layout), design_bits, result_bits)
+    return GramState(
+        TripleSums(Sums(*sums), guard, doubt), Layout(layout), design_bits, result_bits
+    )
 
 
 def _members(archive: zipfile.ZipFile) -> dict[str, Any]:

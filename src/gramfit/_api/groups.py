@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
-import numpy as np
-
-from gramfit._core.merge.subsets import fit_none, gathered, only
+from gramfit._api import ragged
+from gramfit._core.merge.subsets import fit_none, padded
 from gramfit._core.records import Array, Options, Problem, Solution
 from gramfit._core.seam import Backend, each
 from gramfit._core.solve import tolerances
@@ -40,31 +37,9 @@ def fit_groups(
 
 
 def _in_batches(backend: Backend, problem: Problem, labels: Array, options: Options) -> Solution:
-    xp, device = backend.xp, backend.device(problem.X)
-    order = np.argsort(labels.astype(np.min_scalar_type(-labels.max() - 1)), kind="stable")
-    tally = np.bincount(labels + 1)
-    sizes, starts = tally[1:], np.cumsum(tally)[:-1]
-    batches, parts = list(_batches(sizes)), []
-    for members in batches:
-        offsets = np.arange(sizes[members[0]])
-        inside = offsets < sizes[members, None]
-        rows = order[starts[members, None] + offsets * inside]
-        batch = gathered(backend, problem, xp.asarray(rows, device=device))
-        if not inside.all():
-            batch = only(backend, batch, xp.asarray(inside, device=device))
-        parts.append(backend.fit(batch, options))
-    place = xp.asarray(np.argsort(np.concatenate(batches)), device=device)
-    return each(lambda *a: xp.take(xp.concat(a, axis=1), place, axis=1), *_alike(backend, parts))
-
-
-def _batches(sizes: Array) -> Iterator[Array]:
-    """The groups from largest to smallest, in runs that need little padding."""
-    rest = np.argsort(-sizes, kind="stable")
-    while len(rest):
-        excess = np.cumsum(sizes[rest[0]] - 2 * sizes[rest]) > _SPARE_ROWS
-        end = int(excess.argmax()) if excess.any() else len(rest)
-        yield rest[:end]
-        rest = rest[end:]
+    plan = ragged.batches(labels, spare=_SPARE_ROWS)
+    parts = [backend.fit(padded(backend, problem, b.members, b.inside), options) for b in plan]
+    return ragged.in_order(backend, _alike(backend, parts), [b.sets for b in plan], axis=1)
 
 
 def _alike(backend: Backend, parts: list[Solution]) -> list[Solution]:

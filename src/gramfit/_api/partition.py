@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from functools import partial, reduce
 from numbers import Integral
@@ -10,8 +9,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from gramfit._api import ragged
 from gramfit._backends import backend_of
 from gramfit._core.merge import sums as algebra
+from gramfit._core.merge.subsets import padded
 from gramfit._core.records import Array, Options, Problem, Sums
 from gramfit._core.seam import Backend, each
 from gramfit._core.solve import fitting
@@ -44,26 +45,21 @@ def fold_sums(
     backend: Backend, home: Backend, problem: Problem, options: Options, folds: Array
 ) -> Sums:
     """The sums of each fold, along a new axis 0, as arrays of `home`. Every row is read once."""
-    xp = home.xp
-    order = np.argsort(folds.astype(np.min_scalar_type(-folds.max() - 1)), kind="stable")
-    skipped, *_ = counts = np.bincount(folds + 1)
-    sizes = counts[1:]
-    starts = skipped + np.cumsum(sizes) - sizes
-    problem = _compact(backend, problem)
+    series = _as_series(backend, problem)
+    row_cells = series.Y.shape[0] * (series.X.shape[-1] + series.Y.shape[-1])
 
-    def summed(members: Array) -> Sums:
-        slabs: Iterator[Sums] = (
-            backend.stage(fitting.exact_sums, slab, options)
-            for slab in _slabs(backend, problem, order, starts[members], sizes[members])
-        )
-        return reduce(partial(algebra.merge, xp), (moved(backend, home, s) for s in slabs))
+    def slabs(batch: ragged.Batch) -> Iterator[Sums]:
+        """A few rows of every fold at a time."""
+        count, length = batch.members.shape
+        step = max(series.X.shape[-1] + 1, _GATHERED_CELLS // (count * row_cells))
+        for span in (slice(first, first + step) for first in range(0, length, step)):
+            slab = padded(backend, series, batch.members[:, span], batch.inside[:, span])
+            yield moved(backend, home, backend.stage(fitting.exact_sums, slab, options))
 
-    # Folds within a factor of two in size are padded to one length and summed as a batch.
-    classes = np.frexp(sizes / sizes.max() * 0.75)[1]
-    members = [np.flatnonzero(classes == c) for c in np.unique(classes)]
-    parts = [summed(m) for m in members]
-    place = xp.asarray(np.argsort(np.concatenate(members)), device=home.device(parts[0].hi))
-    return each(lambda *a: xp.take(xp.concat(a, axis=0), place, axis=0), *parts)
+    plan = ragged.batches(folds)
+    parts = [reduce(partial(algebra.merge, home.xp), slabs(batch)) for batch in plan]
+    sums = ragged.in_order(home, parts, [batch.sets for batch in plan], axis=1)
+    return each(lambda a: home.xp.moveaxis(a, 0, 1) if problem.X.ndim > 2 else a[0, ...], sums)
 
 
 def moved(backend: Backend, home: Backend, arrays: T) -> T:
@@ -76,42 +72,15 @@ def moved(backend: Backend, home: Backend, arrays: T) -> T:
     return arrays if home is backend else each(widened, arrays)
 
 
-def _compact(backend: Backend, problem: Problem) -> Problem:
-    """The arrays in row order, and one copy of an X that separate responses share.
+def _as_series(backend: Backend, problem: Problem) -> Problem:
+    """One batch axis, arrays in row order, and one copy of an X that separate responses share.
 
     NumPy's `take` would otherwise make such a copy for every slab.
     """
     xp = backend.xp
-    X = problem.X[:1, ...] if problem.X.ndim > 2 else problem.X
-    return Problem(*each(lambda a: xp.reshape(xp.reshape(a, (-1,)), a.shape), (X, *problem[1:])))
-
-
-def _slabs(
-    backend: Backend, problem: Problem, order: Array, starts: Array, sizes: Array
-) -> Iterator[Problem]:
-    """The rows `order[start : start + size]` of each fold, a few of every fold at a time."""
-    xp, device = backend.xp, backend.device(problem.X)
-    *batch, _, k = problem.Y.shape
-    p = problem.X.shape[-1]
-    step = max(p + 1, _GATHERED_CELLS // (math.prod(batch) * len(sizes) * (p + k)))
-    for first in range(0, sizes.max(), step):
-        offsets = np.arange(first, min(first + step, sizes.max()))
-        rows = order[starts[:, None] + np.minimum(offsets, sizes[:, None] - 1)]
-        gather = partial(_gathered, xp, xp.asarray(rows, device=device), len(batch))
-        X, Y, weights = each(gather, problem[:3])
-        inside = offsets < sizes[:, None]
-        if not inside.all():
-            mask = xp.asarray(inside.reshape(len(sizes), *(1 for _ in batch), -1), device=device)
-            weights = xp.ones_like(Y[..., 0]) if weights is None else weights
-            weights = xp.where(mask, weights, xp.zeros_like(weights))
-        yield Problem(xp.broadcast_to(X, (*Y.shape[:-1], p)), Y, weights, None)
-
-
-def _gathered(xp: Any, rows: Array, axis: int, array: Array) -> Array:
-    """The `(folds, count)` `rows` of `axis`, with the folds along a new axis 0."""
-    taken = xp.take(array, xp.reshape(rows, (-1,)), axis=axis)
-    shape = (*array.shape[:axis], *rows.shape, *array.shape[axis + 1 :])
-    return xp.moveaxis(xp.reshape(taken, shape), axis, 0)
+    X, Y, weights = problem[:3] if problem.X.ndim > 2 else each(lambda a: a[None, ...], problem[:3])
+    arrays = X[:1, ...], Y, weights, None
+    return Problem(*each(lambda a: xp.reshape(xp.reshape(a, (-1,)), a.shape), arrays))
 
 
 def _generator(seed: Any) -> np.random.Generator:

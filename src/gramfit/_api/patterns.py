@@ -1,7 +1,7 @@
 """`missing="drop"` for many responses: those that lack the same rows go on sharing XᵀX.
 
-They form a team, and teams of about one size are fitted as a batch. So the cost is that of XᵀY,
-plus one XᵀX for each pattern of NaN rather than for each response.
+Patterns of NaN with about as many responses each are fitted as a batch. So the cost is that of
+XᵀY, plus one XᵀX for each pattern rather than for each response.
 """
 
 from __future__ import annotations
@@ -12,10 +12,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from gramfit._api import ragged
 from gramfit._backends.memory import require_room
-from gramfit._core.merge import tally as tallies
-from gramfit._core.merge.stream import tally_rows
-from gramfit._core.merge.tally import Tally
+from gramfit._core.merge import triple_sums
+from gramfit._core.merge.stream import sum_chunk
+from gramfit._core.merge.triple_sums import TripleSums
 from gramfit._core.records import Array, Options, Problem, Solution
 from gramfit._core.seam import Backend, each
 from gramfit._core.solve import tolerances
@@ -23,7 +24,7 @@ from gramfit._inputs.missing import drop_missing
 
 T = TypeVar("T")
 
-_DESIGN_CELLS = 2**23  # of X repeated for each team in a call, which some libraries copy
+_DESIGN_CELLS = 2**23  # of X repeated for each pattern in a call, which some libraries copy
 _BY_RESPONSE = ("coef", "status", "level", "residual", "total")
 
 
@@ -33,44 +34,31 @@ def fit_present(
     """The fit of `drop_missing`'s problem, the rows as fitted, and whether it is separate."""
     xp, (n, p) = backend.xp, problem.X.shape[-2:]
     held = (p + 1) * (n + 1 if tolerances.is_wide(n, p) else 2 * (p + 1))
-    problem, separate, rosters = _dropped(backend, problem, held)
-    if not rosters:
+    problem, separate, plan = _dropped(backend, problem, held)
+    if not plan:
         return backend.fit(problem, options), problem, separate
-    parts = [backend.fit(part, options) for part in _batches(backend, problem, rosters)]
-    teams, seats = _places(rosters)
-
-    def field(name: str, *arrays: Array) -> Array:
-        if arrays[0] is None:
-            return None
-        if name not in _BY_RESPONSE:
-            return _picked(backend, problem, list(arrays), teams)
-        return _picked(backend, problem, [_seated(xp, a, -1) for a in arrays], seats)[..., None]
-
-    return Solution._make(map(field, Solution._fields, *parts)), problem, True
+    parts = [_separated(xp, backend.fit(part, options)) for part in _parts(backend, problem, plan)]
+    return _by_response(backend, problem, parts, plan), problem, True
 
 
-def tally_present(
+def sum_present(
     backend: Backend, problem: Problem, options: Options
-) -> tuple[Tally, Problem, bool]:
+) -> tuple[TripleSums, Problem, bool]:
     """`fit_present`, for sums."""
-    xp, axis = backend.xp, problem.X.ndim - 1
-    problem, separate, rosters = _dropped(backend, problem, 6 * (problem.X.shape[-1] + 2) ** 2)
-    if not rosters:
-        return tally_rows(backend, problem, options), problem, separate
+    problem, separate, plan = _dropped(backend, problem, 6 * (problem.X.shape[-1] + 2) ** 2)
+    if not plan:
+        return sum_chunk(backend, problem, options), problem, separate
     parts = [
-        tallies.separate(xp, tally_rows(backend, part, options))
-        for part in _batches(backend, problem, rosters)
+        triple_sums.separate(backend.xp, sum_chunk(backend, part, options))
+        for part in _parts(backend, problem, plan)
     ]
-    _, seats = _places(rosters)
-
-    def field(*arrays: Array) -> Array:
-        return _picked(backend, problem, [_seated(xp, a, axis) for a in arrays], seats)
-
-    return each(field, *parts), problem, True
+    return _by_response(backend, problem, parts, plan), problem, True
 
 
-def _dropped(backend: Backend, problem: Problem, held: int) -> tuple[Problem, bool, list[Array]]:
-    """`drop_missing`'s answer; or, with `_rosters`, a problem whose NaN in Y are still to drop.
+def _dropped(
+    backend: Backend, problem: Problem, held: int
+) -> tuple[Problem, bool, list[ragged.Batch]]:
+    """`drop_missing`'s answer; or, with batches of patterns, a problem whose Y still holds NaN.
 
     `held` is how many numbers the caller keeps for each separate response.
     """
@@ -78,8 +66,8 @@ def _dropped(backend: Backend, problem: Problem, held: int) -> tuple[Problem, bo
     Y, k = problem.Y, problem.Y.shape[-1]
     if k <= 1 or not backend.concrete(absent := backend.xp.isnan(Y)):
         return *drop_missing(backend, problem), []
-    teams = _teams(backend.to_host(absent))
-    if len(teams) == 1:
+    patterns = _patterns(backend.to_host(absent))
+    if not patterns.any():
         return drop_missing(backend, problem._replace(Y=Y[..., :1]))[0]._replace(Y=Y), False, []
     require_room(
         8 * held * math.prod(batch) * k,
@@ -87,66 +75,57 @@ def _dropped(backend: Backend, problem: Problem, held: int) -> tuple[Problem, bo
         "pass fewer responses at a time, or drop the incomplete rows for all of them",
     )
     problem = drop_missing(backend, problem._replace(Y=Y[..., :0]))[0]._replace(Y=Y)
-    return problem, True, _rosters(teams, _DESIGN_CELLS // max(1, math.prod(problem.X.shape)))
+    most = _DESIGN_CELLS // max(1, math.prod(problem.X.shape))
+    return problem, True, ragged.batches(patterns, most=most)
 
 
-def _teams(absent: Array) -> list[list[int]]:
-    """The responses, grouped by which rows they lack."""
+def _patterns(absent: Array) -> Array:
+    """A label for each response, the same for those that lack the same rows."""
     absent = absent.reshape(-1, absent.shape[-1])
-    absent = absent[absent.any(axis=1)]
-    teams: dict[bytes, list[int]] = {}
-    for response, pattern in enumerate(np.packbits(absent, axis=0).T):
-        teams.setdefault(pattern.tobytes(), []).append(response)
-    return list(teams.values())
+    packed = np.packbits(absent[absent.any(axis=1)], axis=0).T
+    labels: dict[bytes, int] = {}
+    return np.array([labels.setdefault(pattern.tobytes(), len(labels)) for pattern in packed])
 
 
-def _rosters(teams: list[list[int]], most: int) -> list[Array]:
-    """Response numbers, `(calls, teams, seats)`, for each class of teams within 4× in size.
-
-    Repeats fill the spare places, so that a compiler sees one shape for each class.
-    """
-    classes: dict[int, list[list[int]]] = {}
-    for team in teams:
-        classes.setdefault(len(team).bit_length() // 2, []).append(team)
-    rosters = []
-    for alike in classes.values():
-        seats, calls = max(map(len, alike)), -(-len(alike) // max(1, most))
-        filled = [team + team[:1] * (seats - len(team)) for team in alike]
-        rosters.append(np.resize(filled, (calls, -(-len(alike) // calls), seats)))
-    return rosters
-
-
-def _batches(backend: Backend, problem: Problem, rosters: list[Array]) -> Iterator[Problem]:
-    """One problem for each call, with its teams along a new axis 0."""
+def _parts(backend: Backend, problem: Problem, plan: list[ragged.Batch]) -> Iterator[Problem]:
+    """One problem for each batch, with its patterns along a new axis 0."""
     xp, (X, Y, weights, ridge) = backend.xp, problem
     device = backend.device(X)
     if weights is None:
         weights = xp.ones(X.shape[:-1], dtype=xp.float32, device=device)
-    for roster in rosters:
-        taken = xp.take(Y, xp.asarray(roster.ravel(), device=device), axis=-1)
-        taken = xp.reshape(taken, (*Y.shape[:-1], *roster.shape))
-        for call in range(len(roster)):
-            own = xp.moveaxis(taken[..., call, :, :], -2, 0)
-            kept = xp.where(xp.isnan(own[..., 0]), xp.zeros_like(weights), weights)
-            batch = own.shape[:-2]
-            penalty = None if ridge is None else xp.broadcast_to(ridge, batch)
-            yield Problem(xp.broadcast_to(X, (*batch, *X.shape[-2:])), own, kept, penalty)
+    Y = xp.reshape(xp.reshape(Y, (-1,)), Y.shape)  # in row order, or every `take` would copy it
+    for batch in plan:
+        own = xp.take(Y, xp.asarray(batch.members.ravel(), device=device), axis=-1)
+        own = xp.moveaxis(xp.reshape(own, (*Y.shape[:-1], *batch.members.shape)), -2, 0)
+        kept = xp.where(xp.isnan(own[..., 0]), xp.zeros_like(weights), weights)
+        axes = own.shape[:-2]
+        penalty = None if ridge is None else xp.broadcast_to(ridge, axes)
+        yield Problem(xp.broadcast_to(X, (*axes, *X.shape[-2:])), own, kept, penalty)
 
 
-def _places(rosters: list[Array]) -> tuple[Array, Array]:
-    """Each response's team among all the teams, and its seat among all the seats."""
-    _, seats = np.unique(np.concatenate([r.ravel() for r in rosters]), return_index=True)
-    sizes = np.concatenate([np.full(r[..., 0].size, r.shape[-1]) for r in rosters])
-    return np.searchsorted(np.cumsum(sizes), seats, side="right"), seats
+def _separated(xp: Any, solution: Solution) -> Solution:
+    """One solution for each response, along a new last leading axis."""
+    *batch, k = solution.status.shape
+
+    def field(name: str, array: Array) -> Array:
+        if array is None:
+            return None
+        if name in _BY_RESPONSE:
+            return xp.moveaxis(array, -1, len(batch))[..., None]
+        shape = (*batch, k, *array.shape[len(batch) :])
+        return xp.broadcast_to(xp.expand_dims(array, axis=len(batch)), shape)
+
+    return Solution._make(map(field, Solution._fields, solution))
 
 
-def _seated(xp: Any, array: Array, axis: int) -> Array:
-    """The teams of axis 0 and their responses, on `axis`, as one axis 0."""
-    array = xp.moveaxis(array, axis, 1)
-    return xp.reshape(array, (array.shape[0] * array.shape[1], *array.shape[2:]))
+def _by_response(backend: Backend, problem: Problem, parts: list[T], plan: list[ragged.Batch]) -> T:
+    """From results with leading axes `(patterns, ..., responses)`, one with `(..., k)`."""
+    xp, axis = backend.xp, problem.X.ndim - 2
 
+    def flat(array: Array) -> Array:
+        array = xp.moveaxis(array, 0, axis)
+        shape = array.shape
+        return xp.reshape(array, (*shape[:axis], shape[axis] * shape[axis + 1], *shape[axis + 2 :]))
 
-def _picked(backend: Backend, problem: Problem, arrays: list[Array], places: Array) -> Array:
-    """Each response's entry of the arrays' axes 0, along a new last leading axis."""
-    xp, index = backend.xp, backend.xp.asarray(places, device=backend.device(problem.X))
-    return xp.moveaxis(xp.take(xp.concat(arrays, axis=0), index, axis=0), 0, problem.X.ndim - 2)
+    members = [batch.members for batch in plan]
+    return ragged.in_order(backend, [each(flat, part) for part in parts], members, axis)

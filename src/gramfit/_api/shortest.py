@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from gramfit._api.chunk import sum_rows
 from gramfit._api.gram import Gram
+from gramfit._api.gram_state import sum_rows
 from gramfit._core.records import Array, Detail, Options, Problem, Solution, Status
 from gramfit._core.seam import Backend
 from gramfit._core.solve import fitting
@@ -38,7 +38,7 @@ def checked_sums(X: Any, Y: Any, weights: Any) -> Gram:
     state, _ = sum_rows(X, Y, weights, "raise")
     gram = Gram(state)
     backend = gram._backend
-    if not bool(backend.xp.all(backend.xp.isfinite(state.tally.sums.hi[-1, :]))):
+    if not bool(backend.xp.all(backend.xp.isfinite(state.triple.sums.hi[-1, :]))):
         problem = prepare(X, Y, weights, intercept=True, detail=Detail.COEF).problem
         _refuse(find_fault(backend, problem))
     return gram

@@ -1,8 +1,8 @@
-"""From rows to a tally, and from a tally to a fit: the ladder for sums that cannot reread rows.
+"""From rows to `TripleSums`, and from those to a fit: the steps for sums that cannot reread rows.
 
 A chunk takes the exact pass, and the third pass too if its own fit is near-perfect or nearly
-singular. A fit is solved in pairs and, if that leaves it in doubt, refined against all three words.
-Both extra steps need values that can be read; under jit the status alone tells.
+singular. A fit is solved in double-double and, if that is not enough, refined against all three
+words. Both extra steps need values that can be read; under jit the status alone tells.
 """
 
 from __future__ import annotations
@@ -11,8 +11,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 from gramfit._core.merge import sums as algebra
-from gramfit._core.merge.deep import deep_sums
-from gramfit._core.merge.tally import Tally, rescaled
+from gramfit._core.merge.triple_pass import triple_pass
+from gramfit._core.merge.triple_sums import TripleSums, rescaled
 from gramfit._core.precision.double_double import DoubleDouble
 from gramfit._core.records import Array, Detail, Options, Problem, Solution, Status, Sums
 from gramfit._core.seam import Backend
@@ -25,11 +25,11 @@ from gramfit._core.solve.scaling import Scaling
 T = TypeVar("T")
 
 # In a chunk of no more numbers than this, the third pass costs about as much as a merge.
-DEEP_CELLS = 2**14
+TRIPLE_CELLS = 2**14
 # Refining is an elimination in array operations, whose time grows as the cube of the columns. Up to
 # the first count it is cheap enough to bring the last digits, and up to the second to lift a flag.
 POLISH_COLUMNS = 128
-DEEP_COLUMNS = 512
+TRIPLE_COLUMNS = 512
 
 
 class _Reading(NamedTuple):
@@ -40,57 +40,61 @@ class _Reading(NamedTuple):
     rounding: Array  # an RSS up to this is an exact fit's
 
 
-def tally_rows(backend: Backend, problem: Problem, options: Options) -> Tally:
-    """The tally of one chunk. `options` must ask for an intercept and statistics."""
+def sum_chunk(backend: Backend, problem: Problem, options: Options) -> TripleSums:
+    """The sums of one chunk. `options` must ask for an intercept and statistics."""
 
-    def flat(problem: Problem) -> Tally:
+    def flat(problem: Problem) -> TripleSums:
         sums = backend.stage(exact_sums, problem, options)
-        tally = Tally.of(backend.xp, sums)
-        if 0 in problem.Y.shape or not _deepens(backend, sums, options):
-            return tally
+        triple = TripleSums.of(backend.xp, sums)
+        if 0 in problem.Y.shape or not _third_word_helps(backend, sums, options):
+            return triple
         wanted = backend.stage(_wanting, sums, options)
-        return _where(backend, wanted, _deep, (problem, tally), options)
+        return _where(backend, wanted, _summed_again, (problem, triple), options)
 
     return with_one_batch_axis(backend, flat, problem, problem.X.shape[:-2])
 
 
-def solve_tally(backend: Backend, tally: Tally, ridge: Array | None, options: Options) -> Solution:
-    """Fit from a tally, whose leading axes `ridge` shares."""
+def solve_triple(
+    backend: Backend, triple: TripleSums, ridge: Array | None, options: Options
+) -> Solution:
+    """Fit from sums whose leading axes `ridge` shares."""
 
-    def flat(inputs: tuple[Tally, Array | None]) -> Solution:
-        first: tuple[Tally, Solution, Array] = backend.stage(_in_pairs, inputs, options)
-        tally, solution, needed = first
-        if not _deepens(backend, tally.sums, options):
+    def flat(inputs: tuple[TripleSums, Array | None]) -> Solution:
+        first: tuple[TripleSums, Solution, Array] = backend.stage(
+            _in_double_double, inputs, options
+        )
+        triple, solution, needed = first
+        if not _third_word_helps(backend, triple.sums, options):
             return solution
-        return _where(backend, needed, _refined, (tally, inputs[1], solution), options)
+        return _where(backend, needed, _refined, (triple, inputs[1], solution), options)
 
-    return with_one_batch_axis(backend, flat, (tally, ridge), tally.sums.nobs.shape)
+    return with_one_batch_axis(backend, flat, (triple, ridge), triple.sums.nobs.shape)
 
 
-def _in_pairs(
-    backend: Backend, inputs: tuple[Tally, Array | None], options: Options
-) -> tuple[Tally, Solution, Array]:
-    """The tally in the model's scaling, its solution, and the fits that refining would improve."""
-    xp, (tally, ridge) = backend.xp, inputs
-    scaling = algebra.model_scaling(xp, tally.sums, ridge, intercept=options.intercept)
-    tally = rescaled(backend, tally, scaling, shifts=not options.intercept)
-    solution = solve_sums(backend, tally.sums, ridge, options)
-    squares = tally.sums.hi[:, -1, :]
-    polish = xp.all(tally.doubt[:, 1:] == 0, axis=-1)  # every chunk took the third pass
+def _in_double_double(
+    backend: Backend, inputs: tuple[TripleSums, Array | None], options: Options
+) -> tuple[TripleSums, Solution, Array]:
+    """The sums in the model's scaling, its solution, and the fits that refining would improve."""
+    xp, (triple, ridge) = backend.xp, inputs
+    scaling = algebra.model_scaling(xp, triple.sums, ridge, intercept=options.intercept)
+    triple = rescaled(backend, triple, scaling, shifts=not options.intercept)
+    solution = solve_sums(backend, triple.sums, ridge, options)
+    squares = triple.sums.hi[:, -1, :]
+    polish = xp.all(triple.coarse[:, 1:] == 0, axis=-1)  # every chunk took the third pass
     if options.detail >= Detail.STATISTICS:
-        reading = _read(xp, tally.sums, solution, squares)
+        reading = _read(xp, triple.sums, solution, squares)
         polish = polish | xp.any(_lacks_digits(reading, options, 1), axis=-1)
         solution = _vouched(xp, solution, reading, options)
     needed = xp.any(solution.status == int(Status.ILL_CONDITIONED), axis=-1)
     if solution.origin.shape[-1] <= POLISH_COLUMNS:
         needed = needed | polish
-    return tally, solution, needed & xp.any(2 * tally.doubt < squares, axis=-1)
+    return triple, solution, needed & xp.any(2 * triple.coarse < squares, axis=-1)
 
 
-def _deepens(backend: Backend, sums: Sums, options: Options) -> bool:
+def _third_word_helps(backend: Backend, sums: Sums, options: Options) -> bool:
     """Whether a third word can be had at a fair price, and could show in the results."""
     shows = options.limits.exact_noise > options.limits.exact_fit
-    return shows and sums.hi.shape[-2] - 2 <= DEEP_COLUMNS and backend.concrete(sums.hi)
+    return shows and sums.hi.shape[-2] - 2 <= TRIPLE_COLUMNS and backend.concrete(sums.hi)
 
 
 def _where(
@@ -121,25 +125,27 @@ def _wanting(backend: Backend, sums: Sums, options: Options) -> Array:
     growth = xp.sum(xp.square(solution.root * lengths[..., None]), axis=(-2, -1))
     singular = tolerances.DEEP_MARGIN * limits.exact_noise * growth > limits.absolute
     # A few rows can be fitted exactly by chance. Many rows that are need no more digits.
-    few = sums.nobs <= max(2 * q, DEEP_CELLS // m)
+    few = sums.nobs <= max(2 * q, TRIPLE_CELLS // m)
     near = _lacks_digits(reading, options, tolerances.DEEP_MARGIN)
     near = near & (few[:, None] | (reading.rss > reading.rounding))
     flagged = solution.status == int(Status.ILL_CONDITIONED)
     return singular | xp.any(near | flagged, axis=-1)
 
 
-def _deep(backend: Backend, inputs: tuple[Problem, Tally], options: Options) -> Tally:
-    problem, (sums, _, doubt) = inputs
-    hi, lo, guard = deep_sums(backend, problem, Scaling(sums.shift, sums.scale, sums.row_scale))
-    return Tally(sums._replace(hi=hi, lo=lo), guard, backend.xp.zeros_like(doubt))
+def _summed_again(
+    backend: Backend, inputs: tuple[Problem, TripleSums], options: Options
+) -> TripleSums:
+    problem, (sums, _, coarse) = inputs
+    hi, lo, guard = triple_pass(backend, problem, Scaling(sums.shift, sums.scale, sums.row_scale))
+    return TripleSums(sums._replace(hi=hi, lo=lo), guard, backend.xp.zeros_like(coarse))
 
 
 def _refined(
-    backend: Backend, inputs: tuple[Tally, Array | None, Solution], options: Options
+    backend: Backend, inputs: tuple[TripleSums, Array | None, Solution], options: Options
 ) -> Solution:
-    """Solve in pairs, then correct by residuals of the normal equations in all three words."""
-    xp, limits, (tally, ridge, _) = backend.xp, options.limits, inputs
-    first = estimate(backend, tally.sums, ridge, options, exact=True)
+    """Solve in double-double, then correct by the equations' residuals in all three words."""
+    xp, limits, (triple, ridge, _) = backend.xp, options.limits, inputs
+    first = estimate(backend, triple.sums, ridge, options, exact=True)
     design = first.design
     q, penalty = design.penalty.shape[-1], design.penalty[..., None]
     converges = (design.noise * design.growth <= limits.contraction)[:, None]
@@ -148,7 +154,7 @@ def _refined(
         _: Any, state: tuple[DoubleDouble, Array, Array]
     ) -> tuple[DoubleDouble, Array, Array]:
         beta = state[0]
-        cross, squares = algebra.residuals(backend, tally.matrix, beta)
+        cross, squares = algebra.residuals(backend, triple.matrix, beta)
         gradient = DoubleDouble(cross.hi, cross.lo).minus(beta.times(penalty))
         step = design.root @ (design.root.mT @ gradient.hi)
         step = xp.where(converges[..., None], step, xp.zeros_like(step))
@@ -158,20 +164,20 @@ def _refined(
     start = first.beta, first.beta.hi, first.rss
     beta, step, rss = backend.loop(1 + int(limits.refinements), correct, start)
     squares = design.squares + xp.concat([design.penalty, xp.zeros_like(rss)], axis=-1)
-    doubt = xp.where(
-        converges, tally.doubt + tolerances.UNIT[xp.finfo(rss.dtype).bits] * squares, squares
+    coarse = xp.where(
+        converges, triple.coarse + tolerances.UNIT[xp.finfo(rss.dtype).bits] * squares, squares
     )
-    size = xp.sqrt(_squared_size(xp, beta.hi, doubt))
+    size = xp.sqrt(_squared_size(xp, beta.hi, coarse))
     left = xp.sqrt(xp.sum(step * step * squares[:, :q, None], axis=-2) / design.growth[:, None])
     slack = limits.exact_noise * xp.sqrt(design.growth)[:, None] * size + left
     solution = report(xp, first._replace(beta=beta, rss=rss, slack=slack), options)
     if options.detail < Detail.STATISTICS:
         return solution
-    return _vouched(xp, solution, _read(xp, tally.sums, solution, doubt), options)
+    return _vouched(xp, solution, _read(xp, triple.sums, solution, coarse), options)
 
 
-def _read(xp: Any, sums: Sums, solution: Solution, doubt: Array) -> _Reading:
-    """`doubt` is the part of each column's sum of squares that carries the noise of pairs."""
+def _read(xp: Any, sums: Sums, solution: Solution, coarse: Array) -> _Reading:
+    """`coarse` is the part of each column's sum of squares that carries double-double's noise."""
     q = sums.hi.shape[-2] - 1
     slopes = solution.coef[:, solution.coef.shape[-2] - (q - 1) :, :]
     slopes = slopes * sums.scale[:, None, q:] / sums.scale[:, 1:q, None]
@@ -181,7 +187,7 @@ def _read(xp: Any, sums: Sums, solution: Solution, doubt: Array) -> _Reading:
         xp.finfo(raw.dtype).bits, raw, _squared_size(xp, slopes, squares[:, 1:])
     )
     rss = xp.square(solution.residual * sums.row_scale[:, None] * sums.scale[:, q:])
-    return _Reading(rss, _squared_size(xp, slopes, doubt[:, 1:]), rounding)
+    return _Reading(rss, _squared_size(xp, slopes, coarse[:, 1:]), rounding)
 
 
 def _squared_size(xp: Any, beta: Array, squares: Array) -> Array:

@@ -7,15 +7,28 @@ from gramfit._core.seam import Backend, each
 
 
 def gathered(backend: Backend, problem: Problem, rows: Array) -> Problem:
-    """The `(fits, length)` rows of each series, as a second batch axis."""
+    """The `(fits, length)` rows of each series, as a second batch axis.
+
+    X may hold a single series, which all of Y's then share.
+    """
     xp = backend.xp
     index = xp.reshape(rows, (-1,))
-    shape = (problem.X.shape[0], *rows.shape)
-    X, Y, weights = each(
-        lambda a: xp.reshape(xp.take(a, index, axis=1), (*shape, *a.shape[2:])), problem[:3]
-    )
+    shape = (problem.Y.shape[0], *rows.shape)
+
+    def taken(array: Array) -> Array:
+        own = (array.shape[0], *rows.shape, *array.shape[2:])
+        return xp.broadcast_to(xp.reshape(xp.take(array, index, axis=1), own), (*shape, *own[3:]))
+
+    X, Y, weights = each(taken, problem[:3])
     ridge = each(lambda a: xp.broadcast_to(a[:, None], shape[:2]), problem.ridge)
     return Problem(X, Y, weights, ridge)
+
+
+def padded(backend: Backend, problem: Problem, rows: Array, inside: Array) -> Problem:
+    """`gathered` for rows on the host, of which those that are not `inside` get zero weight."""
+    xp, device = backend.xp, backend.device(problem.X)
+    batch = gathered(backend, problem, xp.asarray(rows, device=device))
+    return batch if inside.all() else only(backend, batch, xp.asarray(inside, device=device))
 
 
 def only(backend: Backend, problem: Problem, inside: Array) -> Problem:

@@ -30,7 +30,7 @@ class Change(NamedTuple):
 def merge(xp: Any, a: Sums, b: Sums) -> Sums:
     """The sums of the rows of both, shifted near their joint mean.
 
-    Each merge rounds by about u² of the result. `tally.merge` is for long chains of them.
+    Each merge rounds by about u² of the result. `triple_sums.merge` is for long chains of them.
     """
     scaling = common_scaling(xp, a, b)
     left, right = (moved(xp, DoubleDouble(s.hi, s.lo), change(xp, s, scaling)) for s in (a, b))

@@ -10,10 +10,10 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from gramfit._core.merge import tally
-from gramfit._core.merge.stream import solve_tally
+from gramfit._core.merge import triple_sums
+from gramfit._core.merge.stream import solve_triple
 from gramfit._core.merge.subsets import fit_none, gathered, only
-from gramfit._core.merge.tally import Tally
+from gramfit._core.merge.triple_sums import TripleSums
 from gramfit._core.precision.double_double import power_of_two
 from gramfit._core.records import Array, Options, Problem, Solution, Sums, Windows
 from gramfit._core.seam import Backend, each
@@ -39,18 +39,20 @@ class _Packing(NamedTuple):
     def fields(self) -> int:
         return (3 * (self.p + 2) + 2) * (1 + self.p + self.k) + 1
 
-    def pack(self, xp: Any, tallies: Tally) -> Array:
-        sums = tallies.sums
-        parts = sums.hi, sums.lo, tallies.guard, sums.shift[:, None, :], sums.scale[:, None, :]
+    def pack(self, xp: Any, triples: TripleSums) -> Array:
+        sums = triples.sums
+        parts = sums.hi, sums.lo, triples.guard, sums.shift[:, None, :], sums.scale[:, None, :]
         flat = xp.reshape(xp.concat(parts, axis=1), (-1, self.fields - 1))
         return xp.concat([flat, sums.row_scale[:, None]], axis=1)
 
-    def unpack(self, xp: Any, packed: Array, nobs: Array) -> Tally:
+    def unpack(self, xp: Any, packed: Array, nobs: Array) -> TripleSums:
         rows = self.p + 2
         parts = xp.reshape(packed[:, :-1], (-1, 3 * rows + 2, 1 + self.p + self.k))
         hi, lo, guard = (parts[:, i * rows : (i + 1) * rows, :] for i in range(3))
         shift, scale = parts[:, -2, :], parts[:, -1, :]
-        return Tally(Sums(hi, lo, shift, scale, packed[:, -1], nobs), guard, xp.zeros_like(shift))
+        return TripleSums(
+            Sums(hi, lo, shift, scale, packed[:, -1], nobs), guard, xp.zeros_like(shift)
+        )
 
 
 class _Table(NamedTuple):
@@ -112,8 +114,8 @@ def _generic(backend: Backend, problem: Problem, windows: Windows, options: Opti
 
     def solve(index: Array) -> Solution:
         inputs = table.matrix, counts, problem.ridge, index
-        tallies, ridge = backend.stage(_chosen, inputs, packing)
-        return solve_tally(backend, tallies, ridge, options)
+        triples, ridge = backend.stage(_chosen, inputs, packing)
+        return solve_triple(backend, triples, ridge, options)
 
     slabs = adder.in_slabs(solve, series * n)
     return each(lambda *parts: xp.concat(parts, axis=0)[: series * n, ...], *slabs)
@@ -190,12 +192,14 @@ def _single_rows(backend: Backend, data: tuple[Array, ...], packing: _Packing) -
     W = (w * row_scale * row_scale)[..., None]
     hi = xp.where(holds_weight, W, xp.zeros_like(W)) + spoiled[:, None, :]
     zero = xp.zeros_like(hi)
-    return packing.pack(xp, Tally(Sums(hi, zero, shift, scale, row_scale[:, 0], None), zero, None))
+    return packing.pack(
+        xp, TripleSums(Sums(hi, zero, shift, scale, row_scale[:, 0], None), zero, None)
+    )
 
 
 def _merged(backend: Backend, both: tuple[Array, ...], packing: _Packing) -> Array:
     a, b = (packing.unpack(backend.xp, packed, packed[:, 0]) for packed in both)
-    return packing.pack(backend.xp, tally.merge(backend, (a, b)))
+    return packing.pack(backend.xp, triple_sums.merge(backend, (a, b)))
 
 
 def _counts(backend: Backend, data: tuple[Array, ...], windows: Windows) -> Array:
@@ -214,8 +218,8 @@ def _counts(backend: Backend, data: tuple[Array, ...], windows: Windows) -> Arra
 
 def _chosen(
     backend: Backend, inputs: tuple[Array, ...], packing: _Packing
-) -> tuple[Tally, Array | None]:
-    """The tallies and penalties of the windows numbered `index`."""
+) -> tuple[TripleSums, Array | None]:
+    """The triples and penalties of the windows numbered `index`."""
     xp, (matrix, counts, ridge, index) = backend.xp, inputs
     nobs = xp.take(xp.reshape(counts, (-1,)), index)
     packed = xp.take(matrix, xp.where(nobs > 0, index + 1, xp.zeros_like(index)), axis=0)

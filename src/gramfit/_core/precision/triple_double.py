@@ -1,6 +1,6 @@
 """Three times the precision, for sums whose rows are gone and so cannot be read again.
 
-The rules of `pairs` hold here too: every product that enters the first two words is exact.
+The rules of `double_double` hold here too: every product that enters the first two words is exact.
 """
 
 from __future__ import annotations

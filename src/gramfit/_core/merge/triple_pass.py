@@ -1,7 +1,7 @@
 """The third pass: sums in three times the precision, for a chunk that twice would not serve.
 
-A fit that can reread its rows refines instead. Sums in pairs leave an error of u²‖y‖² in the RSS,
-which is all of it on a near-perfect fit, and of u²·cond² in the coefficients.
+A fit that can reread its rows refines instead. Double-double sums leave an error of u²‖y‖² in the
+RSS, which is all of it on a near-perfect fit, and of u²·cond² in the coefficients.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ from gramfit._core.solve.scaling import Scaling, chunk_rows, read, width
 _SLICING = {53: (20, 5), 24: (8, 6)}
 
 
-def deep_sums(backend: Backend, problem: Problem, scaling: Scaling) -> TripleDouble:
+def triple_pass(backend: Backend, problem: Problem, scaling: Scaling) -> TripleDouble:
     """The matrix of `Sums` in `scaling`, for a problem with one batch axis and at least one row."""
     xp = backend.xp
     q = 1 + problem.X.shape[-1]

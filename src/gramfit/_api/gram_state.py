@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gramfit._api.patterns import tally_present
+from gramfit._api.patterns import sum_present
 from gramfit._backends import NUMPY, backend_of
-from gramfit._core.merge import tally as tallies
-from gramfit._core.merge.stream import tally_rows
-from gramfit._core.merge.tally import Tally
+from gramfit._core.merge import triple_sums
+from gramfit._core.merge.stream import sum_chunk
+from gramfit._core.merge.triple_sums import TripleSums
 from gramfit._core.records import Detail, Problem, Sums
 from gramfit._core.seam import Backend, each
 from gramfit._inputs import complexes
@@ -21,27 +21,27 @@ from gramfit._results.fit import Layout
 MOST_COLUMNS = 10_000  # the three words of the sums then take 2.4 GB
 
 
-class Summed(NamedTuple):
-    """A tally, with what the caller's arrays looked like."""
+class GramState(NamedTuple):
+    """Sums, with what the caller's arrays looked like."""
 
-    tally: Tally
+    triple: TripleSums
     layout: Layout
     design_bits: int  # the float width of X, which decides what counts as aliased
     result_bits: int
-    is_complex: bool = False  # only within `solve`: the tally is of `complexes.as_real`
+    is_complex: bool = False  # only within `solve`: the sums are of `complexes.as_real`
 
     @property
     def p(self) -> int:
-        return int(self.tally.guard.shape[-2] - 2)
+        return int(self.triple.guard.shape[-2] - 2)
 
     @property
     def k(self) -> int:
-        shape = self.tally.guard.shape
+        shape = self.triple.guard.shape
         return int(shape[-3] if self.layout is Layout.SEPARATE else shape[-1] - self.p - 1)
 
     @property
     def batch(self) -> tuple[int, ...]:
-        return tuple(self.tally.guard.shape[: -3 if self.layout is Layout.SEPARATE else -2])
+        return tuple(self.triple.guard.shape[: -3 if self.layout is Layout.SEPARATE else -2])
 
     def describe(self) -> str:
         """The shapes of the rows, with `n` for their number."""
@@ -53,7 +53,7 @@ class Summed(NamedTuple):
 
 def sum_rows(
     X: Any, y: Any, weights: Any, missing: str, allow_complex: bool = False
-) -> tuple[Summed, Fault | None]:
+) -> tuple[GramState, Fault | None]:
     """The sums of arrays in memory, and `fault_in` them."""
     inputs = prepare(X, y, weights, 0.0, True, Detail.STATISTICS, allow_complex)
     given, backend, options, _, one_response = inputs[:5]
@@ -63,13 +63,13 @@ def sum_rows(
     is_complex = complexes.holds_complex(xp, given)  # only for `solve`, which drops nothing
     separate = False
     if missing == "drop":
-        tally, given, separate = tally_present(backend, given, options)
+        triple, given, separate = sum_present(backend, given, options)
     else:
-        tally = tally_rows(backend, complexes.as_real(xp, given) if is_complex else given, options)
+        triple = sum_chunk(backend, complexes.as_real(xp, given) if is_complex else given, options)
     layout = Layout.SEPARATE if separate else Layout.ONE if one_response else Layout.SHARED
     bits = xp.finfo(given.X.dtype).bits, xp.finfo(dtype).bits
-    fault = None if separate else fault_in(backend, given, tally.sums)
-    return Summed(tally, layout, *bits, is_complex), fault
+    fault = None if separate else fault_in(backend, given, triple.sums)
+    return GramState(triple, layout, *bits, is_complex), fault
 
 
 def check_width(problem: Problem) -> None:
@@ -96,30 +96,30 @@ def refuse(fault: Fault | None, takes_missing: bool = True) -> None:
         raise fault.error(takes_missing)
 
 
-def add(a: Summed, b: Summed) -> Summed:
+def add(a: GramState, b: GramState) -> GramState:
     """The sums of the rows of both. Float widths promote, as when the rows are concatenated."""
     if a.describe() != b.describe():
         raise ValueError(
             f"cannot add the sums of {a.describe()} to those of {b.describe()}; "
             "every chunk needs the same columns and responses"
         )
-    backend = backend_of(a.tally.guard, b.tally.guard)
-    if len({backend_of(s.tally.guard).xp.finfo(s.tally.guard.dtype).bits for s in (a, b)}) > 1:
+    backend = backend_of(a.triple.guard, b.triple.guard)
+    if len({backend_of(s.triple.guard).xp.finfo(s.triple.guard.dtype).bits for s in (a, b)}) > 1:
         raise ValueError(
             "cannot add sums formed in float64 to sums formed on a device without it; "
             "form every chunk's on one kind of device"
         )
-    like = next(s.tally.guard for s in (a, b) if backend_of(s.tally.guard) is backend)
+    like = next(s.triple.guard for s in (a, b) if backend_of(s.triple.guard) is backend)
     layout = b.layout if b.layout is Layout.SEPARATE else a.layout
 
-    def aligned(side: Summed) -> Tally:
-        tally = side.tally
-        if backend is not NUMPY and backend_of(tally.guard) is NUMPY:
+    def aligned(side: GramState) -> TripleSums:
+        triple = side.triple
+        if backend is not NUMPY and backend_of(triple.guard) is NUMPY:
             device = backend.device(like)
-            tally = each(lambda v: backend.xp.asarray(np.array(v), device=device), tally)
-        return tally if side.layout is layout else tallies.separate(backend.xp, tally)
+            triple = each(lambda v: backend.xp.asarray(np.array(v), device=device), triple)
+        return triple if side.layout is layout else triple_sums.separate(backend.xp, triple)
 
     with backend.scope():
-        tally = backend.stage(tallies.merge, (aligned(a), aligned(b)), None)
+        triple = backend.stage(triple_sums.merge, (aligned(a), aligned(b)), None)
     bits = max(a.design_bits, b.design_bits), max(a.result_bits, b.result_bits)
-    return Summed(tally, layout, *bits, a.is_complex)
+    return GramState(triple, layout, *bits, a.is_complex)

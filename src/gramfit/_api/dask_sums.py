@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gramfit._api.chunk import Summed, add, check_width, sum_rows
+from gramfit._api.gram_state import GramState, add, check_width, sum_rows
 from gramfit._backends import backend_of, is_dask
 from gramfit._core.records import Array, Detail
 from gramfit._inputs.arrays import as_floats
@@ -19,7 +19,7 @@ from gramfit._results.faults import Fault
 class _Part(NamedTuple):
     """The sums of consecutive blocks."""
 
-    summed: Summed
+    summed: GramState
     rows: int
     fault: Fault | None  # the first bad value, with its row counted from the first block
 
@@ -33,7 +33,7 @@ def sum_blocks(
     ridge: Any = 0.0,
     intercept: bool = True,
     allow_complex: bool = False,
-) -> tuple[Summed, Fault | None]:
+) -> tuple[GramState, Fault | None]:
     """`sum_rows` where some argument is Dask's. Shapes and options are checked before the read."""
     from gramfit._backends import dask
 

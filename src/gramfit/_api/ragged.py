@@ -1,0 +1,68 @@
+"""Sets of unequal size, such as the rows of each group, as a few rectangular batches.
+
+The plan is made on the host, with NumPy. `_core/merge/subsets.py` gathers the rows that it names.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from gramfit._core.records import Array
+from gramfit._core.seam import Backend, each
+
+T = TypeVar("T")
+
+
+class Batch(NamedTuple):
+    """Sets of similar size, each padded to the largest by repeating its first member."""
+
+    sets: Array  # (sets,): their labels
+    members: Array  # (sets, length), each set's in their own order
+    inside: Array  # (sets, length): false for padding
+
+
+def batches(labels: Array, *, spare: int = 0, most: int | None = None) -> list[Batch]:
+    """The members of every set, where item i is in set `labels[i]`, or in none if that is -1.
+
+    Each label up to the largest must occur. Padding at most doubles a batch, and adds `spare`
+    members more. One of over `most` sets is cut into pieces of one shape, which a compiler meets
+    once; repeated sets fill the last.
+    """
+    # NumPy sorts narrow integers by radix, in linear time.
+    order = np.argsort(labels.astype(np.min_scalar_type(-labels.max() - 1)), kind="stable")
+    counts = np.bincount(labels + 1)
+    sizes, starts = counts[1:], np.cumsum(counts)[:-1]
+    planned = []
+    for run in _similar(sizes, spare):
+        offsets = np.arange(sizes[run[0]])
+        pieces = 1 if most is None else -(-len(run) // max(1, most))
+        for sets in np.resize(run, (pieces, -(-len(run) // pieces))):
+            inside = offsets < sizes[sets, None]
+            planned.append(Batch(sets, order[starts[sets, None] + offsets * inside], inside))
+    return planned
+
+
+def in_order(backend: Backend, parts: Sequence[T], numbers: Sequence[Array], axis: int) -> T:
+    """Join the batches' results along `axis`, sorted by their `numbers` and without repeats."""
+    xp = backend.xp
+    _, first = np.unique(np.concatenate([n.ravel() for n in numbers]), return_index=True)
+
+    def joined(*arrays: Array) -> Array:
+        index = xp.asarray(first, device=backend.device(arrays[0]))
+        return xp.take(xp.concat(arrays, axis=axis), index, axis=axis)
+
+    return each(joined, *parts)
+
+
+def _similar(sizes: Array, spare: int) -> Iterator[Array]:
+    """The sets from largest to smallest, in runs that need little padding."""
+    rest = np.argsort(-sizes, kind="stable")
+    while len(rest):
+        padding = sizes[rest[0]] - sizes[rest]
+        excess = np.cumsum(padding * (padding > sizes[rest])) > spare
+        end = int(excess.argmax()) if excess.any() else len(rest)
+        yield rest[:end]
+        rest = rest[end:]
