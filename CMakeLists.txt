@@ -23,7 +23,7 @@ find_package(Threads REQUIRED)
 
 set(cpu ${CMAKE_CURRENT_SOURCE_DIR}/src/gramfit/_kernels/cpu)
 nanobind_add_module(_cpu NOMINSIZE ${cpu}/module.cpp ${cpu}/runtime.cpp ${cpu}/thread_limit.cpp
-                    ${cpu}/dispatch.cpp)
+                    ${cpu}/dispatch.cpp ${cpu}/xla.cpp)
 target_include_directories(_cpu PRIVATE ${Python_NumPy_INCLUDE_DIRS})
 target_link_libraries(_cpu PRIVATE Threads::Threads)
 

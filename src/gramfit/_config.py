@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from importlib import import_module
-from typing import Any
+from typing import Any, Literal
 
 import gramfit
 from gramfit._backends import TUNED, backend_named
@@ -12,11 +12,24 @@ from gramfit._backends.numpy import KERNEL
 from gramfit._kernels import loader, threads
 
 
-def show_config(mode: str = "stdout") -> dict[str, Any] | None:
+def show_config(mode: Literal["stdout", "dicts"] = "stdout") -> dict[str, Any] | None:
     """Print the instruction set, thread count, backends and devices in use.
 
-    `mode="dicts"` returns them instead. This imports every array library that is installed.
+    For JAX and torch it also says whether a kernel or the generic core runs, and if the core, why.
+    This imports every array library that is installed.
 
+    Parameters
+    ----------
+    mode : {"stdout", "dicts"}, default "stdout"
+        Whether to print the findings or return them.
+
+    Returns
+    -------
+    dict or None
+        With `mode="dicts"`: `"version"`, `"kernel"`, and under `"backends"` one entry a library.
+
+    Examples
+    --------
     >>> sorted(show_config(mode="dicts")["kernel"])
     ['available', 'instruction_set', 'threads']
     """
@@ -37,6 +50,8 @@ def show_config(mode: str = "stdout") -> dict[str, Any] | None:
             print(f"{name}: absent ({found['absent']})")
         else:
             print(f"{name} {found['version']}: {', '.join(found['devices'])}")
+            for device, code in found["runs"].items():
+                print(f"  on {device}: {code}")
     return None
 
 
@@ -47,4 +62,5 @@ def _describe(name: str) -> dict[str, Any]:
     except (ImportError, RuntimeError) as error:  # not installed, or installed without a driver
         return {"absent": str(error).partition("\n")[0]}
     shown = [str(device) for device in devices if device is not None]
-    return {"version": import_module(name).__version__, "devices": shown}
+    runs = backend_named(name).describe()
+    return {"version": import_module(name).__version__, "devices": shown, "runs": runs}

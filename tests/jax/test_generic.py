@@ -39,7 +39,7 @@ def test_the_promise_without_x64_when_exported():
     problems, arrays = hard_batch(FLOAT32_ONLY, weighted=True)
     with jax.enable_x64(False):
         program = jax.export.export(jax.jit(results))(*arrays)
-        assert "callback" not in program.mlir_module()
+        assert "gramfit_fit" not in program.mlir_module()
         assert_all_kept(problems, FLOAT32_ONLY, program.call(*arrays))
 
 
@@ -51,7 +51,7 @@ def test_the_promise_under_vmaps_where_clean_data_skips_the_exact_pass(x64, monk
         return exact_sums(*arguments)
 
     monkeypatch.setattr(passes, "exact_sums", counted)
-    monkeypatch.setattr("gramfit._backends.numpy.KERNEL", None)
+    monkeypatch.setattr("gramfit._backends.jax.ffi.refusal", lambda: "refused")
     problems, arrays = hard_batch(FLOAT64, weighted=False)
     arrays = [a.reshape(5, 8, *a.shape[1:]) for a in arrays]
     mapped, rng = quick(jax.vmap(jax.vmap(results))), np.random.default_rng(1)
@@ -76,7 +76,7 @@ def test_a_gpus_program_has_full_precision_and_one_size():
     small, large = program(10_000_001, 4), program(1_000_000_001, 256)
     assert large.count("\n") < 1.15 * small.count("\n")
     assert_full_precision(large)
-    assert "callback" not in large
+    assert "custom_call" not in large
     assert "f64" not in large
 
 

@@ -67,6 +67,10 @@ class Backend(ABC):
         """Each problem's fit for each window, or None if there is no kernel."""
         return None
 
+    def describe(self) -> dict[str, str]:
+        """What runs a fit on each kind of device, for `show_config`."""
+        return {}
+
     # Devices and values.
 
     def device(self, array: Array) -> Any:

@@ -16,8 +16,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.sharding import NamedSharding, PartitionSpec, auto_axes
 
 from gramfit._backends.generic import Generic
-from gramfit._backends.jax import primitive, rows
-from gramfit._backends.jax import windows as sliding
+from gramfit._backends.jax import ffi, primitive, rows
 from gramfit._core.records import Array, Options, Problem, Solution, Windows
 from gramfit._core.seam import Backend, each
 from gramfit._core.solve import adaptive
@@ -87,6 +86,9 @@ def _any_in_batch(size: int, batched: list[bool], flags: Array) -> tuple[Array, 
     return _any(flags), False
 
 
+_rolling = jax.jit(ffi.rolling, static_argnums=(1, 2))
+
+
 @dataclass(eq=False)
 class Jax(Generic):
     use_kernels: bool = True  # otherwise every program holds the generic core
@@ -98,7 +100,16 @@ class Jax(Generic):
         return primitive.route(adaptive.fit_columns, self, problem, options, self.use_kernels)
 
     def rolling(self, problem: Problem, windows: Windows, options: Options) -> Solution | None:
-        return sliding.rolling(problem, windows, options) if self.use_kernels else None
+        """The generic core gives the same fits, but XLA takes tens of seconds to compile it."""
+        alone = [device.platform for device in jax.devices()] == ["cpu"]
+        if not (alone and self.use_kernels) or ffi.refusal():
+            return None
+        solution: Solution = _rolling(problem, windows, options)
+        return solution
+
+    def describe(self) -> dict[str, str]:
+        refusal = ffi.refusal()
+        return {"cpu": f"generic core ({refusal})" if refusal else "CPU kernel"}
 
     def device(self, array: Array) -> Any:
         return None

@@ -7,7 +7,6 @@ operation either way, so the core is traced once however they are nested.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -16,14 +15,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.buffer_callback import buffer_callback
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 from jax.sharding import ManualAxisType, PartitionSpec
 
-from gramfit._backends import numpy as host
-from gramfit._core.records import Array, Detail, Options, Problem, Solution
-from gramfit._core.seam import Backend, each
+from gramfit._backends.jax import ffi
+from gramfit._core.records import Array, Options, Problem, Solution
+from gramfit._core.seam import Backend
 
 Generic = Callable[[Backend, Problem, Options], Solution]
 
@@ -59,14 +57,8 @@ def _leading(operands: Any, call: _Call) -> tuple[int, ...]:
 
 
 def _types(*operands: Any, call: _Call) -> list[Any]:
-    """Those of a `Solution`'s fields, up to the last that is wanted."""
-    (X, Y), options = operands[:2], call.options
-    p, k, work = X.shape[-1], Y.shape[-1], options.dtype
-    q, count = p + options.intercept, np.int64 if work == jnp.float64 else np.int32
-    fields = [((q, k), work), ((k,), np.int32), ((q,), bool), ((), count)]
-    shapes: list[tuple[int, ...]] = [(p,), (k,), (q, q)]
-    shapes += [(q, q), (q,), (k,), (k,)] * (options.detail >= Detail.STATISTICS)
-    shapes += [(q, q)] * (options.detail >= Detail.FACTOR)
+    """Those of the `Solution`'s fields that are wanted."""
+    X, fields = operands[0], ffi.layout(call.tree.unflatten(operands), call.options)
     # Under shard_map, the results vary between devices wherever an operand does.
     varying = frozenset().union(*(a.manual_axis_type.varying for a in operands))
     leading, place = (
@@ -78,7 +70,7 @@ def _types(*operands: Any, call: _Call) -> list[Any]:
     )
     return [
         jax.core.ShapedArray(leading + shape, np.dtype(dtype), **place)
-        for shape, dtype in fields + [(shape, work) for shape in shapes]
+        for shape, dtype in filter(None, fields)
     ]
 
 
@@ -103,41 +95,8 @@ def _in_xla(*operands: Array, call: _Call) -> list[Array]:
     return [jnp.astype(field, t.dtype) for field, t in zip(fields, types, strict=False)]
 
 
-def _on_host(*operands: Array, call: _Call) -> list[Array]:
-    types = _types(*map(jax.typeof, operands), call=call)
-    shapes = [jax.ShapeDtypeStruct(t.shape, t.dtype) for t in types]
-    return list(buffer_callback(partial(_run_kernel, call), shapes)(*operands))
-
-
-def _run_kernel(call: _Call, _context: Any, outputs: Any, *buffers: Any) -> None:
-    """Nothing here may use JAX, whose threads are waiting for it."""
-    arrays = [np.asarray(buffer) for buffer in buffers]
-    leading = _leading(arrays, call)
-
-    def flat(array: Array) -> Array:
-        own = array.shape[len(leading) :]
-        return np.broadcast_to(array, leading + own).reshape(math.prod(leading), *own)
-
-    X, Y, weights, ridge = call.tree.unflatten(map(flat, arrays))
-    problem = Problem(X, Y, weights, each(lambda a: a.astype(np.float64), ridge))
-    solution: Any = host.BACKEND.fit_columns(problem, call.options._replace(dtype=np.float64))
-    with np.errstate(all="ignore"):
-        if call.options.intercept and call.options.dtype != jnp.float64:
-            solution = recentred(solution, solution.origin.astype(np.float32))
-        for output, field in zip(outputs, solution, strict=False):
-            np.asarray(output)[...] = field.reshape(output.shape)
-
-
-def recentred(solution: Solution, origin: Array) -> Solution:
-    """The same fit, with an intercept, described from a nearby origin."""
-    move = (origin - solution.origin)[:, None, :]
-
-    def moved(A: Array) -> Array:
-        return np.concatenate([A[:, :1] + move @ A[:, 1:], A[:, 1:]], axis=1)
-
-    level = solution.level + (move @ solution.coef[:, 1:])[:, 0]
-    null, root = each(moved, (solution.null, solution.root))
-    return solution._replace(origin=origin, level=level, null=null, root=root)
+def _in_kernel(*operands: Array, call: _Call) -> list[Array]:
+    return jax.tree.leaves(ffi.fit_columns(call.tree.unflatten(operands), call.options))
 
 
 def _lower(function: Callable[..., Any], context: Any, operands: Any, call: _Call) -> Any:
@@ -153,13 +112,8 @@ def _lower(function: Callable[..., Any], context: Any, operands: Any, call: _Cal
 def _lower_for_cpu(context: Any, *operands: Any, call: _Call) -> Any:
     module = context.module_context
     alone = getattr(module.axis_context, "num_devices", None) == 1
-    local = (
-        alone
-        and call.use_kernels
-        and host.KERNEL is not None
-        and not module.lowering_parameters.for_export
-    )
-    return _lower(_on_host if local else _in_xla, context, operands, call)
+    local = alone and call.use_kernels and not module.lowering_parameters.for_export
+    return _lower(_in_kernel if local and not ffi.refusal() else _in_xla, context, operands, call)
 
 
 def _lower_for_accelerator(context: Any, *operands: Any, call: _Call) -> Any:

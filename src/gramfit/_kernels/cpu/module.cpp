@@ -2,6 +2,7 @@
 #include "arrays.hpp"
 #include "released.hpp"
 #include "small_call.hpp"
+#include "xla.hpp"
 
 namespace gramfit {
 namespace {
@@ -85,6 +86,12 @@ nb::tuple rolling(const Kernel& kernel, nb::tuple given, nb::tuple spans, nb::tu
     return nb::make_tuple(arrays.tuple(), exact);
 }
 
+// What a compiled XLA program keeps of its Options.
+nb::bytes packed_spec(Index p, Index k, nb::tuple options) {
+    const Spec spec = model_of(p, k, options);
+    return nb::bytes(&spec, sizeof spec);
+}
+
 }  // namespace
 }  // namespace gramfit
 
@@ -102,6 +109,8 @@ NB_MODULE(_cpu, module) {
         .def("grouped", &grouped, arg, arg, arg, arg, threads)
         .def("rolling", &rolling, arg, arg, arg, threads)
         .def("solve_sums", &solve_sums, arg, any, arg, threads)
+        .def("xla_handler", [](const Kernel& kernel) { return nb::capsule(xla_handler(kernel)); })
+        .def_static("packed_spec", &packed_spec)
         .def("fit_small", &fit_small);
     module.def("recognise", &recognise, any, any, any, any, any, arg, any);
     module.def("thread_limit", &thread_limit).def("limit_this_thread", &limit_this_thread);

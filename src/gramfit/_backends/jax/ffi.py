@@ -1,0 +1,68 @@
+"""The CPU kernel as a custom call on XLA's own buffers: _kernels/cpu/xla.cpp."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gramfit._backends.numpy import KERNEL
+from gramfit._core.records import Options, Problem, Solution, Windows, solution_layout
+from gramfit._core.seam import each
+
+TARGET = "gramfit_fit"
+_NO_WINDOWS = Windows(0, 0, 0)
+
+
+@cache
+def refusal() -> str | None:
+    """Register the handler, or say why that cannot be done."""
+    if KERNEL is None:
+        return "the CPU kernel is not in use"
+    try:
+        jax.ffi.register_ffi_target(TARGET, KERNEL.xla_handler(), platform="cpu")
+    except jax.errors.JaxRuntimeError as error:
+        return f"this JAX refuses the kernel: {error}"
+    return None
+
+
+def layout(problem: Problem, options: Options) -> Solution:
+    """`solution_layout`, with the integers that go with the working dtype."""
+    counts = "int64" if options.dtype == jnp.float64 else "int32"
+    return solution_layout(problem.X.shape[-1], problem.Y.shape[-1], options, counts)
+
+
+def fit_columns(problem: Problem, options: Options) -> Solution:
+    """The seam's, for any number of leading axes. They may have length 1 where shared."""
+    return _call(problem, options, layout(problem, options), _NO_WINDOWS)
+
+
+def rolling(problem: Problem, windows: Windows, options: Options) -> Solution:
+    """The seam's."""
+    if windows.length >= problem.X.shape[-2]:  # tiled alike, however many rows follow
+        windows = windows._replace(length=2**60)
+    solution = _call(problem, options, layout(problem, options)._replace(null=None), windows)
+    return each(lambda a: jax.lax.collapse(a, 0, 2), solution)
+
+
+def _call(problem: Problem, options: Options, fields: Solution, windows: Windows) -> Solution:
+    *_, n, p = problem.X.shape
+    operands = [a for a in problem if a is not None]
+    leading = np.broadcast_shapes(*(a.shape[: problem.X.ndim - 2] for a in operands))
+    leading += (n,) if windows.length else ()
+    shapes = [jax.ShapeDtypeStruct(leading + f[0], f[1]) for f in fields if f is not None]
+    results = iter(
+        jax.ffi.ffi_call(TARGET, shapes, vmap_method="expand_dims")(
+            *operands,
+            plan=np.array([_mask(problem), _mask(fields), *windows], np.int64),
+            spec=np.frombuffer(KERNEL.packed_spec(p, problem.Y.shape[-1], options), np.uint8),
+        )
+    )
+    return Solution._make(None if field is None else next(results) for field in fields)
+
+
+def _mask(record: tuple[Any, ...]) -> int:
+    return sum(1 << i for i, field in enumerate(record) if field is not None)

@@ -1,0 +1,239 @@
+// The kernel as a custom call of XLA's: no Python runs. Compiled for the baseline only.
+//
+// Operands are a Problem's arrays and results a Solution's, less those that are None. All have the
+// same number of leading axes, and an operand that is shared along one has length 1 there.
+#include "xla.hpp"
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <cfenv>
+#include <cstring>
+#include <memory>
+#include <stdexcept>
+
+#include "xla_abi.hpp"
+
+namespace gramfit {
+namespace {
+
+constexpr int OPERANDS = 4, FIELDS = sizeof(Solutions) / sizeof(void*);
+constexpr int NOBS = offsetof(Solutions, nobs) / sizeof(void*);
+
+std::atomic<const Kernel*> chosen;
+
+// The attribute "plan". Bit i of a mask says whether field i of the record is there.
+struct Plan {
+    Index operand_mask, result_mask;
+    Windows windows;  // of length 0 unless the fit is a rolling one
+};
+
+template <class T>
+T attribute(const xla::Call& call, int index, std::size_t item_size) {
+    if (index >= call.attributes.count ||
+        call.attributes.items[index]->length * item_size != sizeof(T))
+        throw std::invalid_argument("this program was compiled by another version of gramfit");
+    T value;
+    std::memcpy(&value, call.attributes.items[index]->data, sizeof value);
+    return value;
+}
+
+template <int COUNT>
+std::array<const xla::Buffer*, COUNT> by_field(const xla::Buffers& buffers, Index mask) {
+    std::array<const xla::Buffer*, COUNT> fields{};
+    for (int i = 0, next = 0; i < COUNT && next < buffers.count; ++i)
+        if (mask >> i & 1) fields[i] = buffers.items[next++];
+    return fields;
+}
+
+Index entries(const xla::Buffer& buffer, Index first_axis) {
+    Index count = 1;
+    for (Index axis = first_axis; axis < buffer.rank; ++axis) count *= buffer.shape[axis];
+    return count;
+}
+
+// A Problem's arrays, whose fits the kernel takes in runs that lie at one stride in every array.
+class Operands {
+  public:
+    Operands(const xla::Call& call, const Plan& plan)
+        : arrays_(by_field<OPERANDS>(call.operands, plan.operand_mask)),
+          batch_(call.results.items[0]->shape),
+          axes_(arrays_[0]->rank - 2),
+          outer_(axes_) {
+        for (; outer_ > 0 && continues_run(outer_ - 1); --outer_) run_ *= batch_[outer_ - 1];
+        for (Index axis = 0; axis < outer_; ++axis) runs_ *= batch_[axis];
+    }
+
+    Index runs() const { return runs_; }
+
+    Problem problem(Index run) const {
+        return {view(arrays_[0], run),
+                view(arrays_[1], run),
+                view(arrays_[2], run),
+                view(arrays_[3], run),
+                run_,
+                arrays_[0]->shape[axes_]};
+    }
+
+  private:
+    bool varies_in_run(const xla::Buffer& array) const {
+        return std::any_of(array.shape + outer_, array.shape + axes_, [](auto n) { return n > 1; });
+    }
+
+    bool continues_run(Index axis) const {
+        if (run_ == 1 || batch_[axis] == 1) return true;
+        return std::all_of(arrays_.begin(), arrays_.end(), [&](const xla::Buffer* array) {
+            return !array || varies_in_run(*array) == (array->shape[axis] > 1);
+        });
+    }
+
+    View view(const xla::Buffer* array, Index run) const {
+        if (!array) return {};
+        const bool single = array->dtype == xla::FLOAT32;
+        const auto stride = [&](Index axis) {
+            return (single ? 4 : 8) * entries(*array, axis + 1);
+        };
+        const char* data = static_cast<const char*>(array->data);
+        for (Index axis = outer_ - 1; axis >= 0; run /= batch_[axis--])
+            if (array->shape[axis] > 1) data += run % batch_[axis] * stride(axis);
+        return {data, varies_in_run(*array) ? stride(axes_ - 1) : 0, stride(axes_),
+                stride(axes_ + 1), single};
+    }
+
+    std::array<const xla::Buffer*, OPERANDS> arrays_;
+    const std::int64_t* batch_;
+    Index axes_, outer_, run_ = 1, runs_ = 1;
+};
+
+// Describe each fit from the nearest origin that float32 holds. Merely rounding the origin would
+// move the predictions by the slopes times half an ulp of it.
+void round_origins(const Solutions& out, const Spec& spec, Index fits) {
+    const Index p = spec.p, q = p + 1, k = spec.k;
+    for (Index fit = 0; fit < fits; ++fit)
+        for (Index j = 1; j < q; ++j) {
+            const double origin = out.origin[fit * p + j - 1], move = float(origin) - origin;
+            for (Index r = 0; r < k; ++r)
+                out.level[fit * k + r] += move * out.coef[(fit * q + j) * k + r];
+            for (double* A : {out.null, out.root})
+                for (Index c = 0; A && c < q; ++c)
+                    A[fit * q * q + c] += move * A[(fit * q + j) * q + c];
+        }
+}
+
+// A Solution's arrays. The kernel writes 64-bit numbers, so without x64 they pass through scratch.
+class Results {
+  public:
+    Results(const xla::Call& call, const Plan& plan, const Operands& operands)
+        : arrays_(by_field<FIELDS>(call.results, plan.result_mask)), runs_(operands.runs()) {
+        Index total = 0;
+        for (int i = 0; i < FIELDS; ++i) {
+            if (arrays_[i]) counts_[i] = entries(*arrays_[i], 0) / runs_;
+            total += is_narrow(i) ? counts_[i] : 0;
+        }
+        if (total) scratch_.reset(new double[total]);
+    }
+
+    Solutions open(Index run) {
+        double* spare = scratch_.get();
+        for (int i = 0; i < FIELDS; ++i) {
+            if (!arrays_[i]) continue;
+            places_[i] = is_narrow(i) ? spare : place(i, run);
+            spare += is_narrow(i) ? counts_[i] : 0;
+        }
+        Solutions out;
+        std::memcpy(&out, places_.data(), sizeof out);
+        if (out.null) std::fill_n(out.null, counts_[offsetof(Solutions, null) / sizeof(void*)], 0);
+        return out;
+    }
+
+    void close(Index run, const Solutions& out, const Spec& spec) const {
+        if (is_narrow(0) && spec.intercept) round_origins(out, spec, counts_[NOBS]);
+        for (int i = 0; i < FIELDS; ++i) {
+            if (!is_narrow(i)) continue;
+            if (i == NOBS)
+                std::copy_n(out.nobs, counts_[i], static_cast<int*>(place(i, run)));
+            else
+                std::copy_n(static_cast<const double*>(places_[i]), counts_[i],
+                            static_cast<float*>(place(i, run)));
+        }
+    }
+
+  private:
+    bool is_narrow(int i) const {
+        return arrays_[i] && arrays_[i]->dtype == (i == NOBS ? xla::INT32 : xla::FLOAT32);
+    }
+
+    void* place(int i, Index run) const {
+        const int dtype = arrays_[i]->dtype;
+        const Index size = dtype == xla::BOOL                             ? 1
+                           : dtype == xla::INT32 || dtype == xla::FLOAT32 ? 4
+                                                                          : 8;
+        return static_cast<char*>(arrays_[i]->data) + run * counts_[i] * size;
+    }
+
+    std::array<const xla::Buffer*, FIELDS> arrays_;
+    Index runs_;
+    std::array<Index, FIELDS> counts_{};  // of one run
+    std::array<void*, FIELDS> places_{};
+    std::unique_ptr<double[]> scratch_;
+};
+
+// XLA flushes subnormal numbers to zero, and the kernel's error bounds assume that nothing does.
+class GradualUnderflow {
+  public:
+    GradualUnderflow() { std::fegetenv(&before_), std::fesetenv(FE_DFL_ENV); }
+    ~GradualUnderflow() { std::fesetenv(&before_); }
+
+  private:
+    std::fenv_t before_;
+};
+
+void execute(const xla::Call& call) {
+    const auto plan = attribute<Plan>(call, 0, sizeof(Index));
+    const auto spec = attribute<Spec>(call, 1, 1);
+    const Operands operands(call, plan);
+    if (operands.runs() == 0 || operands.problem(0).fits == 0) return;
+    Results results(call, plan, operands);
+    const GradualUnderflow underflow;
+    const Kernel& kernel = *chosen;
+    for (Index run = 0; run < operands.runs(); ++run) {
+        const Problem problem = operands.problem(run);
+        const Solutions out = results.open(run);
+        if (plan.windows.length)
+            kernel.rolling(problem, plan.windows, spec, out, ANY_THREADS);
+        else
+            kernel.fit(problem, spec, out, ANY_THREADS);
+        results.close(run, out, spec);
+    }
+}
+
+void* failure(const xla::Call& call, xla::Failure kind, const char* message) {
+    xla::ErrorReport report{{sizeof report, nullptr}, message, kind};
+    return call.api->make_error(&report);
+}
+
+void* handle(const xla::Call* call) noexcept {
+    if (call->head.extension && call->head.extension->kind == xla::ASKS_VERSION) {
+        xla::Metadata& answer = *reinterpret_cast<xla::VersionQuery*>(call->head.extension)->answer;
+        answer.version = {{sizeof(xla::Version), nullptr}, xla::MAJOR, xla::MINOR};
+        answer.traits = 0;
+        return nullptr;
+    }
+    try {
+        execute(*call);
+        return nullptr;
+    } catch (const std::bad_alloc&) {
+        return failure(*call, xla::RESOURCE_EXHAUSTED, "gramfit's kernel ran out of memory");
+    } catch (const std::exception& error) {
+        return failure(*call, xla::INVALID_ARGUMENT, error.what());
+    }
+}
+
+}  // namespace
+
+void* xla_handler(const Kernel& kernel) {
+    chosen = &kernel;
+    return reinterpret_cast<void*>(&handle);
+}
+
+}  // namespace gramfit
