@@ -176,7 +176,7 @@ def test_no_groups():
 
 
 def test_a_job_too_large_for_memory_is_refused_at_once(monkeypatch):
-    monkeypatch.setattr(memory, "physical", lambda: 2**34)
+    monkeypatch.setattr(memory, "limit", lambda: 2**34)
     X = np.broadcast_to(1.0, (10_000, 500))
     with pytest.raises(MemoryError, match="10,000 fits of 500 columns"):
         gf.grouped(X, X[:, 0], np.arange(10_000))

@@ -150,10 +150,10 @@ def test_dropping_with_a_wide_design():
 
 
 def test_separate_fits_too_large_to_hold_are_refused(route, monkeypatch):
-    monkeypatch.setattr(memory, "physical", lambda: 2**20)
-    X, Y = responses(50, 20, 400)
+    monkeypatch.setattr(memory, "limit", lambda: 2**20)
+    X, Y = responses(120, 100, 1000)
     Y[0, 0] = np.nan
-    with pytest.raises(MemoryError, match=r"400 responses.*fewer responses at a time"):
+    with pytest.raises(MemoryError, match=r"1,000 responses.*fewer responses at a time"):
         route(X, Y, missing="drop")
 
 

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gramfit._backends.numpy import from_list
+
 
 class Axis(NamedTuple):
     """What a container says of one of its axes."""
@@ -39,10 +41,15 @@ class Container:
         return [cells[:, j] for j in range(value.shape[1])]
 
 
+class _List(Container):
+    def values(self, value: Any) -> Any:
+        return from_list(value)
+
+
 class _Pandas(Container):
     def values(self, value: Any) -> Any:
         cells = value.to_numpy()
-        if cells.dtype != object:
+        if cells.dtype.kind != "O":
             return cells
         if value.ndim == 2 and all(dtype.kind in "biuf" for dtype in value.dtypes):
             return value.to_numpy(np.float64, na_value=np.nan)  # much quicker than by objects
@@ -62,7 +69,7 @@ class _Polars(Container):
     def values(self, value: Any) -> Any:
         if not hasattr(type(value), "to_numpy"):
             raise TypeError(f"got a polars {type(value).__name__}; pass a Series or a DataFrame")
-        if len(value.shape) == 2 and any(dtype.is_temporal() for dtype in value.dtypes):
+        if any(dtype.is_temporal() for dtype in getattr(value, "dtypes", ())):
             return _stacked(value.get_columns())  # beside numbers, polars would count the days
         return value.to_numpy()
 
@@ -128,12 +135,14 @@ def opened(value: Any) -> tuple[Container, Any]:
 
 def cells(value: Any) -> Any:
     """`value` without its labels: an array of any library, or something that NumPy can read."""
-    container, value = opened(value)
-    return container.values(value)
+    container = _container_of(type(value))  # type: ignore[arg-type]
+    return cells(value.to_native()) if container is None else container.values(value)
 
 
 @cache
 def _container_of(kind: type) -> Container | None:
+    if kind is list:
+        return _List()
     for base in kind.__mro__:
         library = base.__module__.partition(".")[0]
         if library in _BY_LIBRARY or library == "narwhals":

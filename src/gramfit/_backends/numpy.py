@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
@@ -62,11 +63,11 @@ class NumPy(PlainNumPy):
         return Solution._make(fields)
 
 
-def _unrecognised(*arguments: Any) -> None:
-    """Without the kernel, the door does all its work in Python."""
-
-
 KERNEL = loader.chosen()
 GENERIC = PlainNumPy("numpy", np)
 BACKEND: Generic = GENERIC if KERNEL is None else NumPy("numpy", np, kernel=KERNEL)
-recognise = _unrecognised if KERNEL is None else import_module("gramfit._kernels._cpu").recognise
+
+# The kernel's share of the door. Without it, Python does the same work.
+_module = None if KERNEL is None else import_module("gramfit._kernels._cpu")
+recognise: Callable[..., Any] = _module.recognise if _module else lambda *arguments: None
+from_list: Callable[[Any], Any] = _module.from_list if _module else lambda rows: rows

@@ -12,8 +12,7 @@ from gramfit._backends.containers import cells
 from gramfit._core.records import Array
 from gramfit._core.seam import Backend
 
-_NUMBERS = frozenset({float, int, bool, np.float64})
-_SEQUENCES = frozenset({list, tuple})
+_MOST_AXES = 64  # NumPy's limit, which a list that holds itself would pass
 
 
 def as_floats(backend: Backend, like: Array | None, value: Any, name: str) -> Array:
@@ -74,10 +73,7 @@ def _as_ndarray(value: Any, name: str) -> Any:
             f"{name} is a Dask collection, which only solve, ols and Gram.of take, as X, y or "
             f"weights; use one of those, or pass {name}.compute() if it fits in memory"
         )
-    shape, items, kinds = _flattened(value)
-    if kinds and kinds <= _NUMBERS:  # NumPy would take longer to find that out again
-        return np.fromiter(items, np.float64, len(items)).reshape(shape)
-    if any(issubclass(kind, np.ma.MaskedArray) for kind in kinds):
+    if _holds_mask(value):
         raise TypeError(
             f"{name} is a masked array, or holds one; fill the masked cells with NaN and pass "
             'missing="drop" to ols, or give the masked rows zero weight'
@@ -88,14 +84,16 @@ def _as_ndarray(value: Any, name: str) -> Any:
         raise ValueError(f"{name} is not rectangular: its rows differ in length") from error
 
 
-def _flattened(value: Any) -> tuple[list[int], Any, set[type]]:
-    """The shape of nested lists while it is regular, the items at that depth, and their types."""
-    shape, items, kinds = [], [value], {type(value)}
-    while kinds and kinds <= _SEQUENCES and len(lengths := set(map(len, items))) == 1:
-        shape.append(lengths.pop())
-        items = items[0] if len(items) == 1 else list(chain.from_iterable(items))
+def _holds_mask(value: Any) -> bool:
+    """Whether this is a masked array, or nested lists with one, whose mask NumPy would drop."""
+    items = [value]
+    for _ in range(_MOST_AXES):
         kinds = set(map(type, items))
-    return shape, items, kinds
+        if kinds.isdisjoint({list, tuple}):
+            break
+        nested = (item if isinstance(item, list | tuple) else [item] for item in items)
+        items = list(chain.from_iterable(nested))
+    return any(issubclass(kind, np.ma.MaskedArray) for kind in kinds)
 
 
 def _from_objects(array: Any, name: str) -> Any:

@@ -22,6 +22,7 @@ from gramfit._inputs.labels import Names, column_names, require_aligned
 Missing: TypeAlias = Literal["raise", "drop"]
 
 _NO_NAMES = Names()
+_ROW_AXES = {"X": -2, "y": -2, "weights": -1}, {"X": -2, "y": -1, "weights": -1}  # by one_response
 
 
 class Inputs(NamedTuple):
@@ -70,25 +71,16 @@ def prepare(
         inputs: Inputs | None = recognise(X, y, weights, ridge, intercept, blanks, None)
         if inputs is not None:
             return inputs
-    check_intercept(intercept)
-    given = {"X": X, "y": y, "weights": weights}
-    containers = X, y
-    backend, X, y, weights = _converted(X, y, weights, ridge)
+    containers, given = (X, y), {"X": X, "y": y, "weights": weights}
+    X, y, weights = cells(X), cells(y), cells(weights)
     inputs = None
-    if backend is NUMPY:
+    if type(X) is np.ndarray:
         inputs = recognise(X, y, weights, ridge, intercept, blanks, containers)
     if inputs is None:
-        imaginary = is_complex(backend.xp, X) or is_complex(backend.xp, y)
-        if imaginary and not minimum_norm:
-            raise TypeError("complex data are supported by solve and lstsq only; pass real arrays")
-        problem, one_response = _broadcast(backend, X, y, weights, ridge)
-        choices = bool(intercept), detail, minimum_norm
-        options, bits = _options(backend.xp, X.dtype, y.dtype, backend.widest_float(X), *choices)
-        inputs = Inputs(problem, backend, options, bits, one_response, containers, imaginary)
-    rows = {"X": X.ndim - 2, "y": y.ndim - 2 + inputs.one_response}
-    if weights is not None:
-        rows["weights"] = weights.ndim - 1
-    require_aligned(given | dict(labelled) if labelled else given, rows)
+        inputs = _checked(X, y, weights, ridge, intercept, detail, minimum_norm, containers)
+    if labelled or X is not containers[0] or y is not containers[1]:
+        rows = _ROW_AXES[inputs.one_response]
+        require_aligned({**given, **labelled} if labelled else given, rows)
     return inputs
 
 
@@ -132,16 +124,32 @@ def check_missing(missing: Any) -> None:
         raise ValueError(f'missing must be "raise" or "drop", not {missing!r}')
 
 
-def _converted(X: Any, y: Any, weights: Any, ridge: Any) -> tuple[Backend, Array, Array, Array]:
-    X, y, weights = cells(X), cells(y), cells(weights)
+def _checked(
+    X: Any,
+    y: Any,
+    weights: Any,
+    ridge: Any,
+    intercept: bool,
+    detail: Detail,
+    minimum_norm: bool,
+    containers: tuple[Any, Any],
+) -> Inputs:
+    """The door's rules in full, of which `recognise` knows the plainest case."""
+    check_intercept(intercept)
     backend = backend_of(X, y, weights, ridge)
-    like = None if backend is NUMPY else native(backend, X, y, weights, ridge)
+    xp, like = backend.xp, native(backend, X, y, weights, ridge)
     X, y = as_floats(backend, like, X, "X"), as_floats(backend, like, y, "y")
     if weights is not None:
         weights = as_floats(backend, like, weights, "weights")
-        if is_complex(backend.xp, weights):
+        if is_complex(xp, weights):
             raise TypeError("weights are complex; pass real numbers, zero or more")
-    return backend, X, y, weights
+    imaginary = is_complex(xp, X) or is_complex(xp, y)
+    if imaginary and not minimum_norm:
+        raise TypeError("complex data are supported by solve and lstsq only; pass real arrays")
+    problem, one_response = _broadcast(backend, X, y, weights, ridge)
+    dtypes = X.dtype, y.dtype, backend.widest_float(X)
+    options, bits = _options(xp, *dtypes, bool(intercept), detail, minimum_norm)
+    return Inputs(problem, backend, options, bits, one_response, containers, imaginary)
 
 
 def _options(

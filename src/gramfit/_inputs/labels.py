@@ -74,7 +74,9 @@ def require_aligned(values: Mapping[str, Any], row_axes: Mapping[str, int] | Non
     for name, value in values.items():
         container, value = opened(value)
         if axes := container.axes(value):
-            labelled.append((name, axes, row_axes.get(name, 0) if row_axes else 0))
+            labelled.append(
+                (name, axes, row_axes.get(name, 0) if row_axes and len(axes) > 1 else 0)
+            )
     for (first, own, i), (second, other, j) in combinations(labelled, 2):
         for a, b in zip(own[i::-1], other[j::-1], strict=False):
             if a.name != b.name and (_has(own, b.name) or _has(other, a.name)):

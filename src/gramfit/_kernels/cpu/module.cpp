@@ -112,6 +112,7 @@ NB_MODULE(_cpu, module) {
         .def("xla_handler", [](const Kernel& kernel) { return nb::capsule(xla_handler(kernel)); })
         .def_static("packed_spec", &packed_spec)
         .def("fit_small", &fit_small);
+    module.def("from_list", &from_list);
     module.def("recognise", &recognise, any, any, any, any, any, arg, any);
     module.def("thread_limit", &thread_limit).def("limit_this_thread", &limit_this_thread);
     module.def("cpu_quota", &cpu_quota);

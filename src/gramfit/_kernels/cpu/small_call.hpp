@@ -1,5 +1,5 @@
-// The two steps of a small call that would take longer in Python than the fit itself: making the
-// door's record of arguments that need no conversion, and making the record of the results.
+// The steps of a small call that would take longer in Python than the fit itself: reading lists,
+// making the door's record of plain arrays, and making the record of the results.
 #pragma once
 
 #include "arrays.hpp"
@@ -46,8 +46,47 @@ inline nb::object as_floats(nb::handle plain, int axes) {
             : nb::borrow(plain);
     if (PyArray_NDIM(as_array(array)) == axes) return array;
     npy_intp shape[] = {PyArray_DIM(as_array(array), 0), 1};
-    PyArray_Dims dims{shape, 2};
-    return checked(PyArray_Newshape(as_array(array), &dims, NPY_CORDER));
+    npy_intp strides[] = {PyArray_STRIDE(as_array(array), 0), PyArray_ITEMSIZE(as_array(array))};
+    PyArray_Descr* dtype = PyArray_DESCR(as_array(array));
+    Py_INCREF(dtype);
+    nb::object column = checked(PyArray_NewFromDescr(&PyArray_Type, dtype, 2, shape, strides,
+                                                     PyArray_DATA(as_array(array)), 0, nullptr));
+    if (PyArray_SetBaseObject(as_array(column), array.release().ptr()) < 0)
+        throw nb::python_error();
+    return column;
+}
+
+// Copy a list or tuple of `count` of Python's floats and ints; false if it is anything else.
+inline bool read_numbers(nb::handle list, Index count, double* out) {
+    if (!(PyList_CheckExact(list.ptr()) || PyTuple_CheckExact(list.ptr())) ||
+        PySequence_Fast_GET_SIZE(list.ptr()) != count)
+        return false;
+    for (Index i = 0; i < count; ++i) {
+        PyObject* cell = PySequence_Fast_GET_ITEM(list.ptr(), i);
+        int overflow = 0;
+        if (PyFloat_Check(cell))
+            out[i] = PyFloat_AS_DOUBLE(cell);
+        else if (PyLong_CheckExact(cell))
+            out[i] = double(PyLong_AsLongLongAndOverflow(cell, &overflow));
+        else
+            return false;
+        if (overflow) return false;
+    }
+    return true;
+}
+
+// Such a list, or a list of them, as an array, many times sooner than by NumPy; else `rows` itself.
+inline nb::object from_list(nb::list rows) {
+    if (rows.size() == 0) return rows;
+    const nb::object first = rows[0];
+    const bool nested = PyList_CheckExact(first.ptr()) || PyTuple_CheckExact(first.ptr());
+    const npy_intp shape[] = {npy_intp(rows.size()), nested ? npy_intp(nb::len(first)) : 1};
+    const nb::object array = checked(PyArray_SimpleNew(1 + nested, shape, NPY_DOUBLE));
+    double* out = static_cast<double*>(PyArray_DATA(as_array(array)));
+    bool plain = nested || read_numbers(rows, shape[0], out);
+    for (Index i = 0; nested && plain && i < shape[0]; ++i)
+        plain = read_numbers(PyList_GET_ITEM(rows.ptr(), i), shape[1], out + i * shape[1]);
+    return plain ? array : rows;
 }
 
 // The `Inputs` of _inputs/door.py for one fit of plain arrays; None for all else, right or wrong.
