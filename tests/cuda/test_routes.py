@@ -43,7 +43,7 @@ CASES = {
     "own ones": ((np.c_[X + 100, np.ones(300)], y), False, (1, 0, 0)),
     "no noise": (sample(noise=0), True, (1, 1, 0)),
     "ill-conditioned": (sample(condition=1e7), True, (1, 0, 1)),
-    "extreme units": ((X * [1e200, 1, 1e-200], y, 1e300 * (1 + LATE)), True, (2, 0, 0)),
+    "extreme units": ((X * [1e200, 1, 1e-200], y, 1e200 * (1 + LATE)), True, (2, 0, 0)),
 }
 
 

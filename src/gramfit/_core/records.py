@@ -48,6 +48,7 @@ class Limits(NamedTuple):
     alias_centred: float
     alias_raw: float
     alias_cancelled: float
+    uneven_weights: float
     smallest_square: float
     largest_coef: float
     refinements: float

@@ -146,7 +146,7 @@ def _refined(
     """Solve in double-double, then correct by the equations' residuals in all three words."""
     xp, limits, (triple, ridge, _) = backend.xp, options.limits, inputs
     first = estimate(backend, triple.sums, ridge, options, exact=True)
-    design = first.design
+    design = first.ldl
     q, penalty = design.penalty.shape[-1], design.penalty[..., None]
     converges = (design.noise * design.growth <= limits.contraction)[:, None]
 

@@ -1,4 +1,4 @@
-"""Twice the precision: a number as the unevaluated sum of two floats.
+"""Double-double arithmetic: a number as the unevaluated sum of two floats (Dekker, 1971).
 
 Compilers may fuse `a*b + c` into one rounding, and may do so differently in two copies of one
 expression. So every product here is exact, which makes fusing harmless, and no constant ever
@@ -80,14 +80,14 @@ class Single(NamedTuple):
 
 
 def two_sum(a: Array, b: Array) -> DoubleDouble:
-    """`a + b` without rounding."""
+    """`a + b` without rounding (Knuth's TwoSum)."""
     hi = a + b
     from_b = hi - a
     return DoubleDouble(hi, (a - (hi - from_b)) + (b - from_b))
 
 
 def _halves(a: Array) -> DoubleDouble:
-    """Two floats of half the width, whose products with other halves are exact."""
+    """Two floats of half the width, whose products with other halves are exact (Veltkamp)."""
     spread = a * 2.0 ** ((precision(a) + 1) // 2) + a
     hi = spread - (spread - a)
     return DoubleDouble(hi, a - hi)
@@ -128,7 +128,8 @@ def total(xp: Any, terms: DoubleDouble | Array, axis: int) -> DoubleDouble:
     """Sum along a negative `axis`, to about u² of the largest term.
 
     Terms rounded to a common unit add exactly in any order, if the unit leaves room for their
-    count. Two such levels and a plain remainder need no loop, however many terms there are.
+    count. Two such levels and a plain remainder need no loop, however many terms there are. This is
+    the extraction of Rump, Ogita and Oishi (2008).
     """
     rest = terms.hi if isinstance(terms, DoubleDouble) else terms
     if rest.shape[axis] > _MOST_TERMS:
@@ -163,8 +164,8 @@ def _slice_bits(array: Array) -> int:
 def cross_products(xp: Any, A: DoubleDouble, B: DoubleDouble) -> DoubleDouble:
     """`AᵀB` for `(..., n, a)` and `(..., n, b)`, to about u² of the columns' norms.
 
-    Ozaki's splitting: cut the columns into slices so short that an ordinary matrix product of
-    them is exact, and add the sixteen products.
+    Cut the columns into slices so short that an ordinary matrix product of them is exact, and add
+    the sixteen products (Ozaki, Ogita, Oishi and Rump, 2012).
     """
     (left, left_top), (right, right_top) = _slices(xp, A), _slices(xp, B)
     rows = exact_block_rows(A.hi)

@@ -1,6 +1,8 @@
 """The generic fit: the fast pass, then refinement or the exact pass for the fits that need them.
 
-This is the specification that tuned kernels follow.
+This is the specification that tuned kernels follow. They take one liberty. Where a column's sums
+are out of range or all zero, or a column proves not to be the anchor that it seemed, they repeat
+the fast pass; here the exact pass does that work, so that a compiler sees each pass only once.
 """
 
 from __future__ import annotations
@@ -10,6 +12,7 @@ import math
 from gramfit._core.records import Array, Options, Problem, Solution
 from gramfit._core.seam import Backend
 from gramfit._core.solve import passes
+from gramfit._core.solve.decompose import is_uneven
 from gramfit._core.solve.estimate import Estimate, estimate, refinable, refine, settled
 from gramfit._core.solve.report import report
 
@@ -22,7 +25,11 @@ def fit_columns(backend: Backend, problem: Problem, options: Options) -> Solutio
 
     def exact(problem: Problem) -> Estimate:
         sums = backend.exact_sums(problem, options)
-        return estimate(backend, sums, problem.ridge, options, exact=True)
+        uneven = None
+        if problem.weights is not None:
+            reciprocals = passes.reciprocal_weights(backend, problem, sums)
+            uneven = is_uneven(xp, sums, reciprocals, options.limits)
+        return estimate(backend, sums, problem.ridge, options, exact=True, uneven=uneven)
 
     def refined(problem: Problem, state: Estimate) -> Estimate:
         return refine(backend, problem, state, options)
@@ -33,7 +40,7 @@ def fit_columns(backend: Backend, problem: Problem, options: Options) -> Solutio
         if polish:
             done = done & (state.refinements > 0)
         rough = ~done & refinable(state, options)
-        stuck = ~done & ~rough & ~state.design.exact
+        stuck = ~done & ~rough & ~state.ldl.exact
         state = backend.redo(stuck, exact, (problem,), state)
         return backend.redo(rough, refined, (problem, state), state), stuck | rough
 

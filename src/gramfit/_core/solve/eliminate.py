@@ -1,4 +1,8 @@
-"""The small solve: Gauss-Jordan elimination of [XᵀX | XᵀY], in column order, deciding rank."""
+"""The sweep operator on [XᵀX | XᵀY] (Goodnight, 1979), in column order and deciding rank.
+
+Its pivots and pivot rows are those of XᵀX = LDLᵀ. It is used here because each step is the same few
+whole-array operations; the compiled kernels form L and L⁻¹ directly, with a third of the work.
+"""
 
 from __future__ import annotations
 

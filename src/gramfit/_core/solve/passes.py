@@ -86,6 +86,19 @@ def residual_sums(
     return sums
 
 
+def reciprocal_weights(backend: Backend, problem: Problem, sums: Sums) -> Array:
+    """`(fits,)`: Σ 1/W over the rows of positive weight, in the units of `sums`."""
+    xp, row_scale = backend.xp, sums.row_scale[:, None]
+    if problem.weights is None:
+        return xp.astype(sums.nobs, row_scale.dtype) / sums.row_scale / sums.row_scale
+
+    def part(weights: Array) -> Array:
+        w = xp.astype(weights, row_scale.dtype)
+        return xp.sum(xp.where(w > 0, 1 / (w * row_scale * row_scale), xp.zeros_like(w)), axis=1)
+
+    return backend.reduce_rows(part, xp.add, [problem.weights], chunk_rows(backend, problem, 1))
+
+
 def _balanced_rows(
     backend: Backend, X: Array, Y: Array, weights: Array | None, scaling: Scaling
 ) -> tuple[DoubleDouble, Array | None]:

@@ -4,54 +4,57 @@ from __future__ import annotations
 
 from typing import Any
 
-from gramfit._core.records import Array, Detail, Options, Solution, Status
-from gramfit._core.solve.estimate import Design, Estimate, accurate, coefficients, finite
+from gramfit._core.records import Array, Detail, Limits, Options, Solution, Status
+from gramfit._core.solve.decompose import Decomposition
+from gramfit._core.solve.estimate import Estimate, accurate, coefficients, finite
 from gramfit._core.stats.inference import blank
 
 
 def report(xp: Any, state: Estimate, options: Options) -> Solution:
     """Undo the scales, give each fit its status, and blank those that failed."""
-    design = state.design
-    shift, scale, row_scale = design.scaling
-    q = design.penalty.shape[-1]
+    ldl, limits = state.ldl, options.limits
+    shift, scale, row_scale = ldl.scaling
+    q = ldl.penalty.shape[-1]
     first = 0 if options.intercept else 1
-    units, y_units = scale[:, :q, None], scale[:, q:]
-    coef = (coefficients(xp, state) * units / y_units[:, None, :])[:, first:, :]
-
-    usable = xp.all(xp.isfinite(design.squares[:, :q] + design.penalty), axis=-1) & (
-        design.nobs > 0
-    )
-    aliased = design.aliased[:, first:] & usable[:, None]
-    status = _status(xp, state, coef, aliased, options)
-
-    def per_response(values: Array) -> Array:
-        failed = status >= int(Status.NONFINITE)
-        failed = failed[:, None, :] if values.ndim == 3 else failed
-        return blank(xp, failed, values)
+    units, y_units, weight_unit = scale[:, :q, None], scale[:, q:], row_scale[:, None]
+    usable = xp.all(xp.isfinite(ldl.squares[:, :q] + ldl.penalty), axis=-1)
+    usable = usable & (ldl.nobs > 0)
+    good = finite(xp, ldl) & usable[:, None]
 
     def per_design(matrix: Array) -> Array:
         return blank(xp, ~usable[:, None, None], matrix[:, first:, first:])
 
+    beta = coefficients(xp, state)
+    beta = beta if options.intercept else _in_anchors_row(xp, ldl, beta[:, :1, :], beta)
+    coef = beta * units / y_units[:, None, :]
+    held = _holds_coefficients(xp, ldl, beta, coef, limits)
     root = intercept_root = residual = total = factor = None
     if options.detail >= Detail.STATISTICS:
-        root = per_design(design.root * row_scale[:, None, None] * units)
-        intercept_root = blank(xp, ~usable[:, None], design.intercept_root * row_scale[:, None])
-        intercept_root = intercept_root[:, first:]
-        rss = xp.where(state.rss < 0, xp.zeros_like(state.rss), state.rss)
-        residual = per_response(xp.sqrt(rss) / row_scale[:, None] / y_units)
-        total = per_response(design.norms[:, q:] / row_scale[:, None] / y_units)
+        root, intercept_root = _roots(xp, ldl, options)
+        lengths = xp.sqrt(xp.sum(root * root, axis=-1))[:, 1:]
+        normal = _is_normal(lengths * weight_unit * scale[:, 1:q], limits) | (lengths == 0)
+        root = per_design(root * weight_unit[..., None] * units)
+        intercept_root = blank(xp, ~usable[:, None], intercept_root * weight_unit)[:, first:]
+        rss, norms = xp.where(state.rss < 0, xp.zeros_like(state.rss), state.rss), ldl.norms[:, q:]
+        residual, total = (
+            blank(xp, ~good, a / weight_unit / y_units) for a in (xp.sqrt(rss), norms)
+        )
+        held = held & xp.all(normal, axis=-1, keepdims=True)
+        held = held & (_is_normal(total, limits) | (norms == 0))
+        held = held & (_is_normal(residual, limits) | (rss <= limits.exact_fit * norms * norms))
     if options.detail >= Detail.FACTOR:
-        rows = design.pivot_rows / xp.sqrt(xp.linalg.diagonal(design.pivot_rows))[..., None]
-        rows = xp.where(design.aliased[..., None], xp.zeros_like(rows), rows)
-        factor = per_design(rows / row_scale[:, None, None] / units.mT)
+        factor = per_design(_factor(xp, ldl, options) / weight_unit[..., None] / units.mT)
+    aliased = (ldl.aliased & ~ldl.anchor)[:, first:] & usable[:, None]
+    origin = shift if options.intercept else xp.zeros_like(shift)
+    level = state.beta.hi[:, 0, :] + shift[:, q:] if options.intercept else origin[:, q:]
     return Solution(
-        coef=per_response(coef),
-        status=status,
+        coef=blank(xp, ~good[:, None, :], coef[:, first:, :]),
+        status=_status(xp, ldl, aliased, accurate(xp, state, options) & held),
         aliased=aliased,
-        nobs=design.nobs,
-        origin=shift[:, 1:q] / scale[:, 1:q],
-        level=per_response((state.beta.hi[:, 0, :] + shift[:, q:]) / y_units),
-        null=per_design(_null(xp, design, options) * units / units.mT),
+        nobs=ldl.nobs,
+        origin=origin[:, 1:q] / scale[:, 1:q],
+        level=blank(xp, ~good, level / y_units),
+        null=per_design(_null(xp, ldl, limits) * units / units.mT),
         root=root,
         intercept_root=intercept_root,
         residual=residual,
@@ -60,27 +63,68 @@ def report(xp: Any, state: Estimate, options: Options) -> Solution:
     )
 
 
-def _status(xp: Any, state: Estimate, coef: Array, aliased: Array, options: Options) -> Array:
-    representable = xp.all(xp.abs(coef) <= options.limits.largest_coef, axis=-2)
-    status = xp.zeros_like(state.rss, dtype=xp.int32)
+def _status(xp: Any, ldl: Decomposition, aliased: Array, vouched: Array) -> Array:
+    status = xp.zeros_like(vouched, dtype=xp.int32)
     for condition, value in (
         (xp.any(aliased, axis=-1, keepdims=True), Status.RANK_DEFICIENT),
-        (~(accurate(xp, state, options) & representable), Status.ILL_CONDITIONED),
-        ((state.design.nobs == 0)[:, None], Status.EMPTY),
-        (~finite(xp, state.design), Status.NONFINITE),
+        (~vouched, Status.ILL_CONDITIONED),
+        ((ldl.nobs == 0)[:, None], Status.EMPTY),
+        (~finite(xp, ldl), Status.NONFINITE),
     ):
         status = xp.where(condition, xp.full_like(status, int(value)), status)
     return status
 
 
-def _null(xp: Any, design: Design, options: Options) -> Array:
+def _is_normal(norm: Array, limits: Limits) -> Array:
+    smallest = limits.smallest_square**2
+    return (norm >= smallest) & (norm <= 1 / smallest)
+
+
+def _holds_coefficients(
+    xp: Any, ldl: Decomposition, beta: Array, coef: Array, limits: Limits
+) -> Array:
+    """`(fits, k)`: whether the result's dtype holds each coefficient, or zero would do as well."""
+    q, size = beta.shape[-2], xp.abs(coef)
+    effect = xp.abs(beta) * ldl.norms[:, :q, None]
+    negligible = effect <= limits.absolute * ldl.norms[:, None, q:]
+    fits = (size <= limits.largest_coef) & ((size * limits.largest_coef >= 4) | negligible)
+    return xp.all(fits, axis=-2)
+
+
+def _in_anchors_row(xp: Any, ldl: Decomposition, level: Array, matrix: Array) -> Array:
+    """`matrix` with the ones column's row, `level`, moved to the anchor and in its units."""
+    value = ldl.scaling.shift[:, : matrix.shape[-2], None]
+    moved = xp.where(ldl.anchor[..., None], level / value, matrix)
+    return xp.concat([xp.zeros_like(level), moved[:, 1:, :]], axis=-2)
+
+
+def _roots(xp: Any, ldl: Decomposition, options: Options) -> tuple[Array, Array]:
+    """`Solution.root` and `intercept_root`, still scaled."""
+    if options.intercept:
+        return ldl.root, ldl.intercept_root
+    root = _in_anchors_row(xp, ldl, ldl.intercept_root[:, None, :], ldl.root)
+    root = xp.where(ldl.anchor[:, None, :], root[..., :1], root)
+    return root, xp.zeros_like(ldl.intercept_root)
+
+
+def _factor(xp: Any, ldl: Decomposition, options: Options) -> Array:
+    """`Solution.factor`, still scaled: √D·Lᵀ, with an anchor's shifts undone."""
+    rows = ldl.pivot_rows / xp.sqrt(xp.linalg.diagonal(ldl.pivot_rows))[..., None]
+    rows = xp.where(ldl.aliased[..., None], xp.zeros_like(rows), rows)
+    if options.intercept:
+        return rows
+    ones = rows[:, :1, :] + rows[:, :1, :1] * ldl.scaling.shift[:, None, : rows.shape[-1]]
+    return xp.where(ldl.anchor[..., None], ones, rows)
+
+
+def _null(xp: Any, ldl: Decomposition, limits: Limits) -> Array:
     """The aliased columns' relations, without the terms that are only rounding.
 
     Such a term, on a column in tiny units, would steer the minimum-norm solution.
     """
-    q = design.penalty.shape[-1]
-    terms = xp.abs(design.directions) * xp.sqrt(design.squares[:, :q, None])
-    matters = terms >= options.limits.alias_cancelled * xp.sum(terms, axis=-2, keepdims=True)
-    own = design.directions == 1
-    keep = design.aliased[:, None, :] & (matters | own)
-    return xp.where(keep, design.directions, xp.zeros_like(terms))
+    q = ldl.penalty.shape[-1]
+    terms = xp.abs(ldl.directions) * xp.sqrt(ldl.squares[:, :q, None])
+    matters = terms >= limits.alias_cancelled * xp.sum(terms, axis=-2, keepdims=True)
+    own = ldl.directions == 1
+    keep = (ldl.aliased & ~ldl.anchor)[:, None, :] & (matters | own)
+    return xp.where(keep, ldl.directions, xp.zeros_like(terms))

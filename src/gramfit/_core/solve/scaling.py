@@ -22,7 +22,7 @@ class Scaling(NamedTuple):
     row_scale: Array
 
 
-def chunk_rows(backend: Backend, problem: Problem, width: int, block: int = BLOCK_ROWS) -> int:
+def chunk_rows(backend: Backend, problem: Problem, width: int, block: int = 2 * BLOCK_ROWS) -> int:
     """Whole blocks of rows that fill about one chunk, at `width` numbers a row and fit."""
     return block * max(1, backend.chunk // (block * max(1, width * problem.X.shape[0])))
 
@@ -56,7 +56,11 @@ def weighted(xp: Any, weights: Array | None) -> bool:
 
 
 def sampled_scaling(backend: Backend, problem: Problem, options: Options) -> Scaling:
-    """The data's own units, and a shift from a sample of rows. A poor one costs only time."""
+    """The data's own units, and a shift from a sample of rows. A poor one costs only time.
+
+    Without an intercept, a fit is shifted if it has no ridge and a column of X looks constant. That
+    column, the anchor, takes up the shifts as an intercept would. The sums will confirm it.
+    """
     xp = backend.xp
     n, p = problem.X.shape[-2:]
     # Sampling error in the shift inflates the error bound by about 1 + p / samples.
@@ -65,11 +69,15 @@ def sampled_scaling(backend: Backend, problem: Problem, options: Options) -> Sca
     first, _ = read(backend, X[:, :1, :], Y[:, :1, :], None, options.dtype)
     scale = xp.ones_like(first[:, 0, :])
     scaling = Scaling(xp.zeros_like(scale), scale, scale[:, 0])
-    if not options.intercept:
-        return scaling
     sample = Problem(X, Y, weights, None)
     _, _, reference = _extent(backend, sample, options)
-    return _centred(backend, sample, options, scaling, reference)
+    shift = _centred(backend, sample, options, scaling, reference).shift
+    if options.intercept:
+        return scaling._replace(shift=shift)
+    anchored = xp.any(xp.all((X[:, :1, :] == X) & (X != 0), axis=1), axis=-1)
+    if problem.ridge is not None:
+        anchored = anchored & (problem.ridge == 0)
+    return scaling._replace(shift=xp.where(anchored[:, None], shift, scaling.shift))
 
 
 def surveyed_scaling(backend: Backend, problem: Problem, options: Options) -> Scaling:

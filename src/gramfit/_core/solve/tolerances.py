@@ -7,6 +7,10 @@ up to γ, independently. Then coefficient j moves by about
 
 where μ bounds the largest eigenvalue of A⁻¹; the diagonal of A⁻¹ moves by γμ of itself, and the
 RSS by γ · size². A fit is accepted when these are within the promise.
+
+This is a probabilistic bound in the manner of Higham and Mary (2019), but only the entries' errors
+are taken as independent. The roundings within one entry are not: a repeated value rounds the same
+way every time, so γ covers their worst case.
 """
 
 from __future__ import annotations
@@ -21,7 +25,7 @@ UNIT = {64: 2.0**-53, 32: 2.0**-24}
 _MAX_EXPONENT = {64: 1023, 32: 127}
 
 # The longest chain of plain additions in a fast pass. `fast_noise` depends on it.
-BLOCK_ROWS = 256
+BLOCK_ROWS = 128
 
 # The promise's (a, b) and the statistics' relative error, by the (result, working) widths.
 _PROMISE = {
@@ -36,8 +40,8 @@ def limits(design_bits: int, result_bits: int, work_bits: int) -> Limits:
     """The thresholds for X, results and arithmetic of these float widths."""
     a, b, statistics = _PROMISE[result_bits, work_bits]
     u = UNIT[work_bits]
-    # A pair rounds by about u² an operation. A kernel's longest chain adds 64 products to a low
-    # half of a few u, which comes to a standard deviation of about 6 u²; this is five of those.
+    # A double-double rounds by about u² an operation. A kernel's longest chain adds 64 products to
+    # a low half of a few u, which comes to a standard deviation of about 6 u²; this is five times.
     exact_noise = 32 * u * u
     return Limits(
         # Half of `a` is left for rounding to the result's dtype.
@@ -48,8 +52,9 @@ def limits(design_bits: int, result_bits: int, work_bits: int) -> Limits:
         # An RSS below this share of ‖y‖² is a tenth of y's own rounding: any digits will do.
         exact_fit=(UNIT[result_bits] / 10) ** 2,
         # Adding one value c times loses at most c·u/3, and c·u/6 on average over values. Sums of
-        # varied values lose about 2u. With c ≤ BLOCK_ROWS this covers the repeated value too.
-        fast_noise=BLOCK_ROWS / 4 * u,
+        # varied values lose about 2u. This is the worst case and a half, for the chains that add
+        # up the blocks, and for entries whose errors happen to pull one way.
+        fast_noise=BLOCK_ROWS / 2 * u,
         exact_noise=exact_noise,
         # A refinement multiplies the error by γμ. Above this, the factor is no longer trusted
         # to measure μ itself.
@@ -58,13 +63,19 @@ def limits(design_bits: int, result_bits: int, work_bits: int) -> Limits:
         # 1. This share of its centred norm: room for the rounding of a long formula, yet far
         #    below 1/cond at the promise's limit (1e-9, and 1e-5 in float32).
         alias_centred=1e-13 if design_bits == 64 else 2e-6,
-        # 2. A few roundings of its stored values, offset included. Microsecond timestamps, one
-        #    tick apart, lie at 30u and stay.
-        alias_raw=8 * UNIT[design_bits],
+        # 2. A little over two ulps of its mean in each row, where an ulp is 2u times the mean's
+        #    leading bit. A rounding leaves 0.3 ulp, and eight consecutive floats leave 2.3.
+        alias_raw=4.25 * UNIT[design_bits],
         # 3. This share of the terms that cancel to leave it: their rounding, or our own.
         alias_cancelled=max(UNIT[design_bits], exact_noise**0.5),
+        # Rule 2 charges every row for its rounding, but a fit passes through its heavy rows, and
+        # only the light ones leave a residual r. By Cauchy-Schwarz, mean|r| ≤ rms(r) · √t, where
+        # the rms is weighted and t = mean(w) · mean(1/w). So the rule is dropped when t exceeds
+        # this. Uniform weights have t near log(n) / 2.
+        uneven_weights=2.0**10,
         # Between this and its reciprocal, a sum of squares leaves room for the low half of a
-        # pair and for the inverse. Columns outside are rescaled.
+        # double-double and for the inverse. Columns outside are rescaled. Its square is the
+        # working dtype's smallest normal number.
         smallest_square=2.0 ** -(_MAX_EXPONENT[work_bits] // 2),
         largest_coef=2.0 ** _MAX_EXPONENT[result_bits] * (2 - 2 * UNIT[result_bits]),
         # Per factorisation. Two steps at `contraction` or better gain four digits or more; a
@@ -97,7 +108,7 @@ DEEP_MARGIN = 16
 
 
 def exact_fit_rss(bits: int, raw: Any, size: Any) -> Any:
-    """The most RSS that rounding alone explains: two ulps of y, and the noise of pairs.
+    """The most RSS that rounding alone explains: two ulps of y, and double-double's noise.
 
     `raw` is ‖y‖² uncentred, and `size` is size² in the error model.
     """

@@ -31,6 +31,16 @@ inline Index sum_in_range(Pass pass, const Rows& rows, const Spec& spec, double 
     return 2;
 }
 
+// Sum again while the shifts are so far from the means that the sums cancel. Under one very heavy
+// row a shift must be that row's value to the last bit, and each turn gains half its digits.
+inline Index sum_until_centred(Pass pass, const Rows& rows, const Spec& spec, Sums<double>& sums,
+                               int threads) {
+    Index passes = 0;
+    for (; passes < MOST_RECENTRINGS && recentre(spec, sums, 2); ++passes)
+        sum_all(pass, rows, spec, sums, threads);
+    return passes;
+}
+
 class AdaptiveFit {
   public:
     // `polish` asks for a refinement even if the promise is kept without one.
@@ -54,7 +64,7 @@ class AdaptiveFit {
         } else {
             recentre(spec_, sums_, 0);
             sum_all(Pass::EXACT, rows_, spec_, sums_, threads_);
-            passes_.exact += 1;
+            passes_.exact += 1 + sum_until_centred(Pass::EXACT, rows_, spec_, sums_, threads_);
         }
         attempt<DoubleDouble<double>>(out, index);
     }
@@ -70,6 +80,12 @@ class AdaptiveFit {
         const Buffer<double> memory(Estimate<Number>::size(spec_));
         Estimate<Number> e(spec_, memory);
         estimate(CpuThread{{}, threads_}, spec_, sums_, ridge_, e);
+        if constexpr (Arithmetic<Number>::exact) {
+            if (may_be_aliased_by_rounding(spec_, e) && has_uneven_weights(rows_, spec_, sums_)) {
+                spec_.limits.alias_raw = 0;
+                estimate(CpuThread{{}, threads_}, spec_, sums_, ridge_, e);
+            }
+        }
         bool settled = is_settled(sums_, e);
         for (int step = 0; step < spec_.limits.refinements; ++step) {
             if ((settled && !(polish_ && step == 0)) || !is_refinable(spec_, e)) break;

@@ -2,16 +2,16 @@
 // its small solve is a chain of dependent steps; side by side they share both costs.
 #pragma once
 
-#include "scaling.hpp"
 #include "lanes.hpp"
+#include "scaling.hpp"
 
 namespace gramfit {
 inline namespace GF_TARGET {
 
 class SmallFits {
   public:
-    static constexpr Index MOST_ROWS =
-        256;  // one plain chain: BLOCK_ROWS of _core/solve/tolerances.py
+    static constexpr Index CHAIN = 128;  // BLOCK_ROWS of _core/solve/tolerances.py
+    static constexpr Index MOST_ROWS = 2 * CHAIN;
 
     // Past these sizes a vector of fits leaves the cache, and one fit at a time is as quick.
     static bool suits(const Problem& problem, const Spec& spec) {
@@ -20,8 +20,14 @@ class SmallFits {
     }
 
     SmallFits(const Problem& problem, const Spec& spec)
-        : problem_(problem), spec_(spec), n_(problem.n), q_(spec.p + 1), m_(q_ + spec.k),
-          cells_((m_ + 1) * n_), matrix_(sums_size(spec)), scaling_(2 * m_),
+        : problem_(problem),
+          spec_(spec),
+          n_(problem.n),
+          q_(spec.p + 1),
+          m_(q_ + spec.k),
+          cells_((m_ + 1) * n_),
+          matrix_(sums_size(spec)),
+          scaling_(2 * m_),
           state_(Estimate<Vec>::size(spec)),
           sums_{matrix_, nullptr, scaling_, scaling_ + m_, splat(1), {}} {
         fill(sums_.shift, m_, Vec{}), fill(sums_.scale, m_, splat(1));
@@ -59,8 +65,10 @@ class SmallFits {
     const Vec* weights() const { return column(problem_.weights.data ? m_ : 0); }
 
     void gather(const View& view, Index rows, Index width, Vec* to) const {
-        if (view.single) gather_as<float>(view, rows, width, to);
-        else gather_as<double>(view, rows, width, to);
+        if (view.single)
+            gather_as<float>(view, rows, width, to);
+        else
+            gather_as<double>(view, rows, width, to);
     }
 
     // Columns of `rows` vectors. Lanes past the last fit repeat it.
@@ -126,10 +134,15 @@ class SmallFits {
     // The inner products of `left` with the four columns from j on, repeating the last if need be.
     GF_INLINE void products(const Vec* left, Index j, Vec (&sums)[4]) const {
         const Vec* right[4];
-        GF_UNROLL for (int c = 0; c < 4; ++c)
-            right[c] = column(least(j + c, m_ - 1)), sums[c] = Vec{};
-        for (Index i = 0; i < n_; ++i)
-            GF_UNROLL for (int c = 0; c < 4; ++c) sums[c] = fused(left[i], right[c][i], sums[c]);
+        GF_UNROLL for (int c = 0; c < 4; ++c) right[c] = column(least(j + c, m_ - 1)),
+                                              sums[c] = Vec{};
+        for (Index top = 0; top < n_; top += CHAIN) {
+            Vec part[4] = {};
+            for (Index i = top, end = least(n_, top + CHAIN); i < end; ++i)
+                GF_UNROLL for (int c = 0; c < 4; ++c) part[c] =
+                    fused(left[i], right[c][i], part[c]);
+            GF_UNROLL for (int c = 0; c < 4; ++c) sums[c] += part[c];
+        }
     }
 
     void add_products() const {

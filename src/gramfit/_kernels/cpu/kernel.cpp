@@ -77,7 +77,7 @@ void sums(const Problem& problem, const Spec& spec, bool exact, const SumsBatch&
             Sums<double> own = sums_of(out, spec, i);
             sum_in_range(pass, rows, spec, ridge_of(problem.ridge, i), own, inner);
             // Sums that cannot be made again must not have cancelled.
-            if (recentre(spec, own, 2)) sum_all(pass, rows, spec, own, inner);
+            sum_until_centred(pass, rows, spec, own, inner);
             complete(own.hi, spec), complete(own.lo, spec);
             out.row_scale[i] = own.row_scale, out.nobs[i] = Index(own.nobs);
         }

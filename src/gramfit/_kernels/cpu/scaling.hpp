@@ -126,6 +126,15 @@ inline bool rescale(const Rows& rows, const Spec& spec, double ridge, Sums<doubl
     return changed;
 }
 
+// Whether the weights of these sums are too uneven for `alias_raw`.
+inline bool has_uneven_weights(const Rows& rows, const Spec& spec, const Sums<double>& sums) {
+    double reciprocals = 0;
+    for (Index i = 0; rows.weights.data && i < rows.n; ++i)
+        if (const double weight = value_at(rows.weights, i); weight > 0)
+            reciprocals += 1 / (weight * sums.row_scale * sums.row_scale);
+    return is_uneven(spec, sums, reciprocals);
+}
+
 // Choose the shifts for an exact pass, if any column's is more than `allowed` spreads from its
 // mean. Returns whether so. A mean within one spread of zero costs double-doubles only a bit, and
 // is left in: a shift would give the entries low halves, and the pass half as much work again.

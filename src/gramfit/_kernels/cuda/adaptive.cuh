@@ -24,7 +24,7 @@ class AdaptiveFit {
                     : made == RESIDUAL ? Next::SOLVE
                                        : summed();
         if (next == Next::CHECK) next = checked();
-        if (next == Next::SOLVE)
+        while (next == Next::SOLVE)
             next = now.exact ? solved<DoubleDouble<double>>(made) : solved<double>(made);
         workers.sync();
         prepare(next);
@@ -35,7 +35,11 @@ class AdaptiveFit {
     // RESTART sums again from the data's own units, RESHIFT with new scales, and RESUM as it is.
     enum class Next { RESTART, RESHIFT, RESUM, SURVEY, REFINE, CHECK, SOLVE, END };
 
-    GF_INLINE Spec spec() const { return fit.spec(now.anchor); }
+    GF_INLINE Spec spec() const {
+        Spec spec = fit.spec(now.anchor);
+        if (now.uneven) spec.limits.alias_raw = 0;
+        return spec;
+    }
 
     GF_INLINE Sums<double> sums(int step = FAST) const {
         const Target at = fit.target(step);
@@ -94,8 +98,8 @@ class AdaptiveFit {
             now.anchor = 0;
             return Next::RESTART;
         }
-        if (now.exact && !now.recentred) {
-            now.recentred = true;
+        if (now.exact && now.recentrings < MOST_RECENTRINGS) {
+            now.recentrings += 1;
             if (recentre(workers, fit, sums(), 2)) return Next::RESUM;
         }
         return job.goal == SUM ? give_sums() : Next::SOLVE;
@@ -115,6 +119,11 @@ class AdaptiveFit {
         } else {
             estimate(workers, spec, sums, fit.ridge(), e);
             now.growth = e.growth, now.sound = e.sound, now.refinements = 0;
+            if constexpr (exact) {
+                if (!now.uneven && fit.is_weighted() && may_be_aliased_by_rounding(spec, e) &&
+                    (now.uneven = has_uneven_weights(workers, fit, sums)))
+                    return Next::SOLVE;
+            }
         }
         const bool settled = is_settled(sums, e), polish = job.polish && now.refinements == 0;
         const bool may_refine = job.goal == FIT && now.refinements < spec.limits.refinements;

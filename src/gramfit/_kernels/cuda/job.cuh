@@ -45,8 +45,8 @@ struct Job {
 // Every thread of a block holds the same copy.
 struct Progress {
     double row_scale, growth;
-    int step, anchor, refinements, fast_passes, residual_passes, exact_passes;
-    bool exact, sound, range_checked, weighed, recentred;
+    int step, anchor, refinements, fast_passes, residual_passes, exact_passes, recentrings;
+    bool exact, sound, range_checked, weighed, uneven;
 };
 
 // Where a pass leaves its sums, in the layout of Sums.

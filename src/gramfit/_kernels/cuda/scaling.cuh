@@ -110,6 +110,17 @@ GF_INLINE bool rescale(const Block& workers, const Fit& fit, const Sums<double>&
     return workers.any(changed);
 }
 
+// Whether the weights of these sums are too uneven for `alias_raw`.
+GF_INLINE bool has_uneven_weights(const Block& workers, const Fit& fit, const Sums<double>& sums) {
+    double reciprocals[1] = {};
+    GF_SHARE(row, fit.job.n) {
+        const double weight = fit.weight(row);
+        if (weight > 0) reciprocals[0] += 1 / scaled_weight(weight, sums.row_scale);
+    }
+    add_lanes(workers, Split(workers, 1, workers.size), reciprocals);
+    return workers.any(workers.rank == 0 && is_uneven(fit.spec(), sums, reciprocals[0]));
+}
+
 // Move to its mean each column whose shift is over `allowed` spreads from it. True if any moved.
 GF_INLINE bool recentre(const Block& workers, const Fit& fit, const Sums<double>& sums,
                         double allowed) {

@@ -22,6 +22,14 @@ GF_INLINE auto is_finite(Real a) {
     return a - a == Real{};
 }
 
+// The power of two at or below |a|, which must be under 2^970: Rump's unit in the first place
+// ("Ultimately fast accurate summation", 2009).
+template <class Real>
+GF_INLINE Real leading_bit(Real a) {
+    const Real wide = a * (0x1p52 + 1);
+    return magnitude(wide - wide * (1 - 0x1p-53));
+}
+
 template <class Real>
 GF_INLINE DoubleDouble<Real> two_sum(Real a, Real b) {
     const Real hi = a + b, from_b = hi - a;

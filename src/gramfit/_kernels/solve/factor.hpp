@@ -1,4 +1,5 @@
-// Eliminate the normal equations in column order, deciding rank: _core/solve/eliminate.py.
+// The LDLᵀ factorisation of the normal equations, in column order and deciding rank, with L⁻¹
+// beside it. It takes the pivots and the decisions of _core/solve/eliminate.py.
 #pragma once
 
 #include "estimate.hpp"
@@ -33,8 +34,10 @@ GF_INLINE void load_diagonal(const Workers& workers, const Spec& spec, const Sum
         diagonal = diagonal + A::of(e.penalty[j]);
         e.lengths[j] = square_root(high(diagonal));
         // Until the inverse is known, `variance` holds the pivot below which a column is aliased.
+        const Real mean = is_shifted(spec) ? sums.hi[j] * per_weight + sums.shift[j] : Real{};
+        const Real rounding = limits.alias_raw * leading_bit(mean * (1 + 8 * limits.alias_raw));
         const Real floor = larger(limits.alias_centred * limits.alias_centred * centred,
-                                  limits.alias_raw * limits.alias_raw * raw);
+                                  sums.hi[0] * rounding * rounding);
         e.variance[j] = e.penalty[j] > Real{} ? Real{} : floor;
     }
     workers.sync();

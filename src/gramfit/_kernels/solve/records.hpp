@@ -9,10 +9,13 @@ using Index = long long;
 enum Status { OK, RANK_DEFICIENT, ILL_CONDITIONED, NONFINITE, EMPTY };
 enum Detail { COEF, STATISTICS, FACTOR };
 
+// A shift taken from sums that cancel is right to half a double's digits, so the third is exact.
+constexpr int MOST_RECENTRINGS = 3;
+
 struct Limits {
     double relative, absolute, statistics, exact_fit, fast_noise, exact_noise, contraction;
-    double alias_centred, alias_raw, alias_cancelled, smallest_square, largest_coef;
-    double refinements, polish_cells;
+    double alias_centred, alias_raw, alias_cancelled, uneven_weights;
+    double smallest_square, largest_coef, refinements, polish_cells;
 };
 
 // What is fitted. Columns are numbered within [1, X, Y].

@@ -81,6 +81,27 @@ GF_FUNCTION void report_null(const Workers& workers, const Spec& spec, const Sum
     });
 }
 
+// Whether a norm is a normal number of the working dtype, which may be narrower than a double.
+template <class Real>
+GF_INLINE auto is_normal(const Spec& spec, Real norm) {
+    const double smallest = spec.limits.smallest_square * spec.limits.smallest_square;
+    return norm >= smallest && norm <= 1 / smallest;
+}
+
+// Whether the working dtype can hold the slopes' rows of `root`.
+template <class Number, class Real>
+GF_INLINE auto roots_are_normal(const Spec& spec, const Sums<Real>& sums,
+                                const Estimate<Number>& e) {
+    auto normal = Real{} == Real{};
+    for (Index j = 1; spec.detail >= STATISTICS && j < e.q; ++j) {
+        const Real norm = j == spec.anchor ? square_root(e.variance[e.q]) / magnitude(sums.shift[j])
+                                           : square_root(e.variance[j]);
+        normal =
+            normal && (norm == Real{} || is_normal(spec, norm * sums.row_scale * sums.scale[j]));
+    }
+    return normal;
+}
+
 // Write fit number `fit` of `out`. This ends the Estimate's life.
 template <class Workers, class Number, class Real>
 GF_INLINE void report(const Workers& workers, const Spec& spec, const Sums<Real>& sums,
@@ -88,6 +109,8 @@ GF_INLINE void report(const Workers& workers, const Spec& spec, const Sums<Real>
     const Index first = spec.intercept ? 0 : 1, q = e.q - first, p = spec.p, k = e.k;
     const Real zero{}, nan = zero + not_a_number();
     const auto finite = columns_finite(e), usable = finite && sums.nobs > zero;
+    const auto roots_hold = roots_are_normal(spec, sums, e);
+    const Limits& limits = spec.limits;
     auto deficient = zero != zero;
     for (Index j = first; j < e.q; ++j) {
         const auto aliased = usable && e.weight(j == spec.anchor ? 0 : j) == zero;
@@ -103,14 +126,27 @@ GF_INLINE void report(const Workers& workers, const Spec& spec, const Sums<Real>
         const Index at = fit * k + r;
         const auto good = finite && is_finite(squares_of(spec, sums, e.q + r));
         const Real unit = good && usable ? 1.0 / sums.scale[e.q + r] : nan;
-        auto accurate = e.accurate[r] != zero;
+        const Real yy = e.norms[e.q + r], negligible = limits.absolute * limits.absolute * yy;
+        auto accurate = e.accurate[r] != zero && roots_hold;
         for (Index j = first; j < e.q; ++j) {
-            const Real beta = j == 0              ? e.intercept[r]
+            const Real beta = j == 0             ? e.intercept[r]
                               : j == spec.anchor ? e.intercept[r] / sums.shift[j]
-                                                  : e.beta[j * k + r].hi;
+                                                 : e.beta[j * k + r].hi;
             const Real coef = beta * sums.scale[j] * unit + 0.0;  // no negative zero
-            accurate = accurate && magnitude(coef) <= spec.limits.largest_coef;
+            // The result's dtype must hold it, unless zero would do as well.
+            accurate = accurate && magnitude(coef) <= limits.largest_coef &&
+                       (magnitude(coef) * limits.largest_coef >= 4.0 ||
+                        beta * e.norms[j] * beta <= negligible);
             workers.store(out.coef + (fit * q + j - first) * k + r, q * k, coef);
+        }
+        if (out.residual) {
+            const Real per_row = 1.0 / sums.row_scale;
+            const Real residual = square_root(larger(zero, e.rss[r])) * per_row * unit;
+            const Real total = square_root(yy) * per_row * unit;
+            accurate = accurate && (yy == zero || is_normal(spec, total)) &&
+                       (e.rss[r] <= limits.exact_fit * yy || is_normal(spec, residual));
+            workers.store(out.residual + at, k, residual);
+            workers.store(out.total + at, k, total);
         }
         Real status = deficient ? zero + double(RANK_DEFICIENT) : zero;
         status = accurate ? status : zero + double(ILL_CONDITIONED);
@@ -118,10 +154,6 @@ GF_INLINE void report(const Workers& workers, const Spec& spec, const Sums<Real>
         workers.store(out.status + at, k, good ? status : zero + double(NONFINITE));
         const Real level = spec.intercept ? e.beta[r].hi + sums.shift[e.q + r] : zero;
         workers.store(out.level + at, k, level * unit);
-        if (!out.residual) continue;
-        const Real per_row = 1.0 / sums.row_scale;
-        workers.store(out.residual + at, k, square_root(larger(zero, e.rss[r])) * per_row * unit);
-        workers.store(out.total + at, k, square_root(e.norms[e.q + r]) * per_row * unit);
     }
     report_design(workers, spec, sums, e, usable ? zero : nan, out, fit);
     if (out.null && workers.any(deficient)) report_null(workers, spec, sums, e, out, fit);

@@ -138,6 +138,22 @@ GF_FUNCTION void refine(const Workers& workers, const Spec& spec, const Sums<Rea
     workers.sync();
 }
 
+// Whether some column was left out whose residual is more than a share of its centred norm, so
+// that `alias_raw` may have decided. That limit does not hold under uneven weights.
+GF_INLINE bool may_be_aliased_by_rounding(const Spec& spec,
+                                          const Estimate<DoubleDouble<double>>& e) {
+    const double share = spec.limits.alias_centred * spec.limits.alias_centred;
+    bool found = false;
+    for (Index j = 1; spec.intercept && j < e.q; ++j)
+        found = found || (e.weight(j) == 0 && e.pivot_rows[j * e.m + j].hi > share * e.norms[j]);
+    return found;
+}
+
+// `reciprocals` is the sum of 1 / W over the rows of positive weight, in the units of `sums`.
+GF_INLINE bool is_uneven(const Spec& spec, const Sums<double>& sums, double reciprocals) {
+    return sums.hi[0] * reciprocals > spec.limits.uneven_weights * sums.nobs * sums.nobs;
+}
+
 // Whether no further pass is called for.
 template <class Number, class Real>
 GF_INLINE auto is_settled(const Sums<Real>& sums, const Estimate<Number>& e) {
