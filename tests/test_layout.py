@@ -17,6 +17,7 @@ LAYERS = [
     {"_formula"},
     {"_api"},
     {"_results"},
+    {"_absorb"},
     {"_inputs"},
     {"_backends"},
     {"_core"},

@@ -58,6 +58,9 @@ class NumPy(PlainNumPy):
     def grouped(self, problem: Problem, labels: Array, count: int, options: Options) -> Solution:
         return Solution._make(self.kernel.grouped(problem, labels, count, options))
 
+    def demean(self, job: Any, rows: bool, parts: int) -> tuple[Array, Array]:
+        return self.kernel.demean(job, rows, parts)  # type: ignore[no-any-return]
+
     def rolling(self, problem: Problem, windows: Windows, options: Options) -> Solution:
         fields, _unsettled = self.kernel.rolling(problem, windows, options)
         return Solution._make(fields)

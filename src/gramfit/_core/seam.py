@@ -63,6 +63,10 @@ class Backend(ABC):
         """
         return None
 
+    def demean(self, job: Any, rows: bool, parts: int) -> tuple[Array, Array] | None:
+        """The pass of `_absorb.demean`, with totals in `parts`; or None if there is no kernel."""
+        return None
+
     def rolling(self, problem: Problem, windows: Windows, options: Options) -> Solution | None:
         """Each problem's fit for each window, or None if there is no kernel."""
         return None

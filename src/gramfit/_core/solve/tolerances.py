@@ -113,3 +113,40 @@ def exact_fit_rss(bits: int, raw: Any, size: Any) -> Any:
     `raw` is ‖y‖² uncentred, and `size` is size² in the error model.
     """
     return UNIT[bits] ** 2 * (16 * raw + 32 * size)
+
+
+# Absorbed effects. An iteration shrinks the totals by level, each over the root of its level's
+# weight, by this factor. What the dummies then still explain is at most that length over √λ, for
+# the least eigenvalue λ of the scaled Schur complement. Conjugate gradients take over 1/√λ steps on
+# any eigenvalue that they meet, and weights lower λ by at most their range; so the length is
+# multiplied by the steps and by the root of that range. An eigenvector that they did not meet had
+# less than this share, and so costs under 1e-8 down to λ = 1e-8: one link among 1e8 rows.
+DUMMY_REDUCTION = 1e-12
+# Refinements in double-double. Three at that factor reach its rounding; the rest are for a
+# factor that extreme weights have blurred.
+DUMMY_ROUNDS = 6
+# Added to the scaled diagonal where the dummies may be dependent, to keep rounding from growing
+# without bound along a null vector: a thousand times the rounding of an entry.
+DUMMY_RIDGE = 1e-13
+# Jacobi's diagonal is kept above this share of a level's weight. It then magnifies the rounding
+# at a level that no row links to others a hundredfold, which stays below DUMMY_REDUCTION.
+DUMMY_DIAGONAL = 1e-4
+# A scaled pivot of the dummies' counts that is below this is 0. With L = 2,000 levels, rounding
+# leaves about L·u = 2e-13; a chain of them, of 1e6 rows a level, has pivots of 1/(L·1e6) or more.
+DUMMY_PIVOT = 2e-11
+
+
+def within_limits(limits: Limits) -> Limits:
+    """The share of the promise for the fit of the within columns; the rest is for their errors.
+
+    A column's error along the dummies is orthogonal to every within column, so it enters the sums
+    only through products of two such errors. Its rounding enters to first order. With A the within
+    Gram matrix, let `X·` be Σ √A⁻¹ᵢᵢ times column i's error, and `y·` be y's error plus Σ |βᵢ| times
+    column i's. Then slope j moves by at most
+
+        √A⁻¹ⱼⱼ · (X_along · y_along + y_rounding + X_rounding · ‖residual‖),
+
+    the residuals by both `y·`, and leverage by both `X·`. The promise's `b` is measured on columns
+    that still hold their effects, and may be far stricter than on the within ones.
+    """
+    return limits._replace(relative=limits.relative / 2, absolute=limits.absolute / 64)

@@ -47,6 +47,18 @@ struct Windows {
 // As a count of threads: thread_limit(), which is asked only if the job is large enough to share.
 constexpr int ANY_THREADS = 0;
 
+// A Pass of _absorb/demean.py over the m columns of [X, Y]. A level has `width` numbers.
+struct Demeaning {
+    View X, Y;
+    const double* weights;  // this, `effects` and the two results may be null
+    const int* codes;
+    const Index* starts;
+    const double *shift, *effects;
+    double *rows, *totals;
+    Index n, p, m, width, factors, parts;
+    bool exact;
+};
+
 struct Kernel {
     const char* name;
     Passes (*fit)(const Problem&, const Spec&, const Solutions&, int threads);
@@ -57,6 +69,7 @@ struct Kernel {
     void (*grouped)(const Problem&, const Groups&, const Spec&, const Solutions&, int threads);
     // Returns how many windows were not settled by plain sums.
     Index (*rolling)(const Problem&, const Windows&, const Spec&, const Solutions&, int threads);
+    void (*demean)(const Demeaning&, int threads);
 };
 
 // The kernels that this CPU can run, best first, ending in null.

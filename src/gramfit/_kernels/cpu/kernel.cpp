@@ -1,7 +1,8 @@
 // The kernel's entry points over a batch. Compiled once for each instruction set, as GF_TARGET.
-#include "batch.hpp"
-#include "grouped.hpp"
 #include "adaptive.hpp"
+#include "batch.hpp"
+#include "demean.hpp"
+#include "grouped.hpp"
 #include "rolling.hpp"
 
 namespace gramfit {
@@ -27,8 +28,12 @@ double ridge_of(const View& ridge, Index fit) {
 
 Sums<double> sums_of(const SumsBatch& batch, const Spec& spec, Index fit) {
     const Index m = 1 + spec.p + spec.k, size = sums_size(spec);
-    return {batch.hi + fit * size, batch.lo + fit * size, batch.shift + fit * m,
-            batch.scale + fit * m, 1, 0};
+    return {batch.hi + fit * size,
+            batch.lo + fit * size,
+            batch.shift + fit * m,
+            batch.scale + fit * m,
+            1,
+            0};
 }
 
 bool is_polished(const Problem& problem, const Spec& spec) {
@@ -67,8 +72,7 @@ void complete(double* sums, const Spec& spec) {
     }
 }
 
-void sums(const Problem& problem, const Spec& spec, bool exact, const SumsBatch& out,
-          int threads) {
+void sums(const Problem& problem, const Spec& spec, bool exact, const SumsBatch& out, int threads) {
     const Pass pass = exact ? Pass::EXACT : Pass::FAST;
     const double work = 2 * fit_work(spec, problem.n);
     over_fits(problem.fits, work, threads, [&](Index begin, Index end, int inner) {
@@ -108,8 +112,7 @@ void grouped(const Problem& problem, const Groups& groups, const Spec& spec, con
     // A group with more than its share of the rows uses all the threads. The rest share them out.
     const auto is_large = [&](Index g) {
         const Index n = sorted.starts[g + 1] - sorted.starts[g];
-        return 4 * threads * n > problem.fits * problem.n &&
-               fit_work(spec, n) >= 4.0 * THREAD_WORK;
+        return 4 * threads * n > problem.fits * problem.n && fit_work(spec, n) >= 4.0 * THREAD_WORK;
     };
     const auto fit_groups = [&](Index begin, Index end, bool large) {
         const int inner = large ? threads : 1;
@@ -146,7 +149,7 @@ Index rolling(const Problem& problem, const Windows& windows, const Spec& spec,
 }  // namespace
 
 #define GF_TABLE(target) \
-    extern const Kernel kernel_##target{#target, fit, sums, solve_sums, grouped, rolling};
+    extern const Kernel kernel_##target{#target, fit, sums, solve_sums, grouped, rolling, demean};
 #define GF_EXPANDED_TABLE(target) GF_TABLE(target)
 GF_EXPANDED_TABLE(GF_TARGET)
 

@@ -1,5 +1,6 @@
 // The Python module: the CPU kernel for each instruction set that this machine has.
 #include "arrays.hpp"
+#include "demean_call.hpp"
 #include "released.hpp"
 #include "small_call.hpp"
 #include "xla.hpp"
@@ -111,6 +112,7 @@ NB_MODULE(_cpu, module) {
         .def("solve_sums", &solve_sums, arg, any, arg, threads)
         .def("xla_handler", [](const Kernel& kernel) { return nb::capsule(xla_handler(kernel)); })
         .def_static("packed_spec", &packed_spec)
+        .def("demean", &demean)
         .def("fit_small", &fit_small);
     module.def("from_list", &from_list);
     module.def("recognise", &recognise, any, any, any, any, any, arg, any);

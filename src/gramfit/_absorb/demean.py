@@ -1,0 +1,89 @@
+"""The pass over the rows: `[X, Y] - shift - D·effects`, and its weighted totals by level."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gramfit._core.precision.double_double import DoubleDouble, power_of_two, two_sum
+from gramfit._core.seam import Backend
+
+Floats = NDArray[np.float64]
+
+
+class Factors(NamedTuple):
+    """Which dummies each row has. The levels of all the factors are numbered in one run."""
+
+    codes: NDArray[np.int32]  # (factors, n): a level within its factor, or -1 for none
+    starts: NDArray[np.int64]  # (factors + 1,): where each factor's levels begin
+
+    def span(self, factor: int) -> slice:
+        return slice(self.starts[factor], self.starts[factor + 1])
+
+
+class Pass(NamedTuple):
+    """What to subtract from the `m` columns of `[X, Y]`."""
+
+    X: Floats  # (n, p); float32 will do here and for Y
+    Y: Floats  # (n, k)
+    weights: Floats | None  # (n,), contiguous
+    factors: Factors
+    shift: Floats  # (m,)
+    effects: Floats  # (halves, levels, m): none, one float, or the two of a double-double
+
+
+def demean(
+    backend: Backend, job: Pass, *, rows: bool = True, totals: bool = True
+) -> tuple[Floats, Floats]:
+    """The columns left, `(halves, m, n)`, and their totals, `(levels, m)`, each if wanted.
+
+    With double-double effects, the totals are rounded only at the end. A row that lacks a level
+    gives NaN, and may hold anything if its weight is 0.
+    """
+    halves, levels, m = job.effects.shape
+    # Each part of the rows is a task with its own totals, which must stay small beside the rows.
+    parts = 1 if halves == 2 else min(max(len(job.X) // max(16 * levels, 2**16), 1), 16)
+    shift, effects = _padded(job.shift), _padded(job.effects)
+    padded = job._replace(X=job.X[None], Y=job.Y[None], shift=shift, effects=effects)
+    if (tuned := backend.demean(padded, rows, parts * totals)) is not None:
+        return tuned[0], tuned[1].sum(axis=0)[:, :m] if totals else tuned[1]
+    left, sums = np.empty((max(halves, 1), m, len(job.X))), np.empty((levels, m))
+    for j, column in enumerate((*job.X.T, *job.Y.T)):
+        values = _column(job, column, j)
+        left[:, j] = values[: len(left)]
+        if totals:
+            sums[:, j] = _totals(values, job)
+    return left, sums
+
+
+def _padded(values: Floats) -> Floats:
+    """The kernel takes four columns at a time."""
+    spare = np.zeros((*values.shape[:-1], -values.shape[-1] % 4))
+    return np.ascontiguousarray(np.concatenate([values, spare], axis=-1) if spare.size else values)
+
+
+def _column(job: Pass, column: Floats, j: int) -> DoubleDouble:
+    values = two_sum(column.astype(np.float64), -job.shift[j])
+    for f, codes in enumerate(job.factors.codes):
+        for half in job.effects[:, job.factors.span(f), j]:
+            values = values.minus(DoubleDouble.of(np, np.append(half, np.nan)[codes]))
+    return values
+
+
+def _totals(values: DoubleDouble, job: Pass) -> Floats:
+    """Slices on a common grid add without rounding (Rump, Ogita and Oishi's extraction)."""
+    codes, sizes = job.factors.codes, np.diff(job.factors.starts)
+    if job.weights is not None:
+        used = job.weights > 0
+        values, codes = values.map(lambda a: a[used]).times(job.weights[used]), codes[:, used]
+    sums = DoubleDouble.of(np, np.zeros(sizes.sum()))
+    for _ in range(4):
+        top = np.abs(values.hi).max(initial=0)
+        grid = power_of_two(np, top) * 2.0 ** (codes.shape[1].bit_length() + 2)
+        leading = (values.hi + grid) - grid
+        values = two_sum(values.hi - leading, values.lo)
+        by_level = [np.bincount(c, leading, size) for c, size in zip(codes, sizes, strict=True)]
+        sums = sums.plus(DoubleDouble.of(np, np.concatenate(by_level)))
+    return sums.hi  # type: ignore[no-any-return]

@@ -1,0 +1,232 @@
+"""The dummies of some factors, known only through their cross-tables."""
+
+from __future__ import annotations
+
+from itertools import combinations
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse.csgraph import connected_components
+
+from gramfit._absorb.demean import Factors, Floats
+from gramfit._absorb.schur import Indices, Schur, Table, reciprocal
+from gramfit._core.precision.double_double import power_of_two
+from gramfit._core.solve import tolerances
+
+MOST_DENSE = 2000  # levels outside the largest factor, for which a dense matrix is formed
+_MOST_CELLS = 2**27  # of the dense table that leverage needs
+
+# For two factors, the connected set of each level of the first and of the second.
+Sets = dict[tuple[int, int], tuple[Indices, Indices]]
+
+
+class Dummies:
+    """DᵀWD, for weights that are positive only in rows that have all their levels."""
+
+    def __init__(self, factors: Factors, weights: Floats | None) -> None:
+        self.factors, self.weights, self._unit, self._spread = factors, None, 1.0, 1.0
+        codes, sizes = factors.codes, np.diff(factors.starts)
+        if weights is not None:
+            scale = power_of_two(np, np.float64(weights.max()))  # so that no total overflows
+            self.weights = weights = np.divide(weights, scale, dtype=np.float64)
+            if not (used := weights > 0).all():
+                codes, weights = codes[:, used], weights[used]
+            self._unit, self._spread = np.sqrt(scale), np.sqrt(weights.max() / weights.min())
+        self._largest = int(np.argmax(sizes))
+        self._others = [f for f in range(len(sizes)) if f != self._largest]
+        self._outside = np.repeat(np.arange(len(sizes)) != self._largest, sizes)
+        tables = _cross_tables(codes, sizes, weights)
+        self.mass = _mass(tables, codes, sizes, weights)
+        self.sets: Sets = {key: _connected(table) for key, table in tables.items()}
+        self._inverse = reciprocal(self.mass[~self._outside])
+        self.rank = int(np.count_nonzero(self._inverse))
+        self._schur = None
+        if self._others:
+            free, definite = self._free(), len(sizes) == 2
+            if definite or len(free) > MOST_DENSE:
+                self.rank += self._rank_by_sets()
+            else:  # weights do not change the rank, and could only blur it
+                counts = tables if weights is None else _cross_tables(codes, sizes, None)
+                mass = _mass(counts, codes, sizes, None)
+                free, definite = self._complement(counts, mass, free, False).independent(), True
+                self.rank += len(free)
+            self._schur = self._complement(tables, self.mass, free, definite)
+
+    def _sets_of(self, f: int, g: int) -> Indices:
+        """Which set each level of f is in, through the rows that it shares with levels of g."""
+        return self.sets[min(f, g), max(f, g)][f > g]
+
+    def _rank_by_sets(self) -> int:
+        """A factor loses a level for each set that it forms with a larger one.
+
+        That is exact for two factors (Abowd, Creecy and Kramarz), and an upper bound for more.
+        """
+        sizes = np.diff(self.factors.starts)
+        order = np.argsort(-sizes, kind="stable").tolist()
+        return sum(
+            int(sizes[f]) - max(len(np.unique(self._sets_of(f, g))) for g in order[:i])
+            for i, f in enumerate(order)
+            if i
+        )
+
+    def _null_sets(self) -> Indices:
+        count = len(self.mass)
+        labels = [self._sets_of(f, self._largest) + np.intp(f * count) for f in self._others]
+        return np.unique(np.concatenate(labels), return_inverse=True)[1]
+
+    def _free(self) -> Indices:
+        """The levels outside the largest factor, but for the heaviest of each set."""
+        order = np.argsort(-self.mass[self._outside], kind="stable")
+        return np.sort(np.delete(order, np.unique(self._null_sets()[order], return_index=True)[1]))
+
+    def _complement(
+        self, tables: dict[tuple[int, int], Table], mass: Floats, free: Indices, definite: bool
+    ) -> Schur:
+        def table(f: int, g: int) -> Table:
+            return tables[f, g] if f < g else tables[g, f].T
+
+        others, sizes = self._others, np.diff(self.factors.starts)
+        blocks = [table(self._largest, f) for f in others]
+        if any(map(sparse.issparse, blocks)):
+            cross = sparse.hstack([sparse.csr_array(block) for block in blocks], format="csr")
+        else:
+            cross = np.hstack(blocks) if len(blocks) > 1 else blocks[0]
+        between = sparse.block_array(
+            [
+                [sparse.coo_array((sizes[f], sizes[f]) if f == g else table(f, g)) for g in others]
+                for f in others
+            ],
+            format="csr",
+        )
+        inverse, factor_of = reciprocal(mass[~self._outside]), np.repeat(others, sizes[others])
+        own = mass[self._outside]
+        return Schur(inverse, cross, between, own, factor_of, self._null_sets(), free, definite)
+
+    @property
+    def converged(self) -> bool:
+        return self._schur is None or self._schur.converged
+
+    def effects(self, totals: Floats) -> Floats:
+        """A solution A of `DᵀWD·A = totals`; NaN for a level without rows."""
+        unit = power_of_two(np, np.abs(totals).max(axis=0))
+        return np.where(self.mass[:, None] > 0, self._solve(totals / unit) * unit, np.nan)
+
+    def _solve(self, totals: Floats) -> Floats:
+        means = totals[~self._outside] * self._inverse[:, None]
+        if self._schur is None:
+            return means
+        schur, effects = self._schur, np.empty_like(totals)
+        target = tolerances.DUMMY_REDUCTION * self._length(totals)
+        others = schur.solve(totals[self._outside] - schur.cross.T @ means, target)
+        effects[self._outside] = others
+        effects[~self._outside] = means - schur.cross @ others * self._inverse[:, None]
+        return effects
+
+    def _length(self, totals: Floats) -> Floats:
+        return np.sqrt(reciprocal(self.mass) @ np.square(totals))  # type: ignore[no-any-return]
+
+    def leftover(self, totals: Floats) -> Floats:
+        """The weighted length of what the dummies still explain in columns with these totals.
+
+        See `tolerances.DUMMY_REDUCTION`.
+        """
+        unit = power_of_two(np, np.abs(totals).max(axis=0))
+        totals = totals / unit
+        length = self._length(totals)
+        if self._schur is not None:
+            length *= self._spread
+            if self._schur.is_direct:
+                energy = np.einsum("ij,ij->j", totals, self._solve(totals))
+                length = np.maximum(length, np.sqrt(np.abs(energy)))
+            else:
+                length *= 1 + self._schur.steps
+        return length * unit * self._unit  # type: ignore[no-any-return]
+
+    def size(self, effects: Floats) -> Floats:
+        """Σ‖D·effects‖ over the factors, weighted: the terms that `demean` subtracts."""
+        effects = np.nan_to_num(np.abs(effects), posinf=np.inf)
+        unit = power_of_two(np, effects.max(axis=0))
+        squares, spans = np.square(effects / unit), map(self.factors.span, range(self._count))
+        return sum(np.sqrt(self.mass[s] @ squares[s]) for s in spans) * unit * self._unit  # type: ignore[no-any-return]
+
+    @property
+    def _count(self) -> int:
+        return len(self.factors.codes)
+
+    def leverage(self) -> Floats:
+        """The diagonal of the dummies' own hat matrix."""
+        first = self.factors.codes[self._largest]
+        share = self._inverse[first]
+        if self._schur is not None:
+            share = share + self._outside_leverage(self._schur, first)
+        share = share if self.weights is None else share * self.weights
+        return np.where(share > 1 - tolerances.DUMMY_PIVOT, 1, share)
+
+    def _outside_leverage(self, schur: Schur, first: Indices) -> Floats:
+        """(d - c)ᵀS⁺(d - c), where d holds a row's other dummies and c their means in `first`."""
+        count = len(schur.mass)
+        if count <= MOST_DENSE and count * len(self._inverse) <= _MOST_CELLS:
+            schur.factorise()
+        if count > MOST_DENSE or count * len(self._inverse) > _MOST_CELLS or not schur.is_direct:
+            raise ValueError(
+                f"leverage needs the inverse of the dummies' cross-table, and with {count:,} "
+                f"levels beside the largest factor's {len(self._inverse):,} that is out of reach; "
+                'use robust("HC1") or clustered errors'
+            )
+        inverse = schur.solve(np.eye(count), np.zeros(count))
+        means = schur.cross * self._inverse[:, None]
+        mixed = means @ inverse
+        starts = np.cumsum([0, *np.diff(self.factors.starts)[self._others]])
+        own = [
+            self.factors.codes[f] + start for f, start in zip(self._others, starts, strict=False)
+        ]
+        share = (means * mixed).sum(axis=1)[first] - 2 * sum(mixed[first, a] for a in own)
+        return share + sum(inverse[a, b] for a in own for b in own)  # type: ignore[no-any-return]
+
+
+def _cross_tables(
+    codes: Indices, sizes: Indices, weights: Floats | None
+) -> dict[tuple[int, int], Table]:
+    """For each two factors, the weight of the rows that each two of their levels share."""
+    tables = {}
+    for f, g in combinations(range(len(sizes)), 2):
+        shape = int(sizes[f]), int(sizes[g])
+        if shape[0] * shape[1] <= 4 * codes.shape[1] and min(shape) <= MOST_DENSE // 4:
+            cells = np.multiply(codes[f], shape[1], dtype=np.intp)
+            cells += codes[g]
+            table = np.bincount(cells, weights, shape[0] * shape[1]).reshape(shape)
+            tables[f, g] = table.astype(np.float64, copy=False)
+        else:
+            values = np.ones(codes.shape[1]) if weights is None else weights
+            if shape[0] >= shape[1]:  # short rows are the quicker to sort
+                tables[f, g] = sparse.csr_array((values, (codes[f], codes[g])), shape)
+            else:
+                tables[f, g] = sparse.csr_array((values, (codes[g], codes[f])), shape[::-1]).T
+    return tables
+
+
+def _mass(
+    tables: dict[tuple[int, int], Table], codes: Indices, sizes: Indices, weights: Floats | None
+) -> Floats:
+    """The weight of each level's rows."""
+    if not tables:
+        return np.bincount(codes[0], weights, sizes[0]).astype(np.float64)
+    others = (np.ones(sizes[0]) @ tables[0, f] for f in range(1, len(sizes)))
+    return np.concatenate([tables[0, 1] @ np.ones(sizes[1]), *others])
+
+
+def _connected(table: Table) -> tuple[Indices, Indices]:
+    """The connected set of each row and column, where a cell that is not 0 links the two."""
+    rows, columns = table.shape
+    if rows < columns:
+        return _connected(table.T)[::-1]
+    if sparse.issparse(table):
+        ends = np.append(table.indptr, np.full(columns, table.nnz, table.indptr.dtype))
+        graph = sparse.csr_array((table.data, table.indices + rows, ends), (rows + columns,) * 2)
+        labels = connected_components(graph, directed=False)[1]
+        return labels[:rows], labels[rows:]
+    linked = (table > 0).astype(np.float32)
+    count, labels = connected_components(linked.T @ linked, directed=False)
+    # All of a row's cells are in one set, whose label is then their mean.
+    cells, total = linked @ np.ones(columns, np.float32), linked @ labels.astype(np.float32)
+    return np.where(cells > 0, total // np.maximum(cells, 1), count).astype(labels.dtype), labels

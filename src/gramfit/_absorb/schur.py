@@ -1,0 +1,161 @@
+"""The equations of the other factors' levels, once the largest factor's means are removed.
+
+With DᵀWD = [[N, C], [Cᵀ, B]] and N diagonal, they have the Schur complement S = B - CᵀN⁻¹C. For
+two factors S is the Laplacian of the graph in which the largest factor's levels link the other's.
+A small S is factored. A large one gets conjugate gradients (Hestenes and Stiefel), which are quick
+on a well-connected graph; one on which they are slow has a narrow envelope and a cheap factor.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import sparse
+from scipy.linalg.lapack import dpstrf
+from scipy.sparse.csgraph import reverse_cuthill_mckee
+from scipy.sparse.linalg import splu
+
+from gramfit._absorb.demean import Floats
+from gramfit._core.solve import tolerances
+
+SMALL = 200  # levels that are factored without trying to iterate
+PATIENCE = 60  # steps before a factor is considered
+MOST_STEPS = 5000  # of one solve
+MOST_ENTRIES = 30_000_000  # of S, or of its factor
+
+Table = Any  # a dense array, or a sparse one by rows
+Indices = NDArray[np.intp]
+
+
+@dataclass(eq=False)
+class Schur:
+    inverse: Floats  # N⁻¹, and 0 for a level without rows
+    cross: Table  # C
+    between: Table  # B, without its diagonal; sparse
+    mass: Floats  # B's diagonal
+    factor_of: Indices  # each level's factor
+    sets: Indices  # each level's connected set, which is of one factor: a null vector of S
+    free: Indices  # the levels whose effects are not held at 0 in a factor
+    definite: bool  # whether S is known to be definite on those
+    steps: int = 0  # the most that an iteration has taken
+    converged: bool = True
+    _factored: tuple[Indices, Any] | None = None
+
+    def __post_init__(self) -> None:
+        if len(self.mass) <= SMALL:
+            self._factorise(self.free)
+
+    @property
+    def is_direct(self) -> bool:
+        return self._factored is not None
+
+    def solve(self, totals: Floats, target: Floats) -> Floats:
+        """A solution of `S·x = totals`. An iteration leaves residuals of length `target`."""
+        if self._factored is None:
+            return self._iterate(totals, target)
+        order, factor = self._factored
+        solution = np.zeros_like(totals)
+        solution[order] = factor.solve(totals[order])
+        return solution
+
+    @cached_property
+    def matrix(self) -> Table:
+        """S. Within a factor its rows add up to 0, which gives the diagonal without cancelling."""
+        links = sparse.coo_array(self.cross.T @ (self.cross * self.inverse[:, None]))
+        row, column = links.coords
+        links.data[row == column] = 0
+        own = links.data * (self.factor_of[row] == self.factor_of[column])
+        diagonal = sparse.diags_array(np.bincount(row, own, len(self.mass)), dtype=np.float64)
+        return (self.between + diagonal - links).tocsr()
+
+    def independent(self) -> Indices:
+        """A largest set of independent levels, by Cholesky with pivoting."""
+        scale = 1 / np.sqrt(self.mass[self.free])
+        scaled = self.matrix[self.free][:, self.free].toarray() * scale * scale[:, None]
+        if scaled.diagonal().max(initial=0) <= tolerances.DUMMY_PIVOT:
+            return self.free[:0]
+        _, pivots, rank, _ = dpstrf(scaled, tol=tolerances.DUMMY_PIVOT, overwrite_a=True)
+        return np.sort(self.free[pivots[:rank] - 1])
+
+    def factorise(self) -> None:
+        if self._factored is None:
+            self._factorise(self.free)
+
+    def _factorise(self, order: Indices) -> None:
+        matrix = self.matrix[order][:, order]
+        if not self.definite:
+            matrix += sparse.diags_array(tolerances.DUMMY_RIDGE * self.mass[order])
+        try:
+            options = {"SymmetricMode": True, "Equil": False}
+            self._factored = order, splu(matrix.tocsc(), "NATURAL", 0, options=options)
+        except RuntimeError:  # singular in rounding, from extreme weights
+            self._factored = None
+
+    def _plan(self) -> tuple[Indices, float]:
+        """An order of elimination, and the multiply-adds that bound its cost (George and Liu)."""
+        if np.square((self.cross != 0).sum(axis=1), dtype=np.float64).sum() > 4 * MOST_ENTRIES:
+            return self.free, np.inf
+        matrix = self.matrix[self.free][:, self.free]
+        # A few levels that meet most others, such as years, would hide a narrow envelope.
+        hub = np.diff(matrix.indptr) > 10 * np.sqrt(len(self.free))
+        rest = np.flatnonzero(~hub)
+        if len(rest):
+            rest = rest[reverse_cuthill_mckee(matrix[rest][:, rest], symmetric_mode=True)]
+        order = np.concatenate([rest, np.flatnonzero(hub)])
+        row, column = matrix[order][:, order].tocoo().coords
+        places = np.arange(len(order))
+        first = places.copy()
+        np.minimum.at(first, row, column)
+        heights = np.cumsum(np.bincount(first, minlength=len(order))) - places
+        cost = np.square(heights, dtype=np.float64).sum()
+        return self.free[order], cost if heights.sum() <= MOST_ENTRIES else np.inf
+
+    def _times(self, x: Floats) -> Floats:
+        product = self.between @ x - self.cross.T @ (self.cross @ x * self.inverse[:, None])
+        return product + (1 + tolerances.DUMMY_RIDGE) * self.mass[:, None] * x  # type: ignore[no-any-return]
+
+    def _iterate(self, totals: Floats, target: Floats) -> Floats:
+        """Conjugate gradients with Jacobi's preconditioner, on every column at once."""
+        diagonal = self.mass - (self.cross * self.cross).T @ self.inverse
+        jacobi = reciprocal(np.maximum(diagonal, tolerances.DUMMY_DIAGONAL * self.mass))[:, None]
+        inverse_mass = reciprocal(self.mass)
+        x, residual = np.zeros_like(totals), self._consistent(totals)
+        direction, previous, order, limit = np.zeros_like(x), np.zeros_like(target), None, np.inf
+        for step in range(MOST_STEPS):
+            active = inverse_mass @ np.square(residual) > np.square(target)
+            self.steps = max(self.steps, step)
+            if not active.any():
+                return x
+            if step == PATIENCE:
+                order, cost = self._plan()
+                limit = cost / (self.cross.size + len(x)) / len(target)
+            if order is not None and step >= limit:  # iterating has cost as much as a factor will
+                self._factorise(order)
+                if self.is_direct:
+                    return self.solve(totals, target)
+                order = None
+            smoothed = residual * jacobi
+            size = np.einsum("ij,ij->j", residual, smoothed)
+            direction = smoothed + size * reciprocal(previous) * direction
+            image = self._times(direction)
+            length = active * size * reciprocal(np.einsum("ij,ij->j", direction, image))
+            x += length * direction
+            residual -= length * image
+            previous = size * active
+        self.converged = False
+        return x
+
+    def _consistent(self, totals: Floats) -> Floats:
+        """Without the rounding that lies along S's known null vectors, which no x could match."""
+        shares = self.mass * reciprocal(np.bincount(self.sets, self.mass))[self.sets]
+        excess = np.column_stack([np.bincount(self.sets, column) for column in totals.T])
+        return totals - shares[:, None] * excess[self.sets]  # type: ignore[no-any-return]
+
+
+def reciprocal(values: Floats) -> Floats:
+    """`1 / values`, and 0 where they are not positive."""
+    return np.divide(1, values, out=np.zeros(values.shape), where=values > 0)  # type: ignore[no-any-return]

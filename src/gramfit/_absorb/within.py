@@ -1,0 +1,190 @@
+"""The fit of the within columns, and the proof that it is that of all the dummies."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gramfit._absorb.demean import Factors, Floats, Pass, demean
+from gramfit._absorb.dummies import Dummies, Sets
+from gramfit._core.precision.double_double import DoubleDouble, two_sum
+from gramfit._core.records import Limits, Options, Problem, Solution, Status, Sums
+from gramfit._core.seam import Backend, each
+from gramfit._core.solve import tolerances
+from gramfit._core.stats.inference import row_norms
+
+
+class Projection(NamedTuple):
+    """What the dummies explain of each of the `m` columns of `[X, Y]`."""
+
+    shift: Floats  # (m,): the weighted means
+    spread: Floats  # (m,): the weighted root mean square about them
+    effects: Floats  # (halves, levels, m), as in a `Pass`; NaN for a level without rows
+    sets: Sets  # of the factors that form more than one
+    rank: int  # of the dummies
+
+
+class _Columns(NamedTuple):
+    """The sizes of the columns as given, by which the promise and aliasing are measured."""
+
+    centred: Floats
+    raw: Floats
+    p: int
+
+
+def fit_within(
+    backend: Backend,
+    problem: Problem,
+    factors: Factors,
+    shift: Floats,
+    centred: Floats,
+    root_mass: float,
+    options: Options,
+) -> tuple[Solution, Projection]:
+    """One fit of finite rows, given the means and centred lengths of `[X, Y]`, and √Σw."""
+    X, Y, weights, _ = problem
+    dummies = Dummies(factors, weights)
+    columns = _Columns(centred, np.hypot(centred, shift * root_mass), X.shape[1])
+    job = Pass(X, Y, dummies.weights, factors, shift, np.empty((0, len(dummies.mass), len(shift))))
+    job = job._replace(effects=dummies.effects(demean(backend, job, rows=False)[1])[None])
+    terms = columns.centred + dummies.size(job.effects[0])
+    limits, p = options.limits, columns.p
+    options = options._replace(intercept=False, limits=tolerances.within_limits(limits))
+
+    rows, totals = demean(backend, job)
+    solution = backend.fit(problem._replace(X=rows[0, :p].T, Y=rows[0, p:].T), options)
+    sound = _sound(solution, columns, dummies.leftover(totals), tolerances.UNIT[64] * terms, limits)
+    plain = sound.all() and not (solution.aliased & (columns.centred[:p] > 0)).any()
+    if dummies.converged and not (plain and _first_aliased(solution, columns, limits) is None):
+        job = job._replace(effects=np.stack([job.effects[0], np.zeros_like(job.effects[0])]))
+        totals = demean(backend, job, rows=False)[1]
+        for _ in range(tolerances.DUMMY_ROUNDS):
+            effects = DoubleDouble(*job.effects).plus(DoubleDouble.of(np, dummies.effects(totals)))
+            job = job._replace(effects=np.stack(effects))
+            rows, totals = demean(backend, job)
+            solution = _exact_fit(backend, rows, problem, columns, options)
+            rounding = tolerances.UNIT[64] ** 2 * terms
+            sound = _sound(solution, columns, dummies.leftover(totals), rounding, limits)
+            if sound.all() or not dummies.converged:
+                break
+    status = np.where(sound & dummies.converged, solution.status, Status.ILL_CONDITIONED)
+    sets = {key: own for key, own in dummies.sets.items() if own[0].any() or own[1].any()}
+    projection = Projection(shift, columns.centred / root_mass, job.effects, sets, dummies.rank)
+    return solution._replace(status=status.astype(np.int32)), projection
+
+
+def _sound(
+    solution: Solution, columns: _Columns, leftover: Floats, rounding: Floats, limits: Limits
+) -> Floats:
+    """For each response, whether the within columns were good enough for the promise.
+
+    Each column is off by `leftover` along the dummies, and by `rounding` in any direction. The
+    error model is with `tolerances.within_limits`.
+    """
+    if solution.root is None:
+        return np.zeros(solution.status.shape, bool)
+    p, coef, residual = columns.p, np.abs(solution.coef), solution.residual
+    lengths = row_norms(np, solution.root)
+    y_leftover, y_rounding = (error[p:] + error[:p] @ coef for error in (leftover, rounding))
+    X_leftover, X_rounding = lengths @ leftover[:p], lengths @ rounding[:p]
+    own = tolerances.within_limits(limits)
+    error = X_leftover * y_leftover + y_rounding + X_rounding * residual
+    error = lengths[:, None] * (error + own.absolute * solution.total)
+    allowed = (limits.relative - own.relative) * coef
+    allowed += limits.absolute * columns.centred[p:] / columns.centred[:p, None]
+    digits = limits.statistics / 4
+    resolved = np.maximum(residual, np.sqrt(limits.exact_fit) * columns.centred[p:])
+    return (  # type: ignore[no-any-return]
+        ~(error > allowed).any(axis=0)
+        & (y_leftover + y_rounding <= digits * resolved)
+        & (X_leftover + X_rounding <= digits)
+    )
+
+
+def _thresholds(columns: _Columns, limits: Limits) -> Floats:
+    return np.maximum(limits.alias_centred * columns.centred, limits.alias_raw * columns.raw)  # type: ignore[no-any-return]
+
+
+def _first_aliased(solution: Solution, columns: _Columns, limits: Limits) -> int | None:
+    """The first kept column that is aliased when measured against the columns as given.
+
+    The root is triangular: column j combines the first j columns into a residual of length 1.
+    """
+    root, p = np.abs(solution.root), columns.p
+    lost = root.diagonal() * _thresholds(columns, limits)[:p] >= 1
+    lost |= limits.alias_cancelled * row_norms(np, root.T * columns.raw[:p]) >= 1
+    return int(np.argmax(lost)) if lost.any() else None
+
+
+def _exact_fit(
+    backend: Backend, rows: Floats, problem: Problem, columns: _Columns, options: Options
+) -> Solution:
+    """The fit of double-double columns, `(2, m, n)`."""
+    p, limits, weights = columns.p, options.limits, problem.weights
+    if weights is not None and not (used := weights > 0).all():
+        rows, weights = rows[..., used], weights[used]
+    sums = _exact_sums(backend, rows, weights, p, options)
+    lengths = np.sqrt(sums.hi[0, -1, 1:]) / sums.scale[0, 1:] / sums.row_scale
+    floor = np.sqrt(limits.exact_fit) * columns.centred[p:]
+    explained = lengths <= np.concatenate([_thresholds(columns, limits)[:p], floor])
+    _forget(sums, np.flatnonzero(explained))
+    ridge = None if problem.ridge is None else problem.ridge[None]
+    # The residual's length comes from the rows below, so the sums need not vouch for it.
+    options = options._replace(limits=limits._replace(exact_fit=1.0))
+    relations = {}
+    while True:
+        solution = each(lambda a: a[0], backend.solve_sums(sums, ridge, options))
+        if (j := _first_aliased(solution, columns, limits)) is None:
+            break
+        relations[j] = solution.root[:, j] / solution.root[j, j]
+        _forget(sums, [j])
+    for j, relation in relations.items():
+        solution.null[:, j] = relation
+    size = lengths[p:] + lengths[:p] @ np.abs(solution.coef)
+    noisy = limits.exact_noise**0.5 * size > limits.statistics**0.5 * solution.residual
+    if (noisy := noisy & ~explained[p:]).any():
+        errors = exact_residuals(rows, weights, problem.ridge, solution)
+        errors = errors if weights is None else errors * np.sqrt(weights)
+        solution = solution._replace(
+            residual=np.where(noisy, row_norms(np, errors), solution.residual)
+        )
+    return solution
+
+
+def _exact_sums(
+    backend: Backend, rows: Floats, weights: Floats | None, p: int, options: Options
+) -> Sums:
+    """The products with the low halves are so small that plain floats do for them."""
+    high = Problem(rows[:1, :p].mT, rows[:1, p:].mT, each(lambda w: w[None], weights), None)
+    sums = backend.exact_sums(high, options)
+    scale = sums.scale[0, 1:, None] * sums.row_scale
+    hi, lo = rows * scale if weights is None else rows * scale * np.sqrt(weights)
+    low = sums.lo.copy()
+    low[0, 1:-1, 1:] += hi[:p] @ lo.T + lo[:p] @ hi.T
+    low[0, -1, 1:] += 2 * np.einsum("ij,ij->i", hi, lo)
+    total = two_sum(sums.hi, low)
+    return sums._replace(hi=total.hi, lo=total.lo)
+
+
+def _forget(sums: Sums, columns: Floats | list[int]) -> None:
+    """Make these columns of `[X, Y]` zero."""
+    for half in (sums.hi[0], sums.lo[0]):
+        for j in columns:
+            half[:, 1 + j] = 0
+            half[:-1][1 + j : 2 + j] = 0
+
+
+def exact_residuals(
+    rows: Floats, weights: Floats | None, ridge: Floats | None, solution: Solution
+) -> Floats:
+    """`(k, n)` residuals of double-double columns, free of the coefficients' own rounding."""
+    coef, root, p = solution.coef, solution.root, len(solution.coef)
+    errors = DoubleDouble(*rows[:, p:])
+    for j in np.flatnonzero(~solution.aliased):
+        errors = errors.minus(DoubleDouble(*rows[:, j : j + 1]).times(coef[j, :, None]))
+    used = slice(None) if weights is None else weights > 0
+    weighted = errors.hi[:, used] * (1 if weights is None else weights[used])
+    whitened = root.T @ rows[0, :p]
+    slope = weighted @ whitened[:, used].T - (0 if ridge is None else ridge * coef.T @ root)
+    return errors.hi - slope @ whitened  # type: ignore[no-any-return]

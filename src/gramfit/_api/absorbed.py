@@ -1,0 +1,182 @@
+"""`ols(absorb=)`: from a checked call and its factors to a `Fit`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gramfit._absorb import keys
+from gramfit._absorb.demean import Factors, Floats
+from gramfit._absorb.within import Projection, fit_within
+from gramfit._backends import NUMPY, backend_of, is_dask
+from gramfit._backends.containers import cells
+from gramfit._backends.named import host
+from gramfit._core.records import Detail, Options, Problem, Solution, Status
+from gramfit._core.seam import each
+from gramfit._core.stats.inference import Absorbed
+from gramfit._inputs.door import Missing, prepare
+from gramfit._inputs.labels import listed, require_aligned
+from gramfit._results.effects import FixedEffects
+from gramfit._results.faults import announce, find_fault, warn
+from gramfit._results.state import Layout, State
+
+
+def fit_absorbed(X: Any, y: Any, absorb: Any, weights: Any, ridge: Any, missing: Missing) -> State:
+    """The fit, whose status is left for `announce_absorbed`. Bad values are refused here."""
+    if is_dask(X, y, weights) or backend_of(cells(X), cells(y), cells(weights)) is not NUMPY:
+        raise TypeError(
+            "absorb works on NumPy arrays and on data frames in memory; convert X, y and weights "
+            "with np.asarray, .get(), .cpu().numpy() or .compute()"
+        )
+    inputs = prepare(X, y, weights, ridge, False, Detail.STATISTICS)
+    problem, names = inputs.problem, inputs.names
+    if problem.X.ndim > 2:
+        raise ValueError(
+            f"absorb makes one fit at a time, but X, weights and ridge ask for a batch of shape "
+            f"{problem.X.shape[:-2]}; loop over it, or pass several responses as the columns of y"
+        )
+    n, p = problem.X.shape
+    given = keys.factors_in(absorb, n)
+    if not given:
+        raise ValueError("absorb has no factor; pass None to fit without one")
+    titled = {keys.title(name): column for name, column in given.items()}
+    require_aligned({"X": X, "y": y, "weights": weights, **titled})
+    levels = keys.numbered(given, n)
+    factors = keys.packed(
+        *zip(*((k.labels, len(k.distinct)) for k in levels.values()), strict=True)
+    )
+    NUMPY.require_room(
+        8 * (p + problem.Y.shape[1]) * (n + 4 * int(factors.starts[-1])),
+        f"the within columns of {n:,} rows",
+        "pass fewer responses or columns at a time",
+    )
+    with NUMPY.scope():
+        patterns = _patterns(problem, factors, list(titled), missing)
+        fits = [_fit(own, factors, inputs.options, len(patterns) > 1) for _, own in patterns]
+    solutions, projections, totals = zip(*fits, strict=True)
+    responses = tuple(chosen for chosen, _ in patterns)
+    solution, absorbed = solutions[0], Absorbed(np.int64(projections[0].rank), totals[0])
+    layout = Layout.ONE if inputs.one_response else Layout.SHARED
+    if len(patterns) > 1:
+        layout, order = Layout.SEPARATE, np.argsort(np.concatenate(responses))
+        alone = [_response(own, j) for own in solutions for j in range(len(own.status))]
+        solution = each(lambda *fields: np.stack(fields)[order], *alone)
+        ranks = np.repeat([own.rank for own in projections], list(map(len, responses)))
+        absorbed = Absorbed(ranks[order], np.concatenate(totals)[order, None])
+    distinct = tuple(host(own.distinct) for own in levels.values())
+    effects = FixedEffects(tuple(given), distinct, factors, responses, projections)
+    return State(solution, layout, inputs.bits, None, *names, absorbed, effects, problem.ridge)
+
+
+def _patterns(
+    problem: Problem, factors: Factors, titles: Sequence[str], missing: Missing
+) -> list[tuple[Floats, Problem]]:
+    """The responses that lack the same rows, each set with a problem that weights those rows 0."""
+    X, Y, weights, _ = problem
+    every = np.arange(Y.shape[1])
+    if missing == "raise":
+        if factors.codes.min(initial=0) < 0:
+            absent = (factors.codes < 0) & (True if weights is None else weights != 0)
+            if absent.any():
+                row, f = np.argwhere(absent.T)[0]
+                raise ValueError(
+                    f'{titles[f]} has no key at row {row}; pass missing="drop" to skip such '
+                    "rows, or give them a key of their own"
+                )
+        return [(every, problem)]
+    lost = np.isnan(X).any(axis=1) | (factors.codes < 0).any(axis=0)
+    lost = lost if weights is None else lost | np.isnan(weights)
+    absent = np.isnan(Y.T) | lost
+    if not absent.any():
+        return [(every, problem)]
+    alike: dict[bytes, list[int]] = {}
+    for j, pattern in enumerate(np.packbits(absent, axis=1)):
+        alike.setdefault(pattern.tobytes(), []).append(j)
+    return [
+        (
+            np.array(chosen),
+            problem._replace(
+                Y=Y if len(alike) == 1 else Y[:, chosen],
+                weights=np.where(absent[chosen[0]], 0.0, 1.0 if weights is None else weights),
+            ),
+        )
+        for chosen in alike.values()
+    ]
+
+
+def _fit(
+    problem: Problem, factors: Factors, options: Options, one_of_many: bool
+) -> tuple[Solution, Projection, Floats]:
+    """Also the responses' centred lengths. A response that cannot be fitted gets NaN."""
+    X, Y, weights, _ = problem
+    mean_of = options._replace(intercept=True)
+    of_X, of_Y = (
+        NUMPY.fit(Problem(X[:, :0], columns, weights, None), mean_of) if columns.shape[1] else None
+        for columns in (X, Y)
+    )
+    if of_Y is None:
+        raise ValueError("y has no columns; pass at least one response")
+    failed = of_Y.status >= Status.NONFINITE
+    spoiled = of_X is not None and (of_X.status >= Status.NONFINITE).any()
+    if spoiled or (failed.all() and not one_of_many):
+        if (fault := find_fault(NUMPY, problem)) is not None:
+            raise fault.error()
+        if not one_of_many:
+            raise ValueError("there are no rows to fit: all were dropped or have weight 0")
+    if of_Y.nobs == 0:
+        return _empty(problem, factors, options)
+    if failed.any():
+        problem = problem._replace(Y=np.where(failed, 0, Y))
+    shift, centred = (
+        np.concatenate([getattr(of_X, name, []), np.where(failed, 0, getattr(of_Y, name))])
+        for name in ("level", "total")
+    )
+    root_mass = 1 / abs(of_Y.root[0, 0])
+    solution, projection = fit_within(NUMPY, problem, factors, shift, centred, root_mass, options)
+    if failed.any():
+        blank = np.where(failed, np.nan, 1)
+        solution = solution._replace(
+            status=np.where(failed, of_Y.status, solution.status),
+            **{name: getattr(solution, name) * blank for name in _BY_RESPONSE[1:]},
+        )
+    return solution, projection, of_Y.total
+
+
+def _empty(
+    problem: Problem, factors: Factors, options: Options
+) -> tuple[Solution, Projection, Floats]:
+    solution = NUMPY.fit(problem, options)
+    unknown = np.full((1, factors.starts[-1], sum(solution.coef.shape)), np.nan)
+    return solution, Projection(unknown[0, 0], unknown[0, 0], unknown, {}, 0), solution.total
+
+
+_BY_RESPONSE = ("status", "coef", "level", "residual", "total")
+
+
+def _response(solution: Solution, j: int) -> Solution:
+    return solution._replace(**{name: getattr(solution, name)[..., [j]] for name in _BY_RESPONSE})
+
+
+def announce_absorbed(state: State) -> None:
+    solution = state.solution
+    if solution.status.ndim > 1 or solution.status.max() > Status.ILL_CONDITIONED:
+        announce(NUMPY, solution, names=state.columns)
+        return
+    notes = []
+    if aliased := np.flatnonzero(solution.aliased).tolist():
+        shown = listed([state.columns[j] for j in aliased] if state.columns else aliased)
+        subject = f"column {shown} is" if len(aliased) == 1 else f"columns {shown} are"
+        notes.append(
+            f"{subject} aliased with the absorbed effects or with earlier columns; their "
+            "coefficients are NaN"
+        )
+    if solution.status.max() == Status.ILL_CONDITIONED:
+        notes.append(
+            "the absorbed effects did not converge, or the columns are nearly dependent: the "
+            "accuracy promised cannot be vouched for (status ILL_CONDITIONED). Look for levels "
+            "that few rows, or rows of little weight, link to the rest"
+        )
+    if notes:
+        warn("; also, ".join(notes))

@@ -1,0 +1,267 @@
+"""What a fit with absorbed effects says of levels and rows."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gramfit._absorb import keys
+from gramfit._absorb.demean import Factors, Floats, Pass, demean
+from gramfit._absorb.dummies import Dummies
+from gramfit._absorb.within import Projection, exact_residuals
+from gramfit._backends import NUMPY, backend_of
+from gramfit._backends.containers import cells
+from gramfit._core.records import Solution, Status
+from gramfit._core.seam import each
+from gramfit._inputs.labels import require_aligned
+from gramfit._results import rows
+from gramfit._results.faults import warn
+from gramfit._results.state import Layout, State
+
+Mask = NDArray[np.bool_]
+
+
+class Effects(NamedTuple):
+    """One factor's effects."""
+
+    levels: NDArray[Any]  # (levels,), sorted
+    values: Floats  # (levels,) or (levels, k); NaN for a level without rows
+
+
+class FixedEffects(NamedTuple):
+    """A `State`'s `effects`. Responses that lack different rows have different projections."""
+
+    names: tuple[str | int, ...]
+    levels: tuple[NDArray[Any], ...]
+    factors: Factors  # of the rows that were fitted
+    responses: tuple[NDArray[np.intp], ...]  # those of each projection
+    projections: tuple[Projection, ...]
+
+
+def _parts(state: State) -> list[tuple[NDArray[np.intp], Projection, Solution]]:
+    """Each projection with its responses, and with their solution as one fit."""
+    parts = []
+    for chosen, projection in zip(state.effects.responses, state.effects.projections, strict=True):
+        solution = state.solution
+        if state.layout is Layout.SEPARATE:
+            coef = solution.coef[chosen, :, 0].T
+            solution = each(lambda a, j=chosen[0]: a[j], solution)._replace(coef=coef)
+        parts.append((chosen, projection, solution))
+    return parts
+
+
+def _joined(state: State, parts: list[Any]) -> Any:
+    """`(m, k)` values from those of `_parts`, in the axes of the solution."""
+    if state.layout is not Layout.SEPARATE:
+        return parts[0]
+    return np.hstack(parts).T[np.argsort(np.concatenate(state.effects.responses)), :, None]
+
+
+def _about_means(projection: Projection, solution: Solution) -> Floats:
+    """`(levels, k)` effects in the model of `y - ȳ` on `X - X̄`."""
+    p, effects = len(solution.coef), projection.effects[0]
+    return effects[:, p:] - effects[:, :p] @ solution.coef
+
+
+def effects(state: State) -> dict[str | int, Effects]:
+    """The first factor holds the constant. In the others, each connected set begins with 0."""
+    factors, parts = state.effects.factors, []
+    for _, projection, solution in _parts(state):
+        p, values = len(solution.coef), _about_means(projection, solution)
+        first = values[factors.span(0)]
+        for f in range(1, len(factors.codes)):
+            own = values[factors.span(f)]
+            whole = np.zeros(len(first), int), np.zeros(len(own), int)
+            first_sets, own_sets = projection.sets.get((0, f), whole)
+            labels, starts = np.unique(own_sets, return_index=True)
+            reference = np.zeros((max(first_sets.max(), labels[-1]) + 1, own.shape[1]))
+            reference[labels] = own[starts]
+            first += reference[first_sets]
+            own -= reference[own_sets]
+        first += projection.shift[p:] - projection.shift[:p] @ solution.coef
+        parts.append(values)
+    values = state.shown(_joined(state, parts), 1)
+    named = enumerate(zip(state.effects.names, state.effects.levels, strict=True))
+    return {name: Effects(levels.copy(), values[factors.span(f)]) for f, (name, levels) in named}
+
+
+def _design(state: State, X: Any) -> Floats:
+    if backend_of(cells(X)) is not NUMPY:
+        raise TypeError("a fit with absorbed effects takes NumPy arrays; convert X with np.asarray")
+    X = rows.design(state._replace(layout=Layout.ONE), X)
+    if X.ndim > 2:
+        raise ValueError(f"a fit with absorbed effects takes X of shape (n, p), not {X.shape}")
+    return X  # type: ignore[no-any-return]
+
+
+def _factors(state: State, absorb: Any, X: Any, n: int, start: int | None = 0) -> Factors:
+    """The levels of new rows. One that was not fitted is an error, unless `start` is None."""
+    own: FixedEffects = state.effects
+    if absorb is None:
+        raise ValueError("this fit has absorbed effects; pass absorb=, with each row's levels")
+    given = dict(zip(own.names, keys.in_order(keys.factors_in(absorb, n), own.names), strict=True))
+    require_aligned({"X": X, **{keys.title(name): column for name, column in given.items()}})
+    fitted = np.any([np.isfinite(part.effects[0]).any(axis=1) for part in own.projections], axis=0)
+    codes = []
+    for f, (name, new) in enumerate(keys.numbered(given, n).items()):
+        found = keys.located(new, own.levels[f])
+        unseen = ~np.append(fitted[own.factors.span(f)], [False, True])[found]
+        if start is not None and unseen.any():
+            row = int(np.argmax(unseen))
+            level = new.distinct[new.labels[row] :][:1]
+            level = str(level[0]) if level.dtype.kind in "mM" else level.tolist()[0]
+            raise ValueError(
+                f"{name if isinstance(name, str) else keys.title(name)!r} has the new level "
+                f"{level!r} at row {start + row}, which has no effect since none of its rows was "
+                "fitted; leave such rows out"
+            )
+        codes.append(np.where(unseen, -1, found))
+    return keys.packed(codes, np.diff(own.factors.starts).tolist())
+
+
+def _of_rows(factors: Factors, values: Floats) -> Floats:
+    """`D @ values`; NaN for a row that lacks a level."""
+    missing = np.full((1, values.shape[1]), np.nan)
+    tables = (np.vstack([values[factors.span(f)], missing]) for f in range(len(factors.codes)))
+    return sum(table[codes] for table, codes in zip(tables, factors.codes, strict=True))  # type: ignore[return-value]
+
+
+def _linked(factors: Factors, projection: Projection) -> Mask:
+    """Whether the fitted rows connect each row's levels, without which their sum is arbitrary."""
+    linked = np.ones(factors.codes.shape[1], bool)
+    for (f, g), (first, second) in projection.sets.items():
+        linked &= first[factors.codes[f]] == second[factors.codes[g]]
+    return linked
+
+
+def predict(state: State, X: Any, absorb: Any, interval: str | None, start: int = 0) -> Floats:
+    """`start` is the number of the first row, for messages."""
+    if interval is not None:
+        raise ValueError(
+            "intervals need the covariance of the absorbed effects, which is not formed; "
+            "fit the dummies as columns instead"
+        )
+    design = _design(state, X)
+    factors, parts = _factors(state, absorb, X, len(design), start), []
+    adrift = np.zeros(len(design), bool)
+    with NUMPY.scope():
+        for _, projection, solution in _parts(state):
+            p = len(solution.coef)
+            values = (design - projection.shift[:p]) @ solution.coef
+            values += _of_rows(factors, _about_means(projection, solution))
+            parts.append(values + projection.shift[p:])
+            adrift |= ~_linked(factors, projection) & np.isfinite(values).any(axis=1)
+    if adrift.any():
+        warn(
+            f"{adrift.sum():,} of {len(adrift):,} rows cannot be estimated, the first being row "
+            f"{start + np.argmax(adrift)}: no fitted rows connect their levels"
+        )
+    return state.shown(_joined(state, parts), 1)  # type: ignore[no-any-return]
+
+
+def estimable(state: State, X: Any, absorb: Any) -> Mask:
+    """Whether a row's levels are connected, and it obeys the relations that alias columns."""
+    design = _design(state, X)
+    factors, parts = _factors(state, absorb, X, len(design), None), []
+    limits = state.limits(32 if getattr(X, "dtype", None) == np.float32 else 64)
+    with NUMPY.scope():
+        for chosen, projection, solution in _parts(state):
+            p, null = len(solution.coef), solution.null
+            shifted = design - projection.shift[:p]
+            within = shifted - _of_rows(factors, projection.effects[0, :, :p])
+            sizes = limits.statistics * (np.abs(shifted) + projection.spread[:p])
+            sizes += limits.alias_raw * np.abs(design)
+            sound = (np.abs(within @ null) <= sizes @ np.abs(null)).all(axis=1)
+            sound &= _linked(factors, projection) & (factors.codes >= 0).all(axis=0)
+            parts.append(np.repeat(sound[:, None], len(chosen), axis=1))
+    fitted = state.solution.status[..., None, :] < Status.NONFINITE
+    return state.shown(_joined(state, parts) & fitted, 1)  # type: ignore[no-any-return]
+
+
+@dataclass
+class WithinRows:
+    """The fitted rows less their effects, and what `Diagnostics` must add for the dummies."""
+
+    state: State
+    X: Floats
+    Y: Floats
+    weights: Floats | None
+    levels: Factors
+
+    @classmethod
+    def of(cls, state: State, X: Any, y: Any, weights: Any, absorb: Any) -> WithinRows:
+        """Without `absorb`, the rows must be in the order in which they were fitted."""
+        design, levels = _design(state, X), state.effects.factors
+        plain = state._replace(layout=Layout.SHARED) if state.has_responses else state
+        if absorb is not None:
+            levels = _factors(state, absorb, X, len(design), None)
+        elif len(design) != levels.codes.shape[1]:
+            raise ValueError(
+                f"X has {len(design):,} rows, but the fit was given {levels.codes.shape[1]:,}; "
+                "pass the same rows as to ols, or their levels as absorb="
+            )
+        Y = rows.responses(plain, y, design)
+        w = None if weights is None else rows.weights(plain, weights, design)[..., 0]
+        return cls(state, design, Y, w, levels)
+
+    @property
+    def factors(self) -> list[NDArray[np.int32]]:
+        return list(self.levels.codes)
+
+    @cached_property
+    def columns(self) -> list[Floats]:
+        """For each projection, `(halves, m, n)`."""
+        columns = []
+        for chosen, projection, _ in _parts(self.state):
+            Y = self.Y if len(chosen) == self.Y.shape[1] else self.Y[:, chosen]
+            job = Pass(self.X, Y, None, self.levels, projection.shift, projection.effects)
+            with NUMPY.scope():
+                columns.append(demean(NUMPY, job, totals=False)[0])
+        return columns
+
+    def _counted(self, columns: Floats) -> Floats:
+        """The weights, with 0 for the rows that these columns lack."""
+        p, weights = self.X.shape[1], 1.0 if self.weights is None else self.weights
+        lost = np.isnan(columns[0, :p]).any(axis=0) | np.isnan(columns[0, p:]).all(axis=0)
+        return np.where(lost | np.isnan(weights), 0.0, weights)
+
+    def within(self) -> tuple[Floats, Floats]:
+        """X and Y, in the axes of the solution."""
+        p, state = self.X.shape[1], self.state
+        Y = _joined(state, [own[0, p:].T for own in self.columns])
+        if state.layout is not Layout.SEPARATE:
+            return self.columns[0][0, :p].T, Y
+        X = np.empty((len(Y), *self.X.shape))
+        for chosen, own in zip(state.effects.responses, self.columns, strict=True):
+            X[chosen] = own[0, :p].T
+        return X, Y
+
+    def explained(self) -> Floats:
+        p, parts = self.X.shape[1], []
+        for projection in self.state.effects.projections:
+            effects = _of_rows(self.levels, projection.effects[0, :, p:])
+            parts.append(effects + projection.shift[p:])
+        return _joined(self.state, parts)  # type: ignore[no-any-return]
+
+    def leverage(self) -> Floats:
+        parts = []
+        for chosen, own in zip(self.state.effects.responses, self.columns, strict=True):
+            share = Dummies(self.levels, self._counted(own)).leverage()[:, None]
+            parts.append(np.repeat(share, len(chosen) if len(self.columns) > 1 else 1, axis=1))
+        return _joined(self.state, parts)  # type: ignore[no-any-return]
+
+    @cached_property
+    def residuals(self) -> Floats | None:
+        """Those of a fit that needed double-double; for any other, the within columns will do."""
+        if all(len(own) == 1 for own in self.columns):
+            return None
+        parts, ridge = [], self.state.ridge
+        for (_, _, solution), own in zip(_parts(self.state), self.columns, strict=True):
+            own = own if len(own) == 2 else np.concatenate([own, np.zeros_like(own)])
+            with NUMPY.scope():
+                parts.append(exact_residuals(own, self._counted(own), ridge, solution).T)
+        return _joined(self.state, parts)  # type: ignore[no-any-return]
