@@ -5,7 +5,7 @@ from __future__ import annotations
 from gramfit._api.patterns import fit_present
 from gramfit._backends import is_dask
 from gramfit._core.records import ArrayLike, Detail
-from gramfit._inputs.door import Inputs, Missing, check_missing, prepare
+from gramfit._inputs.door import Inputs, Missing, check_intercept, check_missing, prepare
 from gramfit._results.faults import announce
 from gramfit._results.fit import Fit
 from gramfit._results.state import Layout
@@ -22,6 +22,7 @@ def ols(
     weights: ArrayLike | None = None,
     ridge: ArrayLike = 0.0,
     missing: Missing = "raise",
+    absorb: ArrayLike | None = None,
 ) -> Fit:
     """Fit `y = β₀ + Xβ` by least squares.
 
@@ -39,6 +40,10 @@ def ols(
         Adds `ridge·‖β‖²`, never for the intercept.
     missing : {"raise", "drop"}
         Whether a row with NaN is an error, or is skipped.
+    absorb : (n,) keys, or a list, dict or table of them, optional
+        Factors with a fixed effect for each level, which take the intercept's place. The slopes
+        and their errors are those of the fit with all the dummies, which are not formed. NumPy
+        only, and one fit at a time.
 
     Returns
     -------
@@ -59,6 +64,13 @@ def ols(
     ([1.0, 2.0], 2)
     """
     check_missing(missing)
+    if absorb is not None:
+        from gramfit._api.absorbed import announce_absorbed, fit_absorbed  # loads scipy.sparse
+
+        check_intercept(intercept)
+        state = fit_absorbed(X, y, absorb, weights, ridge, missing)
+        announce_absorbed(state)
+        return Fit(*state)
     if is_dask(X, y, weights):
         from gramfit._api.gram import ols_blocks
 

@@ -141,8 +141,8 @@ def within_limits(limits: Limits) -> Limits:
 
     A column's error along the dummies is orthogonal to every within column, so it enters the sums
     only through products of two such errors. Its rounding enters to first order. With A the within
-    Gram matrix, let `X·` be Σ √A⁻¹ᵢᵢ times column i's error, and `y·` be y's error plus Σ |βᵢ| times
-    column i's. Then slope j moves by at most
+    Gram matrix, let `X·` be Σ √A⁻¹ᵢᵢ times column i's error, and `y·` be y's error plus Σ |βᵢ|
+    times column i's. Then slope j moves by at most
 
         √A⁻¹ⱼⱼ · (X_along · y_along + y_rounding + X_rounding · ‖residual‖),
 
