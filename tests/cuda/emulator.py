@@ -16,9 +16,12 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+from scipy.linalg import blas, lapack
 
-from gramfit._backends.cupy.job import JOB, MOST_THREADS, Tuning
-from gramfit._backends.cupy.launch import Cuda, Launcher
+from gramfit._backends.cupy import plan
+from gramfit._backends.cupy.backend import Cuda, Launcher
+from gramfit._backends.cupy.job import JOB
+from gramfit._backends.cupy.plan import MOST_THREADS, Tuning
 from gramfit._kernels import cuda
 
 HERE = Path(__file__).parent
@@ -34,10 +37,18 @@ if AVAILABLE and platform.machine() == "x86_64":
     FLAGS += ["-mfma"] * (" fma " in Path("/proc/cpuinfo").read_text())
 
 # Small fits take the routes of large ones. The whole suite runs on ROUTES: as the product has it,
-# and cut into segments. The third differs in one pass, so only this folder's tests take it.
-SEGMENTS = Tuning(wave=2, solo_work=0, segment_rows=97)
+# and cut into segments and factored by the grid. Only this folder's tests take the others.
+NARROW = Tuning(wave=2, block_work=0, segment_rows=97)
+SEGMENTS = NARROW._replace(widest_in_block=2, panel_rows=5)
 ROUTES = {"whole": Tuning(wave=2), "segments": SEGMENTS}
-ALL_ROUTES = {**ROUTES, "cublas": SEGMENTS._replace(widest_fused=0, spare_bytes=2**16)}
+ALL_ROUTES = {
+    **ROUTES,
+    "narrow": NARROW._replace(launch_work=20_000),
+    "cublas": SEGMENTS._replace(widest_fused=0, spare_bytes=2**16),
+}
+CONSTANTS = ("MOST_THREADS", "PRODUCT_ROWS", "TINY_COLUMNS")
+# One build serves every shape of tiny.cu, by reading its constants from the job.
+SHAPE = [f"#define GF_{name.upper()} job.spec.{name}" for name in ("p", "k", "intercept")]
 
 
 def leaves(dtype, path="", start=0):
@@ -61,10 +72,11 @@ def program():
     return "\n".join(
         [
             '#include "shim.hpp"',
+            *SHAPE,
             kernels,
             *(f"EXPORT({name})" for name in kernel_names(kernels)),
             f'extern "C" const int job_fields[][2] = {{{", ".join(fields)}}};',
-            f"static_assert(MOST_THREADS == {MOST_THREADS});",
+            *(f"static_assert({name} == {getattr(plan, name)});" for name in CONSTANTS),
         ]
     )
 
@@ -113,7 +125,10 @@ class Emulator:
         self.log, self.dtypes = [], {}
         self.first_blocks = {}  # by kernel: the blocks before are left out
         self.xp = SimpleNamespace(
-            empty=dirty, ascontiguousarray=np.ascontiguousarray, matmul=self._matmul
+            empty=dirty,
+            asarray=np.array,
+            ascontiguousarray=np.ascontiguousarray,
+            matmul=self._matmul,
         )
         fields = list(leaves(JOB))
         table = (ctypes.c_int * 2 * len(fields)).in_dll(self.library, "job_fields")
@@ -124,8 +139,21 @@ class Emulator:
             if own_code < 0:
                 self.pointers.append((path, offset, -own_code))
 
-    def beside(self, *arrays):
+    def device_of(self, arrays):
+        return 0
+
+    def on(self, device):
         return nullcontext()
+
+    def memory(self):
+        return 2**33
+
+    def cholesky(self, matrices, sides):
+        """As cuSOLVER, LAPACK stops at a bad pivot and leaves finite numbers."""
+        self.log.append("cholesky")
+        L = np.array([lapack.dpotrf(A, lower=True)[0] for A in matrices], order="C")
+        solved = [blas.dtrsm(1.0, own, B.T, lower=True).T for own, B in zip(L, sides, strict=True)]
+        return L, np.array(solved, order="C")
 
     def address(self, array):
         self.dtypes[array.ctypes.data] = array.dtype, array.flags.c_contiguous
@@ -135,7 +163,10 @@ class Emulator:
         self.log.append("read")
         return np.array(array)
 
-    def launch(self, name, blocks, threads, shared, *arguments):
+    def launch(self, name, blocks, threads, shared, *arguments, options=()):
+        if name == "tiny_fits":
+            spec = arguments[0][0]["spec"]
+            assert options == cuda.shape_options(spec["p"], spec["k"], spec["intercept"])
         entry = Entry.in_dll(self.library, f"entry_{name}")
         wanted = [c for c in entry.codes if c]
         given, values = zip(*map(self._passed, arguments), strict=True)
@@ -178,7 +209,8 @@ class Emulator:
 
 
 def launcher(route="whole"):
-    return Launcher(Emulator(), ALL_ROUTES[route])
+    """By the name of a route, or with a `Tuning`. tests/cuda/test_selfcheck.py has the check."""
+    return Launcher(Emulator(), ALL_ROUTES.get(route, route), check=False)
 
 
 class Emulated(Cuda):

@@ -6,7 +6,7 @@ scalars that it takes, no silent trips to or from the host, and no work off the 
 
 import inspect
 import sys
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from enum import Enum
 from functools import partial
 from types import ModuleType, SimpleNamespace
@@ -14,6 +14,7 @@ from types import ModuleType, SimpleNamespace
 import cupy as real
 import numpy as np
 from cupy._core._scalar import CScalar
+from scipy.linalg import blas
 
 from tests.cuda import emulator
 
@@ -40,6 +41,58 @@ class Device:
 
     def synchronize(self):
         DEVICE.log.append("read")
+
+    mem_info = (DEVICE.memory(), DEVICE.memory())
+
+
+class Stream:
+    """`Stream.current` holds the handle of the one in use."""
+
+    current = 0
+
+    @classmethod
+    def from_external(cls, other):
+        stream = cls()
+        version, stream.ptr = other.__cuda_stream__()
+        assert version == 0
+        return stream
+
+    def __enter__(self):
+        self.before, Stream.current = Stream.current, self.ptr
+
+    def __exit__(self, *error):
+        Stream.current = self.before
+
+
+class MemoryPool:
+    """The stand-in's allocations come from the allocator in use, as CuPy's do."""
+
+    in_use = None
+
+    def __init__(self):
+        self.sizes = []
+
+    def malloc(self, size):
+        self.sizes.append(size)
+
+    def total_bytes(self):
+        return sum(self.sizes)
+
+
+@contextmanager
+def using_allocator(allocator):
+    before, MemoryPool.in_use = MemoryPool.in_use, allocator
+    try:
+        yield
+    finally:
+        MemoryPool.in_use = before
+
+
+def _empty(shape, dtype=float):
+    values = emulator.dirty(shape, dtype)
+    if MemoryPool.in_use:
+        MemoryPool.in_use(values.nbytes)
+    return ndarray(values)
 
 
 class ndarray:
@@ -82,6 +135,9 @@ def _operand(value, name):
         return value._values
     if isinstance(value, tuple | list):
         return type(value)(_operand(item, name) for item in value)
+    if hasattr(value, "__cuda_array_interface__"):  # of host memory, as the device is the host
+        interface = value.__cuda_array_interface__ | {"version": 3}
+        return np.asarray(SimpleNamespace(__array_interface__=interface, owner=value))
     if hasattr(value, "__cupy_get_ndarray__"):
         return value.__cupy_get_ndarray__()._values
     if isinstance(value, np.ndarray | Enum) and name not in _TAKE_HOST_ARRAYS:
@@ -156,12 +212,25 @@ def _module(theirs, ours, **own):
 class RawKernel:
     def __init__(self, code, name, options):
         assert name in emulator.kernel_names(code)
-        self.name = name
+        self.name, self.shape = name, tuple(o for o in options if o.startswith("-D"))
 
     def __call__(self, grid, block, arguments, *, shared_mem):
         assert all(a.device == Device() for a in arguments if isinstance(a, ndarray))
         values = [a._values if isinstance(a, ndarray) else a for a in arguments]
-        DEVICE.launch(self.name, *grid, *block, shared_mem, *values)
+        DEVICE.launch(self.name, *grid, *block, shared_mem, *values, options=self.shape)
+
+
+def _cholesky(a):
+    q = a.shape[-1]
+    stack = a._values.reshape(-1, q, q)
+    return ndarray(DEVICE.cholesky(stack, stack)[0].reshape(a.shape))
+
+
+def _solve_triangular(a, b, *, lower, overwrite_b, check_finite):
+    assert (lower, check_finite, a.shape[:-1]) == (True, False, b.shape[:-1])
+    stacks = (c._values.reshape(-1, *c.shape[-2:]) for c in (a, b))
+    solved = [blas.dtrsm(1.0, L, B, lower=True).T for L, B in zip(*stacks, strict=True)]
+    return ndarray(np.array(solved).reshape(b.mT.shape).mT)
 
 
 def install():
@@ -172,7 +241,17 @@ def install():
         getDeviceCount=lambda: 2,
         getDeviceProperties=lambda device: {"name": b"emulation on the host"},
     )
-    sys.modules["cupy.linalg"] = linalg = _module(real.linalg, np.linalg)
+    cuda = SimpleNamespace(
+        runtime=runtime,
+        using_allocator=using_allocator,
+        UnownedMemory=lambda ptr, size, owner, device_id: owner,
+        MemoryPointer=lambda mem, offset: mem,
+        **{kind.__name__: kind for kind in (Device, Stream, MemoryPool)},
+    )
+    assert all(hasattr(real.cuda, name) for name in vars(cuda))
+    sys.modules["cupy.linalg"] = linalg = _module(real.linalg, np.linalg, cholesky=_cholesky)
+    # The real one cannot be imported without cuBLAS.
+    sys.modules["cupyx.scipy.linalg"] = SimpleNamespace(solve_triangular=_solve_triangular)
     sys.modules["cupy.fft"] = fft = _module(real.fft, np.fft)
     sys.modules["cupy"] = _module(
         real,
@@ -181,8 +260,8 @@ def install():
         fft=fft,
         ndarray=ndarray,
         RawKernel=RawKernel,
-        cuda=SimpleNamespace(Device=Device, runtime=runtime),
-        empty=lambda shape, dtype=float: ndarray(emulator.dirty(shape, dtype)),
+        cuda=cuda,
+        empty=_empty,
         asnumpy=ndarray.get,
         is_available=lambda: True,
         __version__=real.__version__,

@@ -26,7 +26,7 @@ def cupy(request):
 
 @pytest.fixture
 def card(cupy):
-    if not hasattr(cupy.cuda, "Stream"):
+    if not hasattr(cupy.cuda, "Event"):
         pytest.skip("needs a real GPU")
     return cupy
 

@@ -6,8 +6,9 @@ from numpy.testing import assert_allclose
 
 import gramfit as gf
 from gramfit._backends.cupy import launch
-from gramfit._backends.cupy.job import JOB, plan
-from gramfit._backends.cupy.launch import Launcher
+from gramfit._backends.cupy.backend import Launcher
+from gramfit._backends.cupy.job import JOB
+from gramfit._backends.cupy.plan import plan
 from tests.cuda import emulator
 from tests.promise import assert_promise
 
@@ -18,7 +19,7 @@ REFINEMENT = ["residual_pass", "gather", "advance"]
 @pytest.fixture
 def device(emulate):
     """The emulated device, with the product's own tuning."""
-    return emulate(Launcher(emulator.Emulator())).driver
+    return emulate(emulator.launcher(emulator.Tuning())).driver
 
 
 @pytest.mark.parametrize("call", CALLS)
@@ -61,7 +62,12 @@ class Accountant(emulator.Emulator):
         self.allocated += array.nbytes
         return array
 
-    def launch(self, name, blocks, threads, shared, *arguments):
+    def cholesky(self, matrices, sides):
+        """CuPy copies the matrices, and the factor once more, and solves in place."""
+        self.allocated += 2 * matrices.nbytes
+        return matrices, sides
+
+    def launch(self, name, blocks, threads, shared, *arguments, options=()):
         assert 0 < blocks < 2**31
         assert shared <= 48 * 1024
 
@@ -69,7 +75,7 @@ class Accountant(emulator.Emulator):
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
 @pytest.mark.parametrize("p", [1, 4, 16, 64, 256, 512, 1024])
 def test_four_gigabytes_take_under_five_percent_more(emulate, p, dtype):
-    device = emulate(Launcher(Accountant())).driver
+    device = emulate(Launcher(Accountant(), check=False)).driver
     n = 4_000_000_000 // (p * np.dtype(dtype).itemsize)
     X, y = (np.broadcast_to(np.ones((), dtype), shape) for shape in [(n, p), (n,)])
     gf.ols(X, y, weights=y)

@@ -5,7 +5,6 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import gramfit as gf
-from gramfit._backends.cupy.launch import Launcher
 from gramfit._core.records import Detail
 from gramfit._inputs.door import prepare
 from tests.cuda import emulator
@@ -29,7 +28,7 @@ def run(launcher, X, y, weights=None, intercept=True):
     X, y, weights = (a if a is None else a[None] for a in (X, y, weights))
     problem, _, options, *_ = prepare(X, y, weights, intercept=intercept, detail=Detail.FACTOR)
     passes = np.zeros((1, 3), np.int64)
-    solution = launcher.fit(problem, options, passes)
+    solution = launcher.fit(problem, options, passes=passes)
     assert not solution.status.any()
     return solution.coef[0, :, 0], tuple(passes[0])
 
@@ -69,7 +68,7 @@ def test_a_batch_whose_fits_need_different_passes(launcher):
 
 @pytest.mark.parametrize("p", [2, 19], ids=["shared memory", "global memory"])
 def test_blocks_take_several_fits_in_turn(emulate, p):
-    emulate(Launcher(emulator.Emulator(), emulator.Tuning(wave=1, spare_bytes=0)))
+    emulate(emulator.launcher(emulator.Tuning(wave=1, spare_bytes=0)))
     rng = np.random.default_rng(p)
     X, Y = rng.normal(size=(34, 25, p)), rng.normal(size=(34, 25, 2))
     want = np.linalg.solve(X.mT @ X + np.eye(p), X.mT @ Y)
@@ -80,7 +79,7 @@ def test_sums_are_solved_on_the_device(emulate):
     log = emulate(emulator.launcher("segments")).driver.log
     total = gf.Gram.of(X[:120], y[:120]) + gf.Gram.of(X[120:], y[120:])
     assert_promise(total.ols().coef, X, y, intercept=True)
-    assert ("exact_pass" in log, log[-2:]) == (True, ["advance", "read"])
+    assert {"exact_pass", "eliminate_panel"} <= set(log)
 
 
 @pytest.mark.parametrize(("p", "k", "route"), [(114, 1, "segments"), (4, 200, "whole")])

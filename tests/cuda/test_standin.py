@@ -20,6 +20,7 @@ rng, costs = numpy.random.default_rng(0), []
 for n in (1000, 17_000):
     X, y = cupy.asarray(rng.normal(size=(4, n))).T, cupy.asarray(rng.normal(size=n))
     for call in (gramfit.solve, gramfit.ols):
+        call(X, y)  # the kernels check themselves first
         standin.DEVICE.log.clear()
         call(X, y)
         costs.append(list(standin.DEVICE.log))

@@ -5,7 +5,6 @@ import pytest
 from numpy.testing import assert_allclose
 
 import gramfit as gf
-from gramfit._backends.cupy.launch import Launcher
 from tests.api import test_promise as promise
 from tests.cuda import emulator
 from tests.kernels import test_contract as contract
@@ -24,16 +23,17 @@ def test_the_promise_through_cublas(cublas):
 
 
 def test_a_wide_design_goes_to_cublas_in_blocks(emulate):
-    log = emulate(Launcher(emulator.Emulator(), emulator.Tuning(spare_bytes=0))).driver.log
+    log = emulate(emulator.launcher(emulator.Tuning(spare_bytes=0))).driver.log
     rng = np.random.default_rng(0)
-    X, y = rng.normal(5, size=(700, 263)), rng.normal(size=700)
+    X, y = rng.normal(5, size=(700, 128)), rng.normal(size=700)
     assert_allclose(gf.ols(X, y).coef, np.linalg.lstsq(design(X, True), y)[0], atol=1e-11)
-    assert log[:10] == ["advance", *["pack", "matmul", "collect"] * 3]
+    factoring = ["advance", "write_system", "cholesky", "read_factor", "advance"]
+    assert log[:15] == ["advance", *["pack", "matmul", "collect"] * 3, *factoring]
     assert ("fast_pass" not in log, log.count("read")) == (True, 1)
 
 
 def test_the_widest_designs_take_the_generic_core(emulate):
-    log = emulate(Launcher(emulator.Emulator(), emulator.Tuning(widest=2))).driver.log
+    log = emulate(emulator.launcher(emulator.Tuning(largest_solve=50))).driver.log
     rng = np.random.default_rng(0)
     X, y = rng.normal(size=(400, 3)), rng.normal(size=400)
     assert_allclose(gf.solve(X, y), np.linalg.lstsq(X, y)[0], rtol=1e-11)

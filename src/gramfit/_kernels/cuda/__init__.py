@@ -9,14 +9,19 @@ from pathlib import Path
 # The error terms of double-doubles depend on each rounding, so nothing may be contracted.
 OPTIONS = ("--std=c++17", "--fmad=false")
 
-# The file that holds each kernel.
-FILES = {
-    "advance": "fit.cu",
-    **dict.fromkeys(("fast_pass", "exact_pass", "residual_pass", "survey_pass"), "passes.cu"),
-    "gather": "passes.cu",
-    "pack": "wide.cu",
-    "collect": "wide.cu",
+_KERNELS = {
+    "fit.cu": ("advance",),
+    "tiny.cu": ("tiny_fits",),
+    "passes.cu": ("fast_pass", "exact_pass", "residual_pass", "survey_pass", "gather"),
+    "cublas.cu": ("pack", "collect"),
+    "factor.cu": ("write_system", "read_factor", "eliminate_panel", "subtract_panel"),
 }
+FILES = {kernel: file for file, kernels in _KERNELS.items() for kernel in kernels}
+
+
+def shape_options(p: int, k: int, intercept: bool) -> tuple[str, ...]:
+    """What tiny.cu must also be compiled with."""
+    return f"-DGF_P={p}", f"-DGF_K={k}", f"-DGF_INTERCEPT={intercept:d}"
 
 
 @cache

@@ -19,10 +19,10 @@ class AdaptiveFit {
         const int made = now.step;
         now.fast_passes += made == FAST, now.exact_passes += made == EXACT;
         now.residual_passes += made == RESIDUAL;
-        Next next = made == START      ? start()
-                    : made == SURVEY   ? surveyed()
-                    : made == RESIDUAL ? Next::SOLVE
-                                       : summed();
+        Next next = made == START                   ? start()
+                    : made == SURVEY                ? surveyed()
+                    : made == FAST || made == EXACT ? summed()
+                                                    : Next::SOLVE;
         if (next == Next::CHECK) next = checked();
         while (next == Next::SOLVE)
             next = now.exact ? solved<DoubleDouble<double>>(made) : solved<double>(made);
@@ -33,7 +33,7 @@ class AdaptiveFit {
 
   private:
     // RESTART sums again from the data's own units, RESHIFT with new scales, and RESUM as it is.
-    enum class Next { RESTART, RESHIFT, RESUM, SURVEY, REFINE, CHECK, SOLVE, END };
+    enum class Next { RESTART, RESHIFT, RESUM, SURVEY, REFINE, FACTOR, CHECK, SOLVE, END };
 
     GF_INLINE Spec spec() const {
         Spec spec = fit.spec(now.anchor);
@@ -68,6 +68,7 @@ class AdaptiveFit {
         now.step = next == Next::END      ? DONE
                    : next == Next::SURVEY ? SURVEY
                    : next == Next::REFINE ? RESIDUAL
+                   : next == Next::FACTOR ? (now.exact ? ELIMINATE : CHOLESKY)
                    : now.exact            ? EXACT
                                           : FAST;
     }
@@ -117,7 +118,12 @@ class AdaptiveFit {
             refine(workers, spec, sums, this->sums(RESIDUAL), e);
             now.refinements += 1;
         } else {
-            estimate(workers, spec, sums, fit.ridge(), e);
+            if (made != CHOLESKY && made != ELIMINATE) {
+                start_factor(spec, sums, e);
+                if (job.grid_factor) return Next::FACTOR;
+                eliminate(workers, spec, fit.ridge(), e);
+            }
+            conclude(workers, spec, sums, fit.ridge(), e, made == CHOLESKY);
             now.growth = e.growth, now.sound = e.sound, now.refinements = 0;
             if constexpr (exact) {
                 if (!now.uneven && fit.is_weighted() && may_be_aliased_by_rounding(spec, e) &&
@@ -136,6 +142,15 @@ class AdaptiveFit {
         return Next::END;
     }
 
+    // The kernels around cuSOLVER read the sums where they are, and need only the diagonal.
+    template <class Number>
+    GF_INLINE void start_factor(const Spec& spec, const Sums<double>& sums, Estimate<Number>& e) {
+        using A = Arithmetic<Number>;
+        if (A::exact || !job.grid_factor) return load(workers, spec, sums, fit.ridge(), e);
+        GF_SHARE(j, e.q) e.pivot_rows[j * e.m + j] = A::of(sums.hi[j * e.m + j]);
+        load_diagonal(workers, spec, sums, fit.ridge(), e);
+    }
+
     GF_INLINE Next go_exact() {
         const bool anchored = now.anchor;
         now.exact = true, now.anchor = 0;
@@ -148,9 +163,9 @@ class AdaptiveFit {
         const SumsBatch& from = job.sums;
         const Index entries = fit.entries(), m = fit.m(), i = fit.index;
         GF_SHARE(at, entries)
-            fit.target(EXACT).set(at, {from.hi[i * entries + at], from.lo[i * entries + at]});
+        fit.target(EXACT).set(at, {from.hi[i * entries + at], from.lo[i * entries + at]});
         GF_SHARE(j, m)
-            fit.shift()[j] = from.shift[i * m + j], fit.scale()[j] = from.scale[i * m + j];
+        fit.shift()[j] = from.shift[i * m + j], fit.scale()[j] = from.scale[i * m + j];
         if (workers.rank == 0) *fit.live_rows() = Bits(from.nobs[i]);
         now.row_scale = from.row_scale[i];
         workers.sync();

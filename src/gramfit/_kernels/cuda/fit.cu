@@ -49,7 +49,7 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS, 1)
             fit.estimate_memory() - work + Estimate<DoubleDouble<double>>::size(job.spec);
         if (needed > job.room) __trap();
         Progress now = made == START ? Progress{1, 0, START} : fit.saved();
-        if (now.step != made) continue;
+        if (now.step != made || (job.tiny && job.waiting[index * job.spec.k] >= 0)) continue;
         do {
             now = advanced(fit, now);
             if (job.segments) break;

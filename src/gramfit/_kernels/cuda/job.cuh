@@ -8,8 +8,9 @@ namespace gramfit {
 
 using Bits = unsigned long long;
 
-// What a fit needs next. The last four are passes over its rows.
-enum Step { DONE, START, FAST, EXACT, RESIDUAL, SURVEY };
+// What a fit needs next: one of four passes over its rows, or the factorisation of its fast or its
+// exact sums by the whole grid.
+enum Step { DONE, START, FAST, EXACT, RESIDUAL, SURVEY, CHOLESKY, ELIMINATE };
 enum Goal { FIT, SUM, SOLVE };
 
 // A batch of float32 or float64 matrices, with strides in bytes.
@@ -24,22 +25,24 @@ struct SumsBatch {
     Index* nobs;
 };
 
+// The addresses come first. All after them is the same for every call of one shape.
 struct Job {
     View X, Y, weights, ridge;  // the last two may have no data
-    Index fits, n, goal, polish;
-    Index chain;  // the most plain additions in a row
-    Spec spec;
     Solutions out;
     SumsBatch sums;
     Index* passes;  // fits × 3, or null: how many fast, residual and exact passes were made
     // Workspaces of `room` doubles: one for each fit if rows are cut into segments, else one for
     // each block, or null for shared memory.
     double* work;
-    Index room;
-    // With no segments, one block takes a fit from start to end, and the rest is unused.
-    Index segments, segment_rows;
     double* partials;  // fits × segments × (hi, lo)
     int* waiting;      // fits × k: minus the Step, in the first entry of an unfinished fit
+    Index fits, n, goal, polish, room;
+    Index chain;  // the most plain additions in a row
+    // With no segments, one block takes a fit from start to end.
+    Index segments, segment_rows;
+    Index grid_factor;  // whether the whole grid factors the sums; only with segments
+    Index tiny;  // whether `tiny_fits` has run, and left `waiting` only the fits it could not
+    Spec spec;
 };
 
 // Every thread of a block holds the same copy.
@@ -81,6 +84,12 @@ struct Column {
                       : __ldg(reinterpret_cast<const double*>(at));
     }
 };
+
+// Column c of one fit's matrix.
+GF_INLINE Column column_of(const View& view, Index fit, Index c) {
+    return {view.data + fit * view.fit_stride + c * view.column_stride, view.row_stride,
+            view.single != 0};
+}
 
 // One fit of a job: its rows and its workspace.
 struct Fit {
@@ -127,18 +136,20 @@ struct Fit {
 
     // Column j of [weights, X, Y].
     GF_INLINE Column column(Index j) const {
-        const auto of = [&](const View& view, Index c) {
-            return Column{view.data + index * view.fit_stride + c * view.column_stride,
-                          view.row_stride, view.single != 0};
-        };
-        return j == 0 ? of(job.weights, 0) : j < q() ? of(job.X, j - 1) : of(job.Y, j - q());
+        return j == 0    ? column_of(job.weights, index, 0)
+               : j < q() ? column_of(job.X, index, j - 1)
+                         : column_of(job.Y, index, j - q());
     }
     GF_INLINE double weight(Index row) const { return is_weighted() ? column(0)[row] : 1.0; }
     GF_INLINE double ridge() const {
-        const View& all = job.ridge;
-        return all.data ? Column{all.data, all.fit_stride, all.single != 0}[index] : 0.0;
+        return job.ridge.data ? column_of(job.ridge, index, 0)[0] : 0.0;
     }
 };
+
+// One of the fits whose rows are cut into segments.
+GF_INLINE Fit fit_of(const Job& job, Index index) {
+    return {job, index, job.work + index * job.room};
+}
 
 // A weight in the scaling's units. A negative one spoils the sums, as NaN does.
 GF_INLINE double scaled_weight(double weight, double row_scale) {
@@ -148,6 +159,7 @@ GF_INLINE double scaled_weight(double weight, double row_scale) {
 // Rows `top` to `bottom`, of which there is at least one.
 struct Rows {
     Index top, bottom;
+    bool first = true;  // or else their sums are added to those of an earlier launch
 };
 
 }  // namespace gramfit

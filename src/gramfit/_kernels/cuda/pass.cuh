@@ -50,14 +50,15 @@ GF_INLINE void sum_residuals(const Block& workers, const Fit& fit, const DoubleD
         DoubleDouble<double> sum{};
         for (int i = split.works() ? split.lane : count; i < count; i += split.lanes) {
             const DoubleDouble<double> z = j == 0   ? DoubleDouble<double>{1, 0}
-                                   : j == q ? plain[i]
-                                            : shifted(fit, column, j, top + i);
+                                           : j == q ? plain[i]
+                                                    : shifted(fit, column, j, top + i);
             if (weighted[i].hi != 0) sum = sum + z * weighted[i];
         }
         total[0] = total[0] + sum;
     }
     add_lanes(workers, split, total);
-    if (split.lane == 0) to.set(j * fit.m() + q + r, total[0]);
+    const Index at = j * fit.m() + q + r;
+    if (split.lane == 0) to.set(at, rows.first ? total[0] : total[0] + to.get(at));
 }
 
 // Raise `peaks` to each column's largest |z|·√W, or to NaN if a row that counts holds a bad value.

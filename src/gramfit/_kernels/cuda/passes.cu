@@ -4,39 +4,40 @@
 
 using namespace gramfit;
 
-GF_INLINE Fit fit_of(const Job& job, Index index) {
-    return {job, index, job.work + index * job.room};
-}
-
-// Tasks that read the same rows are neighbours in the grid, so that they meet in the L2 cache.
+// Tasks that read the same rows are neighbours in the grid, so that they meet in the L2 cache. A
+// launch takes `height` rows of each segment after the first `skip`, so that none runs for long.
 template <int STEP>
-GF_INLINE void shared_pass(const Job& job) {
+GF_INLINE void shared_pass(const Job& job, Index skip, Index height) {
     const Block workers;
     const int tasks = count_tasks<STEP>(workers, job.spec);
     for (Index unit = blockIdx.x; unit < job.fits * job.segments * tasks; unit += gridDim.x) {
         const Fit fit = fit_of(job, unit / tasks / job.segments);
-        if (fit.saved().step != STEP) continue;
-        const Index segment = unit / tasks % job.segments, top = segment * job.segment_rows;
-        const Rows rows{top, least(job.n, top + job.segment_rows)};
+        const Index segment = unit / tasks % job.segments, top = segment * job.segment_rows + skip;
+        const Rows rows{top, least(job.n, top + height), skip == 0};
+        if (fit.saved().step != STEP || top >= job.n) continue;
         do_task<STEP>(workers, fit, fit.saved(), int(unit % tasks), rows, fit.partial(segment));
     }
 }
 
 // Two blocks to a multiprocessor leave a thread 168 registers.
-extern "C" __global__ void __launch_bounds__(MOST_THREADS, 2) fast_pass(const Job job) {
-    shared_pass<FAST>(job);
+extern "C" __global__ void __launch_bounds__(MOST_THREADS, 2)
+    fast_pass(const Job job, const Index skip, const Index height) {
+    shared_pass<FAST>(job, skip, height);
 }
 
-extern "C" __global__ void __launch_bounds__(MOST_THREADS, 2) exact_pass(const Job job) {
-    shared_pass<EXACT>(job);
+extern "C" __global__ void __launch_bounds__(MOST_THREADS, 2)
+    exact_pass(const Job job, const Index skip, const Index height) {
+    shared_pass<EXACT>(job, skip, height);
 }
 
-extern "C" __global__ void __launch_bounds__(MOST_THREADS, 3) residual_pass(const Job job) {
-    shared_pass<RESIDUAL>(job);
+extern "C" __global__ void __launch_bounds__(MOST_THREADS, 3)
+    residual_pass(const Job job, const Index skip, const Index height) {
+    shared_pass<RESIDUAL>(job, skip, height);
 }
 
-extern "C" __global__ void __launch_bounds__(MOST_THREADS, 4) survey_pass(const Job job) {
-    shared_pass<SURVEY>(job);
+extern "C" __global__ void __launch_bounds__(MOST_THREADS, 4)
+    survey_pass(const Job job, const Index skip, const Index height) {
+    shared_pass<SURVEY>(job, skip, height);
 }
 
 // Add up the segments' sums in double-double, `width` entries to a block, in an order set by the

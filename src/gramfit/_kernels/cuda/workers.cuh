@@ -7,7 +7,12 @@
 
 // The small solve's loops are short, but for `subtract_rows` below. Unrolling them would add half
 // to the kernel's size and to the time that a first call spends compiling, and NVRTC has no switch.
+// Compiled for one shape, they are unrolled entirely, which puts the solve's arrays in registers.
+#ifdef GF_P
+#define for GF_UNROLL for
+#else
 #define for GF_ROLLED for
+#endif
 #include "../solve/small_solve.hpp"
 #undef for
 
@@ -57,8 +62,10 @@ struct Split {
     int items, lanes, item, lane;
 
     GF_INLINE Split(const Block& workers, int count, Index most_lanes)
-        : items(count), lanes(int(least<Index>(workers.size / count, most_lanes))),
-          item(workers.rank % count), lane(workers.rank / count) {}
+        : items(count),
+          lanes(int(least<Index>(workers.size / count, most_lanes))),
+          item(workers.rank % count),
+          lane(workers.rank / count) {}
     GF_INLINE bool works() const { return lane < lanes; }
 };
 
@@ -76,8 +83,8 @@ GF_INLINE void add_lanes(const Block& workers, const Split& split, Number (&valu
         }
         workers.sync();
         if (split.lane + half < live) {
-            GF_UNROLL for (int i = 0; i < COUNT; ++i)
-                values[i] = values[i] + scratch[workers.rank * PITCH + i];
+            GF_UNROLL for (int i = 0; i < COUNT; ++i) values[i] =
+                values[i] + scratch[workers.rank * PITCH + i];
         }
         live = half;
     }

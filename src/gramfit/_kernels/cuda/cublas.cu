@@ -1,11 +1,11 @@
-// The fast pass of one wide fit, around cuBLAS. Each product is over `job.chain` rows, and the
+// The fast pass of one wide fit, around cuBLAS. Each product is over PRODUCT_ROWS rows, and the
 // products are added in double-double, so that no plain chain is longer whatever order cuBLAS
 // takes.
 #include "job.cuh"
 
 using namespace gramfit;
 
-constexpr int PATCH = 32;
+constexpr int PRODUCT_ROWS = 256, PATCH = 32;
 
 // Entry (row, j) of Z, and its row's weight. Both are 0 past the end and where the weight is.
 GF_INLINE DoubleDouble<double> entry_and_weight(const Fit& fit, Index row, Index j) {
@@ -15,14 +15,14 @@ GF_INLINE DoubleDouble<double> entry_and_weight(const Fit& fit, Index row, Index
     return {j ? fit.column(j)[row] * fit.scale()[j] - fit.shift()[j] : 1.0, weight};
 }
 
-// Write `blocks` blocks of rows from `top` on: ZᵀW as `left`, (blocks, m, chain), and Z as
-// `right`, (blocks, chain, m). CuPy would copy an operand that was not in C order. A square patch
+// Write `blocks` blocks of rows from `top` on: ZᵀW as `left`, (blocks, m, rows), and Z as
+// `right`, (blocks, rows, m). CuPy would copy an operand that was not in C order. A square patch
 // is read along its rows and then down its columns, so that both writes are coalesced.
 extern "C" __global__ void __launch_bounds__(MOST_THREADS)
     pack(const Job job, const Index top, const Index blocks, double* left, double* right) {
     const Block workers;
-    const Fit fit{job, 0, job.work};
-    const Index m = fit.m(), rows = blocks * job.chain, across = pieces<Index>(m, PATCH);
+    const Fit fit = fit_of(job, 0);
+    const Index m = fit.m(), rows = blocks * PRODUCT_ROWS, across = pieces<Index>(m, PATCH);
     for (Index patch = blockIdx.x; patch < pieces<Index>(rows, PATCH) * across;
          patch += gridDim.x) {
         const Index first_row = patch / across * PATCH, first_column = patch % across * PATCH;
@@ -36,7 +36,7 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS)
             i = first_row + cell % PATCH, j = first_column + cell / PATCH;
             if (i < rows && j < m) {
                 const auto [z, weight] = entry_and_weight(fit, top + i, j);
-                left[(i / job.chain * m + j) * job.chain + i % job.chain] = z * weight;
+                left[(i / PRODUCT_ROWS * m + j) * PRODUCT_ROWS + i % PRODUCT_ROWS] = z * weight;
             }
         }
         if (live) atomicAdd(fit.live_rows(), live);
@@ -46,7 +46,7 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS)
 // Add `products`, (blocks, m, m), to the fit's sums, which start afresh with the first row.
 extern "C" __global__ void __launch_bounds__(MOST_THREADS)
     collect(const Job job, const Index top, const Index blocks, const double* products) {
-    const Fit fit{job, 0, job.work};
+    const Fit fit = fit_of(job, 0);
     const Target to = fit.target(FAST);
     const Index m = fit.m(), threads = Index(gridDim.x) * blockDim.x;
     for (Index at = Index(blockIdx.x) * blockDim.x + threadIdx.x; at < fit.entries();
