@@ -2,6 +2,7 @@
 
 import doctest
 import importlib
+import inspect
 import re
 import subprocess
 import sys
@@ -62,7 +63,11 @@ def test_docstrings_run(name, tmp_path, monkeypatch):
         pytest.importorskip(library)
     monkeypatch.chdir(tmp_path)
     flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
-    outcome = doctest.testmod(importlib.import_module(name), optionflags=flags, verbose=False)
+    module = importlib.import_module(name)
+    for value in vars(module).values():  # doctest passes over a class that claims another module
+        if isinstance(value, type) and f"class {value.__name__}" in inspect.getsource(module):
+            monkeypatch.setattr(value, "__module__", name)
+    outcome = doctest.testmod(module, optionflags=flags, verbose=False)
     assert outcome.attempted > 0
     assert outcome.failed == 0
 

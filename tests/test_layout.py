@@ -21,7 +21,7 @@ LAYERS = [
     {"_inputs"},
     {"_backends"},
     {"_core"},
-    {"_kernels"},
+    {"_kernels", "_migrate"},
 ]
 DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer}
 ARRAY_LIBRARIES = {"jax", "torch", "cupy", "cupyx", "dask"}

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
+from gramfit import _migrate
 from gramfit._core.records import Status
 
 if TYPE_CHECKING:
@@ -60,7 +62,7 @@ _HOMES = {
 }
 
 
-def __getattr__(name: str) -> Any:
+def _load(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'gramfit' has no attribute {name!r}")
     value = globals()[name] = getattr(import_module(f"gramfit.{_HOMES[name]}"), name)
@@ -68,4 +70,13 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    """Without the names of a missing extra, since `help` and its kin read every one."""
+    formulas = all(map(find_spec, ("formulaic", "narwhals")))
+    offered = (name for name, home in _HOMES.items() if formulas or home != "_formula")
+    return sorted({*globals(), *offered})
+
+
+if not TYPE_CHECKING:  # a type checker would take it to mean that every name exists
+    __getattr__ = _load
+
+_migrate.install()

@@ -20,6 +20,7 @@ except ImportError as error:
 from gramfit._api.gram import Gram
 from gramfit._api.shortest import Shortest, checked_sums, fit_rows, fit_sums
 from gramfit._backends import NUMPY, backend_of
+from gramfit._core import stored
 from gramfit._core.records import Array
 
 __all__ = ["LinearRegression"]
@@ -102,6 +103,13 @@ class LinearRegression(MultiOutputMixin, RegressorMixin, BaseEstimator):  # type
         xp, coef = backend.xp, self.coef_
         with backend.scope():
             return xp.matmul(X, coef if coef.ndim == 1 else coef.T) + self.intercept_
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_gramfit_version": stored.VERSION}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        stored.check_version(state.pop("_gramfit_version", 0))
+        super().__setstate__(state)
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "coef_")

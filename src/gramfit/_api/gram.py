@@ -18,6 +18,7 @@ from gramfit._core.merge.stream import solve_triple
 from gramfit._core.records import Array, Detail, Options, Solution
 from gramfit._core.seam import Backend, each
 from gramfit._core.solve import fitting, tolerances
+from gramfit._core.stored import reduced, restored
 from gramfit._inputs import complexes
 from gramfit._inputs.arrays import as_floats
 from gramfit._inputs.columns import checked_columns, positions
@@ -37,6 +38,7 @@ class Gram:
     (4, [[14.0]], [1.0, 2.0])
     """
 
+    __module__ = "gramfit"
     __slots__ = ("_state",)
     _state: GramState
 
@@ -74,7 +76,10 @@ class Gram:
         raise AttributeError("a Gram is immutable")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Gram, (self._state,)
+        return reduced(self, self._state)
+
+    def __setstate__(self, pickled: dict[str, Any]) -> None:
+        Gram.__init__(self, restored(pickled))
 
     def __repr__(self) -> str:
         return f"Gram({self._state.describe()}, nobs={self.nobs})"

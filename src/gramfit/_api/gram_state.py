@@ -13,6 +13,7 @@ from gramfit._core.merge.stream import sum_chunk
 from gramfit._core.merge.triple_sums import TripleSums
 from gramfit._core.records import Detail, Problem, Sums
 from gramfit._core.seam import Backend, each
+from gramfit._core.stored import stored
 from gramfit._inputs import complexes
 from gramfit._inputs.door import prepare
 from gramfit._results.faults import Fault, find_fault
@@ -21,6 +22,7 @@ from gramfit._results.fit import Layout
 MOST_COLUMNS = 10_000  # the three words of the sums then take 2.4 GB
 
 
+@stored
 class GramState(NamedTuple):
     """Sums, with what the caller's arrays looked like."""
 

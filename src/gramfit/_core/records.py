@@ -9,6 +9,8 @@ from __future__ import annotations
 from enum import IntEnum
 from typing import Any, NamedTuple, TypeAlias
 
+from gramfit._core.stored import stored
+
 Array: TypeAlias = Any
 ArrayLike: TypeAlias = Any
 
@@ -84,6 +86,7 @@ class Windows(NamedTuple):
     min_rows: int  # and so is one with fewer rows of positive weight; at least 1
 
 
+@stored
 class Sums(NamedTuple):
     """Weighted cross products of `Z = [1, X, Y] * scale - shift`, as `hi + lo`.
 
@@ -100,6 +103,7 @@ class Sums(NamedTuple):
     nobs: Array  # (...), integer: rows of positive weight
 
 
+@stored
 class Solution(NamedTuple):
     """Finished fits in the data's own units and the working dtype. A failed fit holds NaN.
 

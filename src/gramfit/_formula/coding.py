@@ -10,12 +10,14 @@ from typing import Any
 
 import numpy as np
 
+from gramfit._core.stored import stored
 from gramfit._formula.terms import Term, Terms
 from gramfit._formula.values import TRUTH, Factor, Floats, Indices, label
 
 MAX_ORDERED = 95  # R's limit for polynomial contrasts
 
 
+@stored
 @dataclass(frozen=True)
 class Numeric:
     """A numeric variable: one suffix for each of its columns."""
@@ -29,6 +31,7 @@ class Numeric:
         return values if values.ndim == 1 else values[:, j]
 
 
+@stored
 @dataclass(frozen=True)
 class Levels:
     """A categorical variable: `full` asks for a dummy for every level, not for contrasts."""

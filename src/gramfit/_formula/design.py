@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from gramfit._core.stored import stored
 from gramfit._formula import cells
 from gramfit._formula.coding import Coding, Layout, Levels, column_names, fill, lay_out, widths
 from gramfit._formula.evaluate import Scope
@@ -33,6 +34,7 @@ from gramfit._formula.values import (
 MAX_COLUMNS = 5000  # the sums then take 400 MB
 
 
+@stored
 @dataclass(frozen=True)
 class Design:
     """Everything needed to turn rows into numbers, the same way every time."""

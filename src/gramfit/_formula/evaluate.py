@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from gramfit._core.stored import stored
 from gramfit._formula import learned, splines
 from gramfit._formula.expression import Call, Constant, Name, Node, Variable, walk
 from gramfit._formula.functions import CATEGORICAL, CONSTANTS, FUNCTIONS, cbind
@@ -31,6 +32,7 @@ _NEED_QUANTILES = {"median", "np.median", "quantile", "bs", "ns"}
 _ROW_WISE = {"where", "clip", "round", "sinc", "nan_to_num"}
 
 
+@stored
 @dataclass
 class Scope:
     """What the names in a formula mean."""

@@ -12,19 +12,23 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from gramfit._core.stored import stored
 from gramfit._formula.values import label
 
 
+@stored
 @dataclass(frozen=True)
 class Name:
     name: str
 
 
+@stored
 @dataclass(frozen=True)
 class Constant:
     value: Any
 
 
+@stored
 @dataclass(frozen=True)
 class Call:
     function: str  # operators too, as in R
@@ -35,6 +39,7 @@ class Call:
 Node = Name | Constant | Call
 
 
+@stored
 @dataclass(frozen=True)
 class Variable:
     label: str

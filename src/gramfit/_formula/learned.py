@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from gramfit._core.stored import stored
 from gramfit._formula.values import Floats, Matrix
 
 T = TypeVar("T")
@@ -23,6 +24,7 @@ Learner = Passes[Callable[[Floats], Any]]
 MAX_HELD = 20_000_000  # values kept for quantiles: 160 MB
 
 
+@stored
 def _constant(value: Any, x: Floats) -> Any:
     return value
 
@@ -74,6 +76,7 @@ def _quantile(probs: Any = (0, 0.25, 0.5, 0.75, 1)) -> Learner:
     return partial(_constant, (yield from quantiles(probs)).tolist())
 
 
+@stored
 def _standardise(centre: float, spread: float, x: Floats) -> Floats:
     return (x - centre) / spread
 
@@ -87,6 +90,7 @@ def _scale(center: Any = True, scale: Any = True) -> Learner:
     return partial(_standardise, centre, spread or 1.0)
 
 
+@stored
 def _powers(degree: int, x: Floats) -> Matrix:
     return Matrix.numbered(x[:, None] ** np.arange(1.0, degree + 1))
 
@@ -103,6 +107,7 @@ def _recurrence(t: Floats, alphas: list[float], norms: list[float]) -> list[Floa
     return q[1:]
 
 
+@stored
 def _orthogonal(
     centre: float, width: float, alphas: list[float], norms: list[float], x: Floats
 ) -> Matrix:

@@ -3,26 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from gramfit._backends import NUMPY
+from gramfit._core.stored import reduced, restored, stored
 from gramfit._formula.design import Design
 from gramfit._formula.inputs import Inputs
 from gramfit._formula.rows import Rows
 from gramfit._formula.values import Floats, Mask
+from gramfit._migrate import old_names
 from gramfit._results.diagnostics import Diagnostics
 from gramfit._results.display import Grid, Part, Summary, column
 from gramfit._results.faults import announce, warn
 from gramfit._results.fit import Fit
 from gramfit._results.robust import Robust, as_labels
+from gramfit._results.state import State
 from gramfit._results.summary import describe
 
 _LINE = 80
 
 
+@stored
 @dataclass
 class _Context:
     design: Design
@@ -49,6 +53,7 @@ class Model(Fit):
     (1, [[21.0, 18.7, 23.3]])
     """
 
+    __module__ = "gramfit"
     __slots__ = ("_context",)
     _context: _Context
 
@@ -69,14 +74,21 @@ class Model(Fit):
         columns, responses = design.names[design.intercept :], design.responses or None
         state = fit.state.on_host()._replace(columns=columns, responses=responses)
         announce(NUMPY, state.solution, names=columns)
-        return _assemble(state, _Context(design, dropped, log_weights, rows, inputs or {}))
+        return cls.assembled(state, _Context(design, dropped, log_weights, rows, inputs or {}))
+
+    @classmethod
+    def assembled(cls, state: State, context: _Context) -> Model:
+        model = cls(*state)
+        object.__setattr__(model, "_context", context)
+        return model
 
     def __reduce__(self) -> tuple[Any, ...]:
-        c = self._context
-        return _assemble, (
-            tuple(self.state),
-            _Context(c.design, c.dropped, c.log_weights, c.rows, c.inputs),
-        )
+        return reduced(self, (self.state, replace(self._context, diagnostics=None)))
+
+    def __setstate__(self, pickled: dict[str, Any]) -> None:
+        state, context = restored(pickled)
+        Fit.__init__(self, *state)
+        object.__setattr__(self, "_context", context)
 
     def __repr__(self) -> str:
         blocks: list[Part] = [self._call()]
@@ -283,7 +295,4 @@ def _some(names: Sequence[str]) -> str:
     return ", ".join(map(repr, names[:5])) + ", ..." * (len(names) > 5)
 
 
-def _assemble(state: Any, context: _Context) -> Model:
-    model = Model(*state)
-    object.__setattr__(model, "_context", context)
-    return model
+__getattr__ = old_names(__name__)

@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from gramfit._core.stored import stored
 from gramfit._formula.values import Floats, Mask
 
 
+@stored
 @dataclass(frozen=True)
 class Rows:
     """The complete rows of one table, ready for the kernel."""

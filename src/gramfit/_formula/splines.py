@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from gramfit._core.stored import stored
 from gramfit._formula.learned import Learner, Passes, quantiles
 from gramfit._formula.values import Floats, Matrix
 
@@ -38,10 +39,12 @@ def _spline(knots: Floats, coefficients: Floats, degree: int) -> Any:
     return BSpline(knots, coefficients, degree)
 
 
+@stored
 def _polynomial_tails(spline: Any, x: Floats) -> Matrix:
     return Matrix.numbered(spline(x))
 
 
+@stored
 def _linear_tails(spline: Any, x: Floats) -> Matrix:
     inside = np.clip(x, spline.t[0], spline.t[-1])
     return Matrix.numbered(spline(inside) + (x - inside)[:, None] * spline(inside, 1))

@@ -14,6 +14,7 @@ from formulaic.parser import DefaultOperatorResolver
 from formulaic.parser.algos import tokenize, tokens_to_ast
 from formulaic.parser.types import Token
 
+from gramfit._core.stored import stored
 from gramfit._formula.expression import QUOTED, Call, Variable, names_in
 
 Term = tuple[int, ...]  # positions in Terms.variables, ascending
@@ -24,6 +25,7 @@ _INDEX = re.compile(r"__index_level_\d+__")
 _PACKAGE = re.compile(r"\b(?:base|stats|splines)::")
 
 
+@stored
 @dataclass(frozen=True, eq=False)
 class Terms:
     """A parsed formula. Parsing is cached, so identity is enough to compare and hash it."""

@@ -10,6 +10,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from gramfit._core.stored import stored
+
 Floats = NDArray[np.float64]
 Indices = NDArray[np.intp]
 Mask = NDArray[np.bool_]
@@ -21,6 +23,7 @@ TRUTH = {
 }
 
 
+@stored
 @dataclass(frozen=True)
 class Matrix:
     """Several numeric columns from one variable, such as `poly(x, 3)`."""
@@ -34,6 +37,7 @@ class Matrix:
         return cls(values, tuple(str(j + 1) for j in range(count)) if count > 1 else ("",))
 
 
+@stored
 @dataclass(frozen=True)
 class Factor:
     """Positions in `levels`, with -1 for a missing value."""

@@ -10,6 +10,7 @@ from gramfit._backends import plain_coef, trees
 from gramfit._core.records import Array, Solution, Status
 from gramfit._core.seam import Backend
 from gramfit._core.stats import inference, rowwise
+from gramfit._core.stored import reduced, restored
 from gramfit._inputs.arrays import as_floats
 from gramfit._results import rows
 from gramfit._results.diagnostics import Diagnostics
@@ -35,6 +36,7 @@ class Fit:
     ([0.118, 0.063], [21.0])
     """
 
+    __module__ = "gramfit"
     __slots__ = ("_fields",)
     _fields: tuple[Any, ...]  # the first few of `state`: a plain tuple is quicker to make
 
@@ -47,7 +49,10 @@ class Fit:
         raise AttributeError(f"a {type(self).__name__} is immutable")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Fit, tuple(self.state)
+        return reduced(self, self.state)
+
+    def __setstate__(self, pickled: dict[str, Any]) -> None:
+        Fit.__init__(self, *restored(pickled))
 
     def __repr__(self) -> str:
         if not hasattr(self.state.solution.coef, "mT"):  # a pytree's leaves may be placeholders

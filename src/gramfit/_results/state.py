@@ -13,8 +13,10 @@ from gramfit._core.seam import Backend, each
 from gramfit._core.solve import tolerances
 from gramfit._core.stats import inference, tails
 from gramfit._core.stats.inference import Absorbed
+from gramfit._core.stored import stored
 
 
+@stored
 class Layout(Enum):
     """How a solution's axes map to the caller's."""
 
@@ -23,6 +25,7 @@ class Layout(Enum):
     SEPARATE = 2  # each response is its own fit, along the last batch axis
 
 
+@stored
 class State(NamedTuple):
     """A solution, and how to show it. Its fields are `Fit`'s arguments."""
 

@@ -13,8 +13,10 @@ from gramfit._core.precision.triple_double import TripleDouble
 from gramfit._core.records import Array, Sums
 from gramfit._core.seam import Backend, each
 from gramfit._core.solve.scaling import Scaling
+from gramfit._core.stored import stored
 
 
+@stored
 class TripleSums(NamedTuple):
     """`Sums` with a third word, and an account of how far that word can be believed."""
 

@@ -9,8 +9,10 @@ from gramfit._core.records import Array, Solution, Status
 from gramfit._core.seam import Backend
 from gramfit._core.stats.tails import f_tail
 from gramfit._core.stats.tails import two_sided_p as two_sided_p
+from gramfit._core.stored import stored
 
 
+@stored
 class Absorbed(NamedTuple):
     """Fixed effects that were taken out of X and y before a fit with no intercept."""
 
