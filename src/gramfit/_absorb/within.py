@@ -8,7 +8,7 @@ import numpy as np
 
 from gramfit._absorb.demean import Factors, Floats, Pass, demean
 from gramfit._absorb.dummies import Dummies, Sets
-from gramfit._core.precision.double_double import DoubleDouble, two_sum
+from gramfit._core.precision.double_double import DoubleDouble, power_of_two, two_sum
 from gramfit._core.records import Limits, Options, Problem, Solution, Status, Sums
 from gramfit._core.seam import Backend, each
 from gramfit._core.solve import tolerances
@@ -28,9 +28,29 @@ class Projection(NamedTuple):
 class _Columns(NamedTuple):
     """The sizes of the columns as given, by which the promise and aliasing are measured."""
 
-    centred: Floats
-    raw: Floats
-    p: int
+    centred: Floats  # (m,)
+    floors: Floats  # (p,): a residual this short aliases its column, by the first two rules
+    roundings: Floats  # (p,): what each column's term adds to that, by the third
+
+    @property
+    def p(self) -> int:
+        return len(self.floors)
+
+    @classmethod
+    def of(
+        cls, problem: Problem, shift: Floats, centred: Floats, unit: float, limits: Limits
+    ) -> _Columns:
+        """The rules of `tolerances.limits`. `unit` is the length of a column of ones."""
+        p, weights = problem.X.shape[1], problem.weights
+        if problem.ridge is not None:
+            return cls(centred, np.zeros(p), np.zeros(p))
+        offsets = np.abs(shift[:p])
+        if weights is not None:
+            positive = weights[weights > 0] / weights.max()
+            offsets = offsets * (positive.mean() * (1 / positive).mean() <= limits.uneven_weights)
+        leading = power_of_two(np, offsets * (1 + 8 * limits.alias_raw)) * (offsets > 0)
+        floors = np.maximum(limits.alias_centred * centred[:p], limits.alias_raw * leading * unit)
+        return cls(centred, floors, limits.alias_cancelled * np.hypot(centred[:p], offsets * unit))
 
 
 def fit_within(
@@ -45,27 +65,27 @@ def fit_within(
     """One fit of finite rows, given the means and centred lengths of `[X, Y]`, and √Σw."""
     X, Y, weights, _ = problem
     dummies = Dummies(factors, weights)
-    columns = _Columns(centred, np.hypot(centred, shift * root_mass), X.shape[1])
+    limits, p = options.limits, X.shape[1]
+    columns = _Columns.of(problem, shift, centred, root_mass, limits)
     job = Pass(X, Y, dummies.weights, factors, shift, np.empty((0, len(dummies.mass), len(shift))))
     job = job._replace(effects=dummies.effects(demean(backend, job, rows=False)[1])[None])
-    terms = columns.centred + dummies.size(job.effects[0])
-    limits, p = options.limits, columns.p
+    rounding = tolerances.UNIT[64] * (centred + dummies.size(job.effects[0]))
     options = options._replace(intercept=False, limits=tolerances.within_limits(limits))
 
     rows, totals = demean(backend, job)
     solution = backend.fit(problem._replace(X=rows[0, :p].T, Y=rows[0, p:].T), options)
-    sound = _sound(solution, columns, dummies.leftover(totals), tolerances.UNIT[64] * terms, limits)
-    plain = sound.all() and not (solution.aliased & (columns.centred[:p] > 0)).any()
-    if dummies.converged and not (plain and _first_aliased(solution, columns, limits) is None):
+    own_error = options.limits.absolute * solution.total
+    sound = _sound(solution, columns, dummies.leftover(totals), rounding, own_error, limits)
+    if dummies.converged and not (sound.all() and _plainly_ranked(solution, columns)):
         job = job._replace(effects=np.stack([job.effects[0], np.zeros_like(job.effects[0])]))
-        totals = demean(backend, job, rows=False)[1]
+        totals, rounding = demean(backend, job, rows=False)[1], tolerances.UNIT[64] * rounding
         for _ in range(tolerances.DUMMY_ROUNDS):
             effects = DoubleDouble(*job.effects).plus(DoubleDouble.of(np, dummies.effects(totals)))
             job = job._replace(effects=np.stack(effects))
             rows, totals = demean(backend, job)
-            solution = _exact_fit(backend, rows, problem, columns, options)
-            rounding = tolerances.UNIT[64] ** 2 * terms
-            sound = _sound(solution, columns, dummies.leftover(totals), rounding, limits)
+            solution = _exact_fit(backend, rows, problem, columns, options, limits.absolute / 2)
+            rest = limits._replace(absolute=limits.absolute / 2)
+            sound = _sound(solution, columns, dummies.leftover(totals), rounding, 0.0, rest)
             if sound.all() or not dummies.converged:
                 break
     status = np.where(sound & dummies.converged, solution.status, Status.ILL_CONDITIONED)
@@ -75,23 +95,26 @@ def fit_within(
 
 
 def _sound(
-    solution: Solution, columns: _Columns, leftover: Floats, rounding: Floats, limits: Limits
+    solution: Solution,
+    columns: _Columns,
+    leftover: Floats,
+    rounding: Floats,
+    own_error: Floats | float,
+    limits: Limits,
 ) -> Floats:
     """For each response, whether the within columns were good enough for the promise.
 
     Each column is off by `leftover` along the dummies, and by `rounding` in any direction. The
-    error model is with `tolerances.within_limits`.
+    fit's `own_error` counts as one in y. The error model is with `tolerances.within_limits`.
     """
-    if solution.root is None:
-        return np.zeros(solution.status.shape, bool)
     p, coef, residual = columns.p, np.abs(solution.coef), solution.residual
     lengths = row_norms(np, solution.root)
     y_leftover, y_rounding = (error[p:] + error[:p] @ coef for error in (leftover, rounding))
     X_leftover, X_rounding = lengths @ leftover[:p], lengths @ rounding[:p]
-    own = tolerances.within_limits(limits)
-    error = X_leftover * y_leftover + y_rounding + X_rounding * residual
-    error = lengths[:, None] * (error + own.absolute * solution.total)
-    allowed = (limits.relative - own.relative) * coef
+    error = lengths[:, None] * (
+        X_leftover * y_leftover + y_rounding + X_rounding * residual + own_error
+    )
+    allowed = (limits.relative - tolerances.within_limits(limits).relative) * coef
     allowed += limits.absolute * columns.centred[p:] / columns.centred[:p, None]
     digits = limits.statistics / 4
     resolved = np.maximum(residual, np.sqrt(limits.exact_fit) * columns.centred[p:])
@@ -102,40 +125,49 @@ def _sound(
     )
 
 
-def _thresholds(columns: _Columns, limits: Limits) -> Floats:
-    return np.maximum(limits.alias_centred * columns.centred, limits.alias_raw * columns.raw)  # type: ignore[no-any-return]
+def _plainly_ranked(solution: Solution, columns: _Columns) -> bool:
+    """Only the exact fit may alias a column, unless it is constant."""
+    varying = columns.centred[: columns.p] > 0
+    if solution.null is None or (solution.aliased & varying).any():
+        return False
+    return _first_aliased(solution, columns) is None
 
 
-def _first_aliased(solution: Solution, columns: _Columns, limits: Limits) -> int | None:
+def _first_aliased(solution: Solution, columns: _Columns) -> int | None:
     """The first kept column that is aliased when measured against the columns as given.
 
     The root is triangular: column j combines the first j columns into a residual of length 1.
     """
-    root, p = np.abs(solution.root), columns.p
-    lost = root.diagonal() * _thresholds(columns, limits)[:p] >= 1
-    lost |= limits.alias_cancelled * row_norms(np, root.T * columns.raw[:p]) >= 1
+    root = np.abs(solution.root)
+    lost = (root.diagonal() * columns.floors >= 1) | (
+        row_norms(np, root.T * columns.roundings) >= 1
+    )
     return int(np.argmax(lost)) if lost.any() else None
 
 
 def _exact_fit(
-    backend: Backend, rows: Floats, problem: Problem, columns: _Columns, options: Options
+    backend: Backend, rows: Floats, problem: Problem, columns: _Columns, options: Options, b: float
 ) -> Solution:
-    """The fit of double-double columns, `(2, m, n)`."""
+    """The fit of double-double columns, `(2, m, n)`, with the promise's `b` as given."""
     p, limits, weights = columns.p, options.limits, problem.weights
     if weights is not None and not (used := weights > 0).all():
         rows, weights = rows[..., used], weights[used]
     sums = _exact_sums(backend, rows, weights, p, options)
     lengths = np.sqrt(sums.hi[0, -1, 1:]) / sums.scale[0, 1:] / sums.row_scale
     floor = np.sqrt(limits.exact_fit) * columns.centred[p:]
-    explained = lengths <= np.concatenate([_thresholds(columns, limits)[:p], floor])
+    explained = lengths <= np.concatenate([columns.floors, floor])
     _forget(sums, np.flatnonzero(explained))
     ridge = None if problem.ridge is None else problem.ridge[None]
+    shares = np.where(explained, np.nan, lengths / columns.centred)
+    b *= np.fmin.reduce(shares[:p], initial=1) / np.fmax.reduce(
+        shares[p:], initial=limits.exact_fit
+    )
     # The residual's length comes from the rows below, so the sums need not vouch for it.
-    options = options._replace(limits=limits._replace(exact_fit=1.0))
+    options = options._replace(limits=limits._replace(absolute=b, exact_fit=1.0))
     relations = {}
     while True:
         solution = each(lambda a: a[0], backend.solve_sums(sums, ridge, options))
-        if (j := _first_aliased(solution, columns, limits)) is None:
+        if (j := _first_aliased(solution, columns)) is None:
             break
         relations[j] = solution.root[:, j] / solution.root[j, j]
         _forget(sums, [j])

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from gramfit._absorb import keys
 from gramfit._absorb.demean import Factors, Floats
+from gramfit._absorb.levels import factors_in, numbered, packed, title
 from gramfit._absorb.within import Projection, fit_within
 from gramfit._backends import NUMPY, backend_of, is_dask
 from gramfit._backends.containers import cells
@@ -38,15 +38,13 @@ def fit_absorbed(X: Any, y: Any, absorb: Any, weights: Any, ridge: Any, missing:
             f"{problem.X.shape[:-2]}; loop over it, or pass several responses as the columns of y"
         )
     n, p = problem.X.shape
-    given = keys.factors_in(absorb, n)
+    given = factors_in(absorb, n)
     if not given:
         raise ValueError("absorb has no factor; pass None to fit without one")
-    titled = {keys.title(name): column for name, column in given.items()}
+    titled = {title(name): column for name, column in given.items()}
     require_aligned({"X": X, "y": y, "weights": weights, **titled})
-    levels = keys.numbered(given, n)
-    factors = keys.packed(
-        *zip(*((k.labels, len(k.distinct)) for k in levels.values()), strict=True)
-    )
+    levels = numbered(given, n)
+    factors = packed(*zip(*((k.labels, len(k.distinct)) for k in levels.values()), strict=True))
     NUMPY.require_room(
         8 * (p + problem.Y.shape[1]) * (n + 4 * int(factors.starts[-1])),
         f"the within columns of {n:,} rows",

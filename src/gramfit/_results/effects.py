@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gramfit._absorb import keys
 from gramfit._absorb.demean import Factors, Floats, Pass, demean
 from gramfit._absorb.dummies import Dummies
+from gramfit._absorb.levels import factors_in, in_order, located, numbered, packed, title
 from gramfit._absorb.within import Projection, exact_residuals
 from gramfit._backends import NUMPY, backend_of
 from gramfit._backends.containers import cells
@@ -103,24 +103,24 @@ def _factors(state: State, absorb: Any, X: Any, n: int, start: int | None = 0) -
     own: FixedEffects = state.effects
     if absorb is None:
         raise ValueError("this fit has absorbed effects; pass absorb=, with each row's levels")
-    given = dict(zip(own.names, keys.in_order(keys.factors_in(absorb, n), own.names), strict=True))
-    require_aligned({"X": X, **{keys.title(name): column for name, column in given.items()}})
+    given = dict(zip(own.names, in_order(factors_in(absorb, n), own.names), strict=True))
+    require_aligned({"X": X, **{title(name): column for name, column in given.items()}})
     fitted = np.any([np.isfinite(part.effects[0]).any(axis=1) for part in own.projections], axis=0)
     codes = []
-    for f, (name, new) in enumerate(keys.numbered(given, n).items()):
-        found = keys.located(new, own.levels[f])
+    for f, (name, new) in enumerate(numbered(given, n).items()):
+        found = located(new, own.levels[f])
         unseen = ~np.append(fitted[own.factors.span(f)], [False, True])[found]
         if start is not None and unseen.any():
             row = int(np.argmax(unseen))
             level = new.distinct[new.labels[row] :][:1]
             level = str(level[0]) if level.dtype.kind in "mM" else level.tolist()[0]
             raise ValueError(
-                f"{name if isinstance(name, str) else keys.title(name)!r} has the new level "
+                f"{name if isinstance(name, str) else title(name)!r} has the new level "
                 f"{level!r} at row {start + row}, which has no effect since none of its rows was "
                 "fitted; leave such rows out"
             )
         codes.append(np.where(unseen, -1, found))
-    return keys.packed(codes, np.diff(own.factors.starts).tolist())
+    return packed(codes, np.diff(own.factors.starts).tolist())
 
 
 def _of_rows(factors: Factors, values: Floats) -> Floats:
