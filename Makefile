@@ -1,17 +1,19 @@
-# Every target sets up what it needs in $(VENV). docs/install.md lists them.
+# Every target but the GPU's sets up what it needs in $(VENV). docs/install.md lists them.
 PYTHON ?= python3
 VENV ?= .venv
 CUDA ?= 13
+WHEELS ?= $(wildcard wheels)
+GPU_ARGS ?=
 PYTEST_ARGS ?= -n auto --maxprocesses 4 --dist loadfile
 BENCH_ARGS ?= all
 
 PY := $(VENV)/bin/python
 KERNEL := CMakeLists.txt $(shell find src/gramfit/_kernels -name '*.[ch]pp' -o -name '*.h')
 
-.PHONY: demo test lint bench gpu dev
+.PHONY: demo test lint bench gpu gpu-tests gpu-bench dev
 .NOTPARALLEL:
 
-demo: $(VENV)/built
+demo: $(VENV)/built $(VENV)/extra-jax
 	$(PY) -m bench demo --out bench-results/demo.json
 
 test: $(VENV)/built $(VENV)/extra-test
@@ -26,12 +28,17 @@ bench: $(VENV)/built $(VENV)/extra-bench
 	$(PY) -m bench $(BENCH_ARGS) --out bench-results/latest.json
 	$(PY) -m bench report bench-results/latest.json
 
-# The benchmark's JSON records the card and a hash of the kernel sources.
-gpu: export XLA_PYTHON_CLIENT_PREALLOCATE = false
-gpu: $(VENV)/built $(VENV)/extra-test $(VENV)/extra-cuda$(CUDA)
-	$(PY) -m pytest --backend cupy --junitxml bench-results/gpu-tests.xml
-	$(PY) -m bench gpu --backend cupy --out bench-results/gpu.json
-	$(PY) -m bench report bench-results/gpu.json
+# These use what $(PYTHON) has, and take what it lacks from the folder $(WHEELS) if there is one.
+GPU := $(PYTHON) -m bench.gpu --cuda $(CUDA) $(if $(WHEELS),--wheels "$(WHEELS)") $(GPU_ARGS)
+
+gpu:
+	$(GPU) tests bench
+
+gpu-tests:
+	$(GPU) tests
+
+gpu-bench:
+	$(GPU) bench
 
 dev: $(VENV)/built $(VENV)/extra-dev
 

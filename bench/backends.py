@@ -63,20 +63,24 @@ def _cupy() -> Backend:
     )
 
 
-def _jax(x64: bool) -> Backend:
+def _jax(x64: bool, platform: str = "cpu") -> Backend:
     import jax
 
     jax.config.update("jax_enable_x64", x64)
+    try:
+        device = jax.devices(platform)[0]
+    except RuntimeError as error:
+        raise Unavailable("JAX finds no GPU") from error
 
     def stage(function: Callable[..., Any], *arrays: Any) -> Call:
         compiled = jax.jit(function).lower(*arrays).compile()
         return lambda: jax.block_until_ready(compiled(*arrays))
 
     return Backend(
-        "jax" if x64 else "jax32",
+        "jax-cuda" if platform == "cuda" else "jax" if x64 else "jax32",
         jax.numpy,
-        jax.devices()[0].device_kind,
-        put=lambda a: jax.device_put(a).block_until_ready(),
+        device.device_kind,
+        put=lambda a: jax.device_put(a, device).block_until_ready(),
         stage=stage,
         float32=not x64,
     )
@@ -85,11 +89,17 @@ def _jax(x64: bool) -> Backend:
 def _torch() -> Backend:
     import torch
 
+    return Backend("torch", torch, put=torch.as_tensor)
+
+
+def _torch_cuda() -> Backend:
+    import torch
+
     if not torch.cuda.is_available():
-        return Backend("torch", torch, put=torch.as_tensor)
+        raise Unavailable("torch finds no GPU")
     stage = _waiting(torch.cuda.synchronize)
     return Backend(
-        "torch",
+        "torch-cuda",
         torch,
         torch.cuda.get_device_name(),
         put=lambda a: stage(torch.as_tensor(a).cuda)(),
@@ -100,11 +110,14 @@ def _torch() -> Backend:
 
 BACKENDS: dict[str, Callable[[], Backend]] = {
     "numpy": lambda: Backend("numpy", np),
-    "cupy": _cupy,
     "jax": partial(_jax, x64=True),
     "jax32": partial(_jax, x64=False),
     "torch": _torch,
+    "cupy": _cupy,
+    "jax-cuda": partial(_jax, x64=True, platform="cuda"),
+    "torch-cuda": _torch_cuda,
 }
+ON_GPU = ("cupy", "torch-cuda", "jax-cuda")
 
 
 def activate(name: str) -> Backend:

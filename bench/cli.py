@@ -51,6 +51,7 @@ def _parser() -> argparse.ArgumentParser:
     option("names", nargs="*", default=["demo", "tall"], help="workloads, suites, patterns or all")
     option("--skip", action="append", default=[], metavar="NAME", help="leave these workloads out")
     option("--backend", action="append", choices=BACKENDS, help="only this; fail if it is absent")
+    option("--if-present", action="store_true", help="only note a --backend that is absent")
     solvers = [*SOLVERS, *R_SOLVERS]
     option("--solver", action="append", choices=solvers, help="time this, not the usual solvers")
     option("--out", type=Path, default=Path("bench-results/latest.json"), help="the JSON to write")
@@ -89,7 +90,7 @@ def _run(args: argparse.Namespace) -> int:
     skipped = select(known, args.skip)
     entries = [entry for entry in select(known, args.names) if entry not in skipped]
     results = _open(args.out, args.merge, args.scale)
-    plan = _plan(entries, args.backend, results)
+    plan = _plan(entries, args.backend, results, args.if_present)
     results.save(args.out)
     started, failures, measured = time.perf_counter(), 0, set[str]()
     for step, (entry, backend) in enumerate(plan, 1):
@@ -100,7 +101,8 @@ def _run(args: argparse.Namespace) -> int:
             results.add(rows)
             results.save(args.out)
             print(report.measurements(rows), end="\n\n", flush=True)
-    print(report.hardware(results), f"Written to {args.out}", sep="\n\n")
+    parts = [report.hardware(results), f"Written to {args.out}", report.by_backend(results)]
+    print(*filter(None, parts), sep="\n\n")
     if failures:
         print(f"bench: gramfit failed in {failures} cases", file=sys.stderr)
     return bool(failures)
@@ -118,7 +120,7 @@ def _open(path: Path, merge: bool, scale: float) -> Results:
 
 
 def _plan(
-    entries: list[Entry], asked: list[str] | None, results: Results
+    entries: list[Entry], asked: list[str] | None, results: Results, if_present: bool
 ) -> list[tuple[Entry, str]]:
     """Pair entries with backends, and note the absent ones."""
     pairs = [
@@ -132,7 +134,7 @@ def _plan(
             activate(name)
             results.absent.pop(name, None)
         except Unavailable as reason:
-            if asked:
+            if asked and not if_present:
                 raise Unavailable(f"backend {name} is absent: {reason}") from reason
             results.absent[name] = str(reason)
     return [(entry, name) for entry, name in pairs if name not in results.absent]
@@ -164,7 +166,7 @@ def _list(args: argparse.Namespace) -> int:
 def _report(args: argparse.Namespace) -> int:
     results = Results.load(args.file)
     parts = [report.hardware(results), report.targets(results, args.missed)]
-    parts += [] if args.missed else [report.nist(results)]
+    parts += [] if args.missed else [report.nist(results), report.by_backend(results)]
     parts += [report.details(results)] if args.details else []
     print(*filter(None, parts), sep="\n\n")
     return 0

@@ -72,7 +72,7 @@ def _by_size(rows: list[Row]) -> Figure:
                 *zip(*sorted(points), strict=True),
                 marker="o",
                 ms=4,
-                color=COLOURS[backend],
+                color=COLOURS[backend.removesuffix("-cuda")],
                 label=f"{backend}: {case}",
                 **style,
             )

@@ -52,7 +52,7 @@ def measurements(rows: Sequence[Row]) -> str:
             parts.append(f"Coefficients by {good[0]['case']}: {', '.join(good[0]['coef'])}")
     else:
         parts += [f"{row['case']}: {', '.join(_probed(row))}" for row in good]
-    parts += [f"{row['case']} {excuse(row)}" for row in rows if excuse(row)]
+    parts += [f"{row['case']} {excuse(row)}" for row in rows if "failed" in row]
     return "\n\n".join([title, *parts])
 
 
@@ -103,11 +103,41 @@ def hardware(results: Results) -> str:
             f"{number(rates['flops'] / 1e9)} GFLOP/s in float64"
             for device, rates in results.limits.items()
         ),
-        *(f"No {backend}: {reason}" for backend, reason in results.absent.items()),
+        *(f"No {', '.join(names)}: {reason}" for reason, names in _absent(results).items()),
     ]
     if results.scale != 1:
         lines.append(f"**Sizes were scaled by {results.scale:g}: the verdicts do not apply.**")
     return "\n".join(f"- {line}" for line in lines)
+
+
+def _absent(results: Results) -> dict[str, list[str]]:
+    """The backends and solvers that could not run, by the reason."""
+    skipped = ((row["case"], row["skipped"]) for row in results.rows if "skipped" in row)
+    found: dict[str, list[str]] = {}
+    for name, reason in dict.fromkeys([*results.absent.items(), *skipped]):
+        found.setdefault(reason, []).append(name)
+    return found
+
+
+def by_backend(results: Results) -> str:
+    """One table of `gf.ols` on each workload and backend; empty if it was timed on none."""
+    cells = {}
+    for row in results.rows:
+        workload, backend, case = key(row)
+        if case == "gf.ols" and "median" in row:
+            peer = results.find(workload, backend, "one-liner") or {}
+            speed = f" ({number(peer['median'] / row['median'])}×)" if "median" in peer else ""
+            cells[workload, backend] = seconds(row["median"]) + speed
+    title = "### Time of `gf.ols`, and its speed over the same library's one-liner"
+    return _grid(title, "workload", cells)
+
+
+def _grid(title: str, corner: str, cells: dict[tuple[str, str], str]) -> str:
+    if not cells:
+        return ""
+    names, columns = (list(dict.fromkeys(part)) for part in zip(*cells, strict=True))
+    lines = [[name, *(cells.get((name, column), "") for column in columns)] for name in names]
+    return f"{title}\n\n{table([corner, *columns], lines)}"
 
 
 def verdict(target: Target, results: Results) -> tuple[str, str]:
@@ -146,11 +176,7 @@ def nist(results: Results) -> str:
         for r in rows
         if r["backend"] == "numpy"
     }
-    if not cells:
-        return ""
-    names, solvers = (list(dict.fromkeys(part)) for part in zip(*cells, strict=True))
-    lines = [[name, *(cells.get((name, solver), "") for solver in solvers)] for name in names]
-    return "### Correct digits on NIST's cases\n\n" + table(["case", *solvers], lines)
+    return _grid("### Correct digits on NIST's cases", "case", cells)
 
 
 def regressions(before: Results, after: Results, tolerance: float) -> tuple[int, list[list[str]]]:

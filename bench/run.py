@@ -4,12 +4,13 @@ import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cache
+from dataclasses import replace
+from functools import cache, partial
 
 from bench import machine, problems, remote, timing
 from bench.backends import Backend
 from bench.problems import Problem, Unavailable
-from bench.results import Row
+from bench.results import Row, excuse
 from bench.solvers import SOLVERS
 from bench.workloads import Probe, Workload
 
@@ -68,15 +69,22 @@ def run_workload(
         for case, row in rows.items():
             with _recording(row):
                 problem = data(parse(case)[1])
-                runner = _start(case, problem, backend, stack)
-                row.update(_facts(problem, runner), device=backend.device)
-                row["limit"] = machine.least_seconds(problem, rates)
-                runners[case] = runner
+                runner = _start(case, problem, backend, stack, workload.copies)
+                row.update(_facts(problem, runner, workload.copies), device=backend.device)
+                row["limit"] = machine.least_seconds(problem, rates) * workload.copies
+                runners[case] = replace(runner, burst=partial(_burst, runner, row))
         samples = timing.interleave(runners, budget * workload.effort, workload.repeats)
     return [
-        row | timing.summarise(samples[case]) if case in samples else row
-        for case, row in rows.items()
+        row if excuse(row) else row | timing.summarise(samples[case]) for case, row in rows.items()
     ]
+
+
+def _burst(runner: timing.Runner, row: Row, count: int) -> list[float]:
+    """No times once the solver has raised, as one may on a later call for want of memory."""
+    if not excuse(row):
+        with _recording(row):
+            return runner.burst(count)
+    return []
 
 
 def _variants(workload: Workload, backend: Backend) -> Callable[[str], Problem]:
@@ -91,19 +99,21 @@ def _variants(workload: Workload, backend: Backend) -> Callable[[str], Problem]:
     return data
 
 
-def _start(case: str, problem: Problem, backend: Backend, stack: ExitStack) -> timing.Runner:
+def _start(
+    case: str, problem: Problem, backend: Backend, stack: ExitStack, copies: int
+) -> timing.Runner:
     solver, _, isa = parse(case)
     if solver in remote.R_SOLVERS:
         return stack.enter_context(remote.r_runner(solver, problem))
     if isa:
         return stack.enter_context(remote.forced_runner(solver, isa, problem))
-    return timing.warm_up(SOLVERS[solver].adapter(problem, backend.xp), backend)
+    return timing.warm_up(SOLVERS[solver].adapter(problem, backend.xp), backend, copies)
 
 
-def _facts(problem: Problem, runner: timing.Runner) -> Row:
+def _facts(problem: Problem, runner: timing.Runner, copies: int) -> Row:
     return {
-        "shape": list(problem.X.shape),
-        "x_bytes": problem.X.nbytes,
+        "shape": [len(problem.X) * copies, *problem.X.shape[1:]],
+        "x_bytes": problem.X.nbytes * copies,
         "note": problem.note,
         "digits": problem.digits(runner.coef),
         "coef": [f"{c:.6g}" for c in runner.coef.flat]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from bench.results import Results, Row, excuse
-from bench.workloads import SWEEP, TALL
+from bench.workloads import GPU_COLUMNS, SWEEP, TALL
 
 Figure = Callable[[Results], float]
 
@@ -172,16 +172,25 @@ def _bandwidth_used(workload: str) -> Figure:
 def _cupy() -> Iterator[Target]:
     for solver in ("gf.solve", "gf.ols"):
         yield _faster("line", solver, "one-liner", 1, "cupy")
-    for p, bound in zip(TALL, (3, 2, 1, 0.8), strict=True):
+        yield _faster("batch-32x4", solver, "one-liner", 3, "cupy")
+    for p, bound in zip(GPU_COLUMNS, (3, 2, 1, 1, 0.8), strict=True):
         workload = f"gpu-{p}"
         yield _faster(workload, "gf.ols", "one-liner", bound, "cupy")
-        yield _faster(workload, "gf.ols", "lstsq", 5, "cupy")
+        if p in TALL:
+            yield _faster(f"gpu-lstsq-{p}", "gf.ols", "lstsq", 5, "cupy")
         if p <= 16:
             yield Target(
                 workload, "share of copy bandwidth", _bandwidth_used(workload), "≥", 75, "%"
             )
         extra = _share_of_x(workload, "gf.ols", "cupy", unit=0.01)
         yield Target(workload, "extra device memory over X's", extra, "<", 5, "%")
+
+
+def _other_gpu_arrays() -> Iterator[Target]:
+    for on in ("torch-cuda", "jax-cuda"):
+        for workload in (f"gpu-{p}" for p in GPU_COLUMNS):
+            ratio = _over(*(_field(workload, "gf.ols", "median", name) for name in (on, "cupy")))
+            yield Target(workload, f"time of `gf.ols` on {on} over CuPy", ratio, "≤", 1.2)
 
 
 TARGETS = {
@@ -193,6 +202,7 @@ TARGETS = {
     "Import and memory": list(_resources()),
     "JAX under jit, x64 on": list(_jax("jax")),
     "JAX under jit, x64 off": list(_jax("jax32")),
-    "CuPy": list(_cupy()),
+    "CuPy, on an H100": list(_cupy()),
+    "torch and JAX on a GPU": list(_other_gpu_arrays()),
     "Sweep": list(_sweep()),
 }

@@ -71,9 +71,11 @@ def burst(call: Call, count: int) -> list[float]:
         settle()
 
 
-def warm_up(job: Job, backend: Backend) -> Runner:
+def warm_up(job: Job, backend: Backend, copies: int = 1) -> Runner:
     """Transfer, compile and make the first call, each on its own clock."""
     transfer, arrays = clock(lambda: [backend.put(a) for a in job.arrays])
+    if copies > 1:
+        arrays = [backend.xp.tile(a, (copies, 1)[: a.ndim]) for a in arrays]
     compiling, call = clock(lambda: backend.stage(job.function, *arrays))
     first, result = clock(call)
     facts = {"transfer": transfer, "compile": compiling}

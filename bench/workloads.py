@@ -11,12 +11,14 @@ from functools import partial
 from pathlib import Path
 
 from bench import probes, problems
+from bench.backends import ON_GPU
 from bench.problems import Problem
 
 Cases = tuple[str, ...]
 
 TALL = {4: 8_000_000, 16: 2_000_000, 64: 500_000, 256: 100_000}  # columns: rows
 GPU_ENTRIES = 500_000_000  # 4 GB of float64
+GPU_COLUMNS = (*TALL, 1024)
 NIST = (
     "Norris",
     "Pontius",
@@ -40,7 +42,10 @@ BASIC = ("gf.ols", "one-liner", "lstsq")
 LIBRARIES = ("scipy-gelsy", "sklearn", "statsmodels")
 R = ("r-lm", "r-inverse")
 ALL_PEERS = (*BASIC, "inverse", *LIBRARIES, *R)
-ELSEWHERE = {"cupy": ("gf.solve", *BASIC, "inverse", "cuml"), "jax": BASIC, "torch": BASIC}
+ELSEWHERE = {
+    **dict.fromkeys(("jax", "torch", *ON_GPU), BASIC),
+    "cupy": ("gf.solve", *BASIC, "inverse", "cuml"),
+}
 
 
 @dataclass(frozen=True)
@@ -69,6 +74,9 @@ class Workload:
     cases: Mapping[str, Cases]  # by the backends that it runs on by default
     repeats: int | None = None
     effort: float = 1.0
+    # The rows are repeated so often on the device. That leaves the solution as it is, and spares
+    # the host from drawing gigabytes and solving them for reference.
+    copies: int = 1
 
 
 @dataclass(frozen=True)
@@ -106,7 +114,7 @@ def _small(sizes: Sizes) -> Iterator[Entry]:
     cases = {"numpy": ("gf.solve", "gf.lstsq", *ALL_PEERS), **ELSEWHERE}
     repeats = sizes.rows(1000)
     yield Workload("line", ("demo", "gpu"), problems.line, cases, repeats)
-    yield Workload("plane", ("demo",), problems.plane, {**cases, "jax32": BASIC}, repeats)
+    yield Workload("plane", ("demo", "gpu"), problems.plane, {**cases, "jax32": BASIC}, repeats)
     yield Workload("small", ("demo",), problems.small, cases, repeats)
     yield Workload("prostate", ("demo",), partial(problems.prostate, sizes.data), cases, repeats)
     formula = {"numpy": ("gf.lm", "statsmodels-formula", "r-lm")}
@@ -148,7 +156,8 @@ def _many(sizes: Sizes) -> Iterator[Entry]:
 
     for fits, n, p in ((1000, 1000, 3), (100_000, 32, 4)):
         make = partial(problems.batch, sizes.rows(fits), n, p)
-        yield workload(f"batch-{n}x{p}", make, "gf.solve", "gf.ols", "one-liner")
+        cases = dict.fromkeys(("numpy", *ON_GPU), ("gf.solve", "gf.ols", "one-liner"))
+        yield Workload(f"batch-{n}x{p}", ("many", "gpu"), make, cases)
     rows, k = sizes.rows(1_000_000, 100), sizes.rows(10_000)
     yield workload("responses", partial(problems.responses, 1000, 8, k), "gf.ols-t", "lstsq")
     yield workload(
@@ -193,6 +202,20 @@ def _sweep(sizes: Sizes) -> Iterator[Entry]:
 
 
 def _gpu(sizes: Sizes) -> Iterator[Entry]:
+    def workload(name: str, entries: int, p: int, *cases: str) -> Workload:
+        entries = max(64, int(entries * sizes.scale))
+        p = min(p, math.isqrt(entries // 4))
+        copies = min(64, max(1, entries // p // (64 * p)))
+        make = partial(problems.tall, entries // p // copies, p)
+        return Workload(name, ("gpu",), make, dict.fromkeys(ON_GPU, cases), copies=copies)
+
+    for p in GPU_COLUMNS:
+        yield workload(f"gpu-{p}", GPU_ENTRIES, p, "gf.ols", "one-liner", "cuml")
+    for p in (16, 256):
+        yield workload(f"gpu-float32-{p}", GPU_ENTRIES, p, "gf.ols/float32", "one-liner/float32")
+    for p in (16, 256):
+        hard = ("gf.ols/cond1e8", "gf.ols/aliased", "gf.ols/noiseless", "one-liner/cond1e8")
+        yield workload(f"gpu-hard-{p}", GPU_ENTRIES // 4, p, *hard)
+    # Last and apart, since it is slow on tall data, and a fault in it can spoil the whole process.
     for p in TALL:
-        make = partial(problems.tall, sizes.rows(GPU_ENTRIES // p, p), p)
-        yield Workload(f"gpu-{p}", ("gpu",), make, {"cupy": (*BASIC, "cuml")})
+        yield workload(f"gpu-lstsq-{p}", GPU_ENTRIES // 4, p, "gf.ols", "lstsq")

@@ -20,4 +20,4 @@ RUN docker/install.sh /home/gramfit/venv test,bench,cuda13 "jax[cuda13]"
 ENV PATH=/home/gramfit/venv/bin:$PATH \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     XLA_PYTHON_CLIENT_PREALLOCATE=false
-CMD ["python", "-m", "bench", "gpu", "--backend", "cupy", "--backend", "jax"]
+CMD ["python", "-m", "bench", "gpu", "--backend", "cupy", "--backend", "jax-cuda"]

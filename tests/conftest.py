@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.cuda import gpu_host
 from tests.libraries import VARIANTS, opened
 
 # The tests' arrays are small, and torch's idle threads spin on cores that other workers need.
@@ -54,4 +55,7 @@ def data_dir():
 
 
 def pytest_configure(config):
+    if config.getoption("backend", None) == ["cupy"]:
+        config.pluginmanager.register(gpu_host)
+    config.addinivalue_line("markers", "timeout: enforced where pytest-timeout is installed")
     config.addinivalue_line("markers", "slow: used by NumPy's own tests, which run here too")

@@ -1,6 +1,7 @@
 import shutil
 import subprocess
 import sys
+from importlib import import_module
 
 import numpy as np
 import pytest
@@ -36,8 +37,9 @@ def bench(tmp_path):
 
 
 @pytest.fixture
-def no_cupy(monkeypatch):
-    monkeypatch.setitem(sys.modules, "cupy", None)
+def numpy_alone(monkeypatch):
+    for name in set(backends.BACKENDS) - {"numpy"}:
+        monkeypatch.setitem(backends.BACKENDS, name, lambda: import_module("not_installed"))
 
 
 @pytest.mark.filterwarnings("ignore")  # the peers' own, which the harness ignores too
@@ -82,12 +84,34 @@ def test_a_rerun_merges_into_the_file(bench, capsys):
     assert second.machine["versions"]["numpy"] == np.__version__
 
 
-@pytest.mark.usefixtures("no_cupy")
+@pytest.mark.usefixtures("numpy_alone")
 def test_an_absent_backend_is_listed_but_fails_when_named(bench, capsys):
     status, results = bench("gpu-4")
-    assert (status, list(results.absent)) == (0, ["cupy"])
+    assert (status, list(results.absent)) == (0, list(backends.ON_GPU))
     assert bench("line", "--backend", "cupy")[0] == 2
     assert "backend cupy is absent" in capsys.readouterr().err
+
+
+@pytest.mark.usefixtures("numpy_alone")
+def test_the_demo_lists_what_is_absent_once_and_ends_with_one_table(bench, capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "scipy.linalg", None)
+    solvers = [f"--solver={name}" for name in ("gf.ols", "one-liner", "scipy-gelsy")]
+    assert bench("demo", *solvers)[0] == 0
+    output = capsys.readouterr().out
+    assert [output.count(name) for name in ("scipy-gelsy", "torch-cuda", "jax32")] == [1, 1, 1]
+    last = [line.split("|")[1:3] for line in output.splitlines()[-4:]]
+    assert [name.strip() for name, _ in last] == ["line", "plane", "small", "prostate"]
+    assert all("×)" in cell for _, cell in last)
+
+
+def test_a_peer_that_fails_on_a_later_call_ends_only_its_own_row(bench, monkeypatch):
+    def once(problem, xp):
+        return timing.Job([problem.solution].pop)
+
+    monkeypatch.setitem(SOLVERS, "lstsq", Solver(once, ("numpy",)))
+    status, results = bench("line", "--backend", "numpy", "--solver", "lstsq", "--solver", "gf.ols")
+    assert (status, results.rows[0]["failed"][:10]) == (0, "IndexError")
+    assert results.rows[1]["median"] > 0
 
 
 def test_an_unknown_workload_is_refused(bench, capsys):

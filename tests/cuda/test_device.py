@@ -90,6 +90,7 @@ def test_messages_and_reports(cupy, tmp_path):
 
 
 def test_a_formula(cupy):
+    pytest.importorskip("formulaic")
     model = gf.lm("y ~ a + b + c", dict(zip("abcy", [*X.T, y], strict=True)), backend="cupy")
     assert type(model.coef) is np.ndarray
     assert_promise(model.coef, X, y, intercept=True, sigma=model.sigma, stderr=model.stderr)

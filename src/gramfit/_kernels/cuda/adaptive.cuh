@@ -24,8 +24,9 @@ class AdaptiveFit {
                     : made == FAST || made == EXACT ? summed()
                                                     : Next::SOLVE;
         if (next == Next::CHECK) next = checked();
-        while (next == Next::SOLVE)
-            next = now.exact ? solved<DoubleDouble<double>>(made) : solved<double>(made);
+        // A second solve starts from the sums again.
+        for (int from = made; next == Next::SOLVE; from = EXACT)
+            next = now.exact ? solved<DoubleDouble<double>>(from) : solved<double>(from);
         workers.sync();
         prepare(next);
         workers.sync();

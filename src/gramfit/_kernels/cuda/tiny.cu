@@ -16,8 +16,10 @@ struct Thread : OneWorker {
 struct TinyFit {
     const Job& job;
     const Index index;
+    // The arrays are outside, as the compiler keeps in memory any object that a loop indexes.
+    double *const hi, *const shift;
     const int q = int(GF_P) + 1, m = q + int(GF_K);
-    double hi[TINY_COLUMNS * TINY_COLUMNS] = {}, shift[TINY_COLUMNS] = {}, nobs = 0;
+    double nobs = 0;
 
     GF_INLINE double weight(Index row) const {
         return job.weights.data ? scaled_weight(column_of(job.weights, index, 0)[row], 1) : 1;
@@ -91,7 +93,8 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS, 1) tiny_fits(const Jo
     const Index threads = Index(gridDim.x) * blockDim.x;
     for (Index index = Index(blockIdx.x) * blockDim.x + threadIdx.x; index < job.fits;
          index += threads) {
-        TinyFit fit{job, index};
+        double hi[TINY_COLUMNS * TINY_COLUMNS] = {}, shift[TINY_COLUMNS] = {};
+        TinyFit fit{job, index, hi, shift};
         if (GF_INTERCEPT) fit.choose_shift();
         fit.add_rows();
         if (!fit.solve()) job.waiting[index * GF_K] = -START;
