@@ -19,7 +19,7 @@ _MOVED = {
         "Status": "_core.records:Status",
         "Sums": "_core.records:Sums",
     },
-    "_core.tally": {"Tally": "_core.merge.triple_sums:TripleSums"},
+    "_core.tally": {"Tally": "_core.records:TripleSums"},
     "_fit": {},
     "_fit.chunk": {"Summed": "_api.gram_state:GramState"},
     "_fit.cross_validate": {"CrossValidation": "_api.cross_validate:CrossValidation"},

@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import gramfit as gf
-from gramfit._api import blocks
+from gramfit._api import dask_sums
 from gramfit._kernels import threads
 from tests import promise
 from tests.libraries import host
@@ -148,13 +148,13 @@ def test_the_data_are_read_once(table, kind):
 
 
 def test_each_task_has_one_thread(data, monkeypatch):
-    seen, sum_rows = set(), blocks.sum_rows
+    seen, sum_rows = set(), dask_sums.sum_rows
 
     def watching(*arguments):
         seen.add(threads.count())
         return sum_rows(*arguments)
 
-    monkeypatch.setattr(blocks, "sum_rows", watching)
+    monkeypatch.setattr(dask_sums, "sum_rows", watching)
     gf.solve(CUTS["even"](data[0]), data[1])
     assert seen == {1}
 

@@ -13,8 +13,7 @@ from typing import Any
 import numpy as np
 
 from gramfit._api.gram_state import GramState
-from gramfit._core.merge.triple_sums import TripleSums
-from gramfit._core.records import Sums
+from gramfit._core.records import Sums, TripleSums
 from gramfit._results.fit import Layout
 
 VERSION = 1

@@ -10,8 +10,7 @@ from gramfit._api.patterns import sum_present
 from gramfit._backends import NUMPY, backend_of
 from gramfit._core.merge import triple_sums
 from gramfit._core.merge.stream import sum_chunk
-from gramfit._core.merge.triple_sums import TripleSums
-from gramfit._core.records import Detail, Problem, Sums
+from gramfit._core.records import Detail, Problem, Sums, TripleSums
 from gramfit._core.seam import Backend, each
 from gramfit._core.stored import stored
 from gramfit._inputs import complexes
@@ -122,6 +121,6 @@ def add(a: GramState, b: GramState) -> GramState:
         return triple if side.layout is layout else triple_sums.separate(backend.xp, triple)
 
     with backend.scope():
-        triple = backend.stage(triple_sums.merge, (aligned(a), aligned(b)), None)
+        triple = backend.merge_sums(aligned(a), aligned(b))
     bits = max(a.design_bits, b.design_bits), max(a.result_bits, b.result_bits)
     return GramState(triple, layout, *bits, a.is_complex)

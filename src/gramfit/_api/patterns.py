@@ -16,8 +16,7 @@ from gramfit._api import ragged
 from gramfit._backends.memory import require_room
 from gramfit._core.merge import triple_sums
 from gramfit._core.merge.stream import sum_chunk
-from gramfit._core.merge.triple_sums import TripleSums
-from gramfit._core.records import Array, Options, Problem, Solution
+from gramfit._core.records import Array, Options, Problem, Solution, TripleSums
 from gramfit._core.seam import Backend, each
 from gramfit._core.solve import tolerances
 from gramfit._inputs.missing import drop_missing

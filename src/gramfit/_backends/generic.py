@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 
 from gramfit._backends import memory
-from gramfit._core.records import Array, Options, Problem, Solution, Sums
+from gramfit._core.merge import triple_sums
+from gramfit._core.precision.double_double import DoubleDouble
+from gramfit._core.records import Array, Options, Problem, Solution, Sums, TripleSums
 from gramfit._core.seam import Backend
 from gramfit._core.solve import adaptive, derivative, fitting, passes
 from gramfit._core.solve.estimate import estimate
@@ -27,6 +29,25 @@ class Generic(Backend):
 
     def solve_sums(self, sums: Sums, ridge: Array | None, options: Options) -> Solution:
         return report(self.xp, estimate(self, sums, ridge, options, exact=True), options)
+
+    def fast_sums(self, problem: Problem, options: Options) -> Sums:
+        return passes.fast_sums(self, problem, options)
+
+    def solve_fast_sums(self, sums: Sums, options: Options) -> Solution:
+        return report(self.xp, estimate(self, sums, None, options, exact=False), options)
+
+    def residual_sums(
+        self, problem: Problem, scaling: Any, beta: DoubleDouble, options: Options
+    ) -> DoubleDouble:
+        return passes.residual_sums(self, problem, scaling, beta)
+
+    def merge_sums(self, a: TripleSums, b: TripleSums) -> TripleSums:
+        with self.scope():
+            return self.stage(triple_sums.merge, (a, b), None)
+
+    def reweight_sums(self, sums: TripleSums, factor: Array) -> TripleSums:
+        with self.scope():
+            return self.stage(triple_sums.reweighted, (sums, factor), None)
 
     def to_host(self, array: Array) -> Any:
         return np.from_dlpack(array, device="cpu")

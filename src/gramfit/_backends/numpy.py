@@ -10,7 +10,9 @@ from typing import Any
 import numpy as np
 
 from gramfit._backends.generic import Generic
-from gramfit._core.records import Array, Options, Problem, Solution, Sums, Windows
+from gramfit._core.precision.double_double import DoubleDouble
+from gramfit._core.records import Array, Options, Problem, Solution, Sums, TripleSums, Windows
+from gramfit._core.seam import each
 from gramfit._kernels import loader
 
 _BLANK = Solution._make(None for _ in Solution._fields)
@@ -51,9 +53,36 @@ class NumPy(PlainNumPy):
         return Sums._make(self.kernel.sums(problem, options, True))
 
     def solve_sums(self, sums: Sums, ridge: Array | None, options: Options) -> Solution:
-        floats = [np.require(field, np.float64, ["C", "A"]) for field in sums[:-1]]
-        plain = (*floats, np.require(sums.nobs, np.int64, ["C", "A"]))
-        return Solution._make(self.kernel.solve_sums(plain, ridge, options))
+        return Solution._make(self.kernel.solve_sums(sums, ridge, options))
+
+    def fast_sums(self, problem: Problem, options: Options) -> Sums:
+        return Sums._make(self.kernel.sums(problem, options, False))
+
+    def solve_fast_sums(self, sums: Sums, options: Options) -> Solution:
+        return Solution._make(self.kernel.solve_fast_sums(sums, options))
+
+    def residual_sums(
+        self, problem: Problem, scaling: Any, beta: DoubleDouble, options: Options
+    ) -> DoubleDouble:
+        scaling, words = each(np.ascontiguousarray, (scaling, np.stack(beta, axis=-1)))
+        return DoubleDouble(*self.kernel.residual_sums(problem, scaling, words, options))
+
+    def merge_sums(self, a: TripleSums, b: TripleSums) -> TripleSums:
+        return _triple(self.kernel.merge_sums(a[0] + a[1:], b[0] + b[1:]))
+
+    def reweight_sums(self, sums: TripleSums, factor: Array) -> TripleSums:
+        return _triple(self.kernel.reweight_sums(sums[0] + sums[1:], np.ravel(factor)))
+
+    def triple_sums(self, problem: Problem, options: Options) -> TripleSums:
+        return _triple(self.kernel.triple_sums(problem, options))
+
+    def solve_columns(
+        self, sums: TripleSums, columns: list[int], ridge: float, options: Options
+    ) -> Solution | None:
+        return self.kernel.solve_columns(sums[0] + sums[1:], columns, ridge, options, _BLANK)  # type: ignore[no-any-return]
+
+    def grouped_sums(self, problem: Problem, labels: Array, count: int, options: Options) -> Sums:
+        return Sums._make(self.kernel.grouped_sums(problem, labels, count, options))
 
     def grouped(self, problem: Problem, labels: Array, count: int, options: Options) -> Solution:
         return Solution._make(self.kernel.grouped(problem, labels, count, options))
@@ -64,6 +93,11 @@ class NumPy(PlainNumPy):
     def rolling(self, problem: Problem, windows: Windows, options: Options) -> Solution:
         fields, _unsettled = self.kernel.rolling(problem, windows, options)
         return Solution._make(fields)
+
+
+def _triple(fields: tuple[Array, ...]) -> TripleSums:
+    """The kernel takes and gives the arrays of `TripleSums` as one flat tuple."""
+    return TripleSums(Sums._make(fields[:6]), *fields[6:])
 
 
 KERNEL = loader.chosen()

@@ -104,6 +104,17 @@ class Sums(NamedTuple):
 
 
 @stored
+@stored
+class TripleSums(NamedTuple):
+    """`Sums` with a third word, and an account of how far that word can be believed."""
+
+    sums: Sums
+    guard: Array  # (..., p + 2, m)
+    # The part of each sum of squares that came from passes in only twice the precision.
+    coarse: Array  # (..., m)
+
+
+@stored
 class Solution(NamedTuple):
     """Finished fits in the data's own units and the working dtype. A failed fit holds NaN.
 

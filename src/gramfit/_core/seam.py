@@ -13,7 +13,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
 
-from gramfit._core.records import Array, Options, Problem, Solution, Sums, Windows
+from gramfit._core.precision.double_double import DoubleDouble
+from gramfit._core.records import Array, Options, Problem, Solution, Sums, TripleSums, Windows
 
 T = TypeVar("T")
 
@@ -53,6 +54,44 @@ class Backend(ABC):
     @abstractmethod
     def solve_sums(self, sums: Sums, ridge: Array | None, options: Options) -> Solution:
         """`fit_columns` from exact sums, which have no shift unless there is an intercept."""
+
+    @abstractmethod
+    def fast_sums(self, problem: Problem, options: Options) -> Sums:
+        """Sums in the working precision. Given a ridge, they are shifted as the exact ones are."""
+
+    @abstractmethod
+    def solve_fast_sums(self, sums: Sums, options: Options) -> Solution:
+        """`solve_sums` in the working precision."""
+
+    @abstractmethod
+    def residual_sums(
+        self, problem: Problem, scaling: Any, beta: DoubleDouble, options: Options
+    ) -> DoubleDouble:
+        """`[1, X]ᵀWr` above `rᵀWr` for the residuals of `beta`, all in this `Scaling`."""
+
+    @abstractmethod
+    def merge_sums(self, a: TripleSums, b: TripleSums) -> TripleSums:
+        """The sums of the rows of both. This and the next take any leading axes."""
+
+    @abstractmethod
+    def reweight_sums(self, sums: TripleSums, factor: Array) -> TripleSums:
+        """The sums with every weight times `factor`, `(...)`, which is finite and above zero."""
+
+    def triple_sums(self, problem: Problem, options: Options) -> TripleSums | None:
+        """The sums of the third pass, or None if there is no kernel."""
+        return None
+
+    def solve_columns(
+        self, sums: TripleSums, columns: list[int], ridge: float, options: Options
+    ) -> Solution | None:
+        """One small fit, with no leading axis; None unless a kernel finds nothing amiss in it."""
+        return None
+
+    def grouped_sums(
+        self, problem: Problem, labels: Array, count: int, options: Options
+    ) -> Sums | None:
+        """Each problem's exact sums for each label, as in `grouped`."""
+        return None
 
     def grouped(
         self, problem: Problem, labels: Array, count: int, options: Options

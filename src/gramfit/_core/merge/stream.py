@@ -7,25 +7,37 @@ words. Both extra steps need values that can be read; under jit the status alone
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 from gramfit._core.merge import sums as algebra
 from gramfit._core.merge.triple_pass import triple_pass
-from gramfit._core.merge.triple_sums import TripleSums, rescaled
+from gramfit._core.merge.triple_sums import matrix, rescaled, widened
 from gramfit._core.precision.double_double import DoubleDouble
-from gramfit._core.records import Array, Detail, Options, Problem, Solution, Status, Sums
+from gramfit._core.records import (
+    Array,
+    Detail,
+    Options,
+    Problem,
+    Solution,
+    Status,
+    Sums,
+    TripleSums,
+)
 from gramfit._core.seam import Backend
 from gramfit._core.solve import tolerances
 from gramfit._core.solve.estimate import estimate
 from gramfit._core.solve.fitting import exact_sums, solve_sums, with_one_batch_axis
 from gramfit._core.solve.report import report
-from gramfit._core.solve.scaling import Scaling
+from gramfit._core.solve.scaling import Scaling, width
 
 T = TypeVar("T")
 
 # In a chunk of no more numbers than this, the third pass costs about as much as a merge.
 TRIPLE_CELLS = 2**14
+# A kernel's third pass makes this many products in the time that it takes to ask if it is needed.
+KERNEL_PRODUCTS = 2**15
 # Refining is an elimination in array operations, whose time grows as the cube of the columns. Up to
 # the first count it is cheap enough to bring the last digits, and up to the second to lift a flag.
 POLISH_COLUMNS = 128
@@ -42,10 +54,14 @@ class _Reading(NamedTuple):
 
 def sum_chunk(backend: Backend, problem: Problem, options: Options) -> TripleSums:
     """The sums of one chunk. `options` must ask for an intercept and statistics."""
+    products = math.prod(problem.Y.shape[:-1]) * (problem.X.shape[-1] + 2) * width(problem)
+    is_small = 0 < products <= KERNEL_PRODUCTS and _shows(options)
 
     def flat(problem: Problem) -> TripleSums:
+        if is_small and (triple := backend.triple_sums(problem, options)):
+            return triple
         sums = backend.stage(exact_sums, problem, options)
-        triple = TripleSums.of(backend.xp, sums)
+        triple = widened(backend.xp, sums)
         if 0 in problem.Y.shape or not _third_word_helps(backend, sums, options):
             return triple
         wanted = backend.stage(_wanting, sums, options)
@@ -93,8 +109,12 @@ def _in_double_double(
 
 def _third_word_helps(backend: Backend, sums: Sums, options: Options) -> bool:
     """Whether a third word can be had at a fair price, and could show in the results."""
-    shows = options.limits.exact_noise > options.limits.exact_fit
-    return shows and sums.hi.shape[-2] - 2 <= TRIPLE_COLUMNS and backend.concrete(sums.hi)
+    cheap = sums.hi.shape[-2] - 2 <= TRIPLE_COLUMNS
+    return cheap and _shows(options) and backend.concrete(sums.hi)
+
+
+def _shows(options: Options) -> bool:
+    return options.limits.exact_noise > options.limits.exact_fit
 
 
 def _where(
@@ -136,6 +156,8 @@ def _summed_again(
     backend: Backend, inputs: tuple[Problem, TripleSums], options: Options
 ) -> TripleSums:
     problem, (sums, _, coarse) = inputs
+    if tuned := backend.triple_sums(problem, options):
+        return tuned
     hi, lo, guard = triple_pass(backend, problem, Scaling(sums.shift, sums.scale, sums.row_scale))
     return TripleSums(sums._replace(hi=hi, lo=lo), guard, backend.xp.zeros_like(coarse))
 
@@ -154,7 +176,7 @@ def _refined(
         _: Any, state: tuple[DoubleDouble, Array, Array]
     ) -> tuple[DoubleDouble, Array, Array]:
         beta = state[0]
-        cross, squares = algebra.residuals(backend, triple.matrix, beta)
+        cross, squares = algebra.residuals(backend, matrix(triple), beta)
         gradient = DoubleDouble(cross.hi, cross.lo).minus(beta.times(penalty))
         step = design.root @ (design.root.mT @ gradient.hi)
         step = xp.where(converges[..., None], step, xp.zeros_like(step))

@@ -6,34 +6,25 @@ there were, or on their order.
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from gramfit._core.merge import sums as algebra
+from gramfit._core.precision.double_double import DoubleDouble, power_of_two
 from gramfit._core.precision.triple_double import TripleDouble
-from gramfit._core.records import Array, Sums
+from gramfit._core.records import Array, Sums, TripleSums
 from gramfit._core.seam import Backend, each
 from gramfit._core.solve.scaling import Scaling
-from gramfit._core.stored import stored
 
 
-@stored
-class TripleSums(NamedTuple):
-    """`Sums` with a third word, and an account of how far that word can be believed."""
+def widened(xp: Any, sums: Sums) -> TripleSums:
+    """Double-double sums with a third word of zero."""
+    # JAX would compile a merge again for a count whose type is weak.
+    sums = sums._replace(nobs=xp.astype(sums.nobs, sums.nobs.dtype))
+    return TripleSums(sums, xp.zeros_like(sums.lo), sums.hi[..., -1, :])
 
-    sums: Sums
-    guard: Array  # (..., p + 2, m)
-    # The part of each sum of squares that came from passes in only twice the precision.
-    coarse: Array  # (..., m)
 
-    @classmethod
-    def of(cls, xp: Any, sums: Sums) -> TripleSums:
-        # JAX would compile a merge again for a count whose type is weak.
-        sums = sums._replace(nobs=xp.astype(sums.nobs, sums.nobs.dtype))
-        return cls(sums, xp.zeros_like(sums.lo), sums.hi[..., -1, :])
-
-    @property
-    def matrix(self) -> TripleDouble:
-        return TripleDouble(self.sums.hi, self.sums.lo, self.guard)
+def matrix(triple: TripleSums) -> TripleDouble:
+    return TripleDouble(triple.sums.hi, triple.sums.lo, triple.guard)
 
 
 def merge(
@@ -43,8 +34,27 @@ def merge(
     a, b = both
     scaling = algebra.common_scaling(backend.xp, a.sums, b.sums)
     a, b = rescaled(backend, a, scaling), rescaled(backend, b, scaling)
-    hi, lo, guard = a.matrix.plus(b.matrix)
+    hi, lo, guard = matrix(a).plus(matrix(b))
     return TripleSums(Sums(hi, lo, *scaling, a.sums.nobs + b.sums.nobs), guard, a.coarse + b.coarse)
+
+
+def reweighted(
+    backend: Backend, inputs: tuple[TripleSums, Array], options: None = None
+) -> TripleSums:
+    """The sums with every weight times a factor above zero, one for each fit.
+
+    Powers of four go into the row scale, and keep the stored total weight near 1. The rest is a
+    product in three words, so that even a million of them in a row leave no trace.
+    """
+    xp, (triple, factor) = backend.xp, inputs
+    root, own = (power_of_two(xp, xp.sqrt(a)) for a in (factor, triple.sums.hi[..., 0, 0]))
+    rest = (factor / root / root / own / own)[..., None]
+    product = matrix(triple).times(DoubleDouble.of(xp, rest[..., None]))
+    hi, lo, guard = product.plus(product.map(xp.zeros_like))
+    limits, row_scale = xp.finfo(factor.dtype), triple.sums.row_scale / own / root
+    row_scale = power_of_two(xp, xp.clip(row_scale, limits.smallest_normal, limits.max))
+    sums = triple.sums._replace(hi=hi, lo=lo, row_scale=row_scale)
+    return TripleSums(sums, guard, triple.coarse * rest)
 
 
 def rescaled(
@@ -54,7 +64,7 @@ def rescaled(
     xp = backend.xp
     by = algebra.change(xp, triple.sums, scaling)
     shifts = shifts and (not backend.concrete(by.gap.hi) or bool(xp.any(by.gap.hi != 0)))
-    hi, lo, guard = algebra.moved(xp, triple.matrix, by, shifts=shifts)
+    hi, lo, guard = algebra.moved(xp, matrix(triple), by, shifts=shifts)
     return TripleSums(
         Sums(hi, lo, *scaling, triple.sums.nobs), guard, triple.coarse * by.factor * by.factor
     )

@@ -13,9 +13,8 @@ from typing import Any, NamedTuple, TypeVar
 from gramfit._core.merge import triple_sums
 from gramfit._core.merge.stream import solve_triple
 from gramfit._core.merge.subsets import fit_none, gathered, only
-from gramfit._core.merge.triple_sums import TripleSums
 from gramfit._core.precision.double_double import power_of_two
-from gramfit._core.records import Array, Options, Problem, Solution, Sums, Windows
+from gramfit._core.records import Array, Options, Problem, Solution, Sums, TripleSums, Windows
 from gramfit._core.seam import Backend, each
 from gramfit._core.solve import scaling as scaling
 from gramfit._core.solve import tolerances

@@ -59,12 +59,15 @@ struct Demeaning {
     bool exact;
 };
 
+struct SumsKernel;
+
 struct Kernel {
     const char* name;
     Passes (*fit)(const Problem&, const Spec&, const Solutions&, int threads);
     void (*sums)(const Problem&, const Spec&, bool exact, const SumsBatch&, int threads);
     void (*solve_sums)(const SumsBatch&, Index fits, const View& ridge, const Spec&,
                        const Solutions&, int threads);
+    const SumsKernel* of_sums;
     // These two give each of the Problem's fits a run of Solutions: one a group, or one a row.
     void (*grouped)(const Problem&, const Groups&, const Spec&, const Solutions&, int threads);
     // Returns how many windows were not settled by plain sums.

@@ -3,6 +3,7 @@
 #include "demean_call.hpp"
 #include "released.hpp"
 #include "small_call.hpp"
+#include "sums_call.hpp"
 #include "xla.hpp"
 
 namespace gramfit {
@@ -23,11 +24,8 @@ nb::tuple fit(const Kernel& kernel, nb::tuple given, nb::tuple options, int thre
 nb::object sums(const Kernel& kernel, nb::tuple given, nb::tuple options, bool exact, int threads) {
     const Problem problem = problem_of(given);
     const Spec spec = model_of(given, options);
-    const Index rows = spec.p + 2, m = 1 + spec.p + spec.k;
     Results arrays(problem.fits, 6);
-    const SumsBatch out{arrays.add<double>({rows, m}), arrays.add<double>({rows, m}),
-                        arrays.add<double>({m}),       arrays.add<double>({m}),
-                        arrays.add<double>({}),        arrays.add<Index>({})};
+    const SumsBatch out = add_sums(arrays, spec);
     {
         const Released released;
         kernel.sums(problem, spec, exact, out, threads);
@@ -37,18 +35,14 @@ nb::object sums(const Kernel& kernel, nb::tuple given, nb::tuple options, bool e
 
 nb::object solve_sums(const Kernel& kernel, nb::tuple sums, nb::handle ridge, nb::tuple options,
                       int threads) {
-    const Index fits = extent(sums[0], 0), rows = extent(sums[0], 1), m = extent(sums[0], 2);
-    if (rows < 2 || m < rows - 1) throw nb::value_error("these are not sums of [1, X, Y]");
-    const Spec spec = model_of(rows - 2, m - rows + 1, options);
-    const SumsBatch batch{
-        data_of<double>(sums[0], {fits, rows, m}), data_of<double>(sums[1], {fits, rows, m}),
-        data_of<double>(sums[2], {fits, m}),       data_of<double>(sums[3], {fits, m}),
-        data_of<double>(sums[4], {fits}),          data_of<Index>(sums[5], {fits})};
+    const SumsArrays given(sums);
+    const Index fits = given.fits;
+    const Spec spec = model_of(given.rows - 2, given.m - given.rows + 1, options);
     const View penalty = view_of(ridge, {fits});
     const SolutionArrays arrays(fits, spec);
     {
         const Released released;
-        kernel.solve_sums(batch, fits, penalty, spec, arrays.out, threads);
+        kernel.solve_sums(given.sums(), fits, penalty, spec, arrays.out, threads);
     }
     return arrays.tuple();
 }
@@ -103,8 +97,9 @@ NB_MODULE(_cpu, module) {
     const auto arg = nb::arg();
     const auto any = nb::arg().none();
     const auto threads = nb::arg("threads") = ANY_THREADS;
-    nb::class_<Kernel>(module, "Kernel")
-        .def_ro("name", &Kernel::name)
+    nb::class_<Kernel> methods(module, "Kernel");
+    define_sums(methods);
+    methods.def_ro("name", &Kernel::name)
         .def("fit", &fit, arg, arg, threads)
         .def("sums", &sums, arg, arg, arg, threads)
         .def("grouped", &grouped, arg, arg, arg, arg, threads)

@@ -39,6 +39,13 @@ struct Solutions {
     double *root, *intercept_root, *residual, *total, *factor;
 };
 
+// A batch of TripleSums in C order.
+struct TripleSums {
+    double *hi, *lo, *shift, *scale, *row_scale;
+    Index* nobs;
+    double *guard, *coarse;
+};
+
 // One fit's Sums. Rows have 1 + p + k entries. Only the upper triangle is read, and of the last
 // row only the responses' squares.
 template <class Real>

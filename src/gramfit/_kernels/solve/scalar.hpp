@@ -16,6 +16,15 @@
 #define GF_HAS_FMA 0
 #endif
 
+// Before a loop none of whose turns reads what another writes, so that it may use vectors.
+#if defined(__CUDACC__)
+#define GF_INDEPENDENT
+#elif defined(__clang__)
+#define GF_INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
+#else
+#define GF_INDEPENDENT _Pragma("GCC ivdep")
+#endif
+
 // Each instruction set gets its own symbols, so the linker cannot swap one's code for another's.
 #ifndef GF_TARGET
 #define GF_TARGET device
