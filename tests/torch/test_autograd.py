@@ -7,6 +7,8 @@ from numpy.testing import assert_allclose
 from torch.autograd.functional import jacobian
 
 import gramfit as gf
+from gramfit._backends.torch import BACKEND
+from gramfit._core.solve import derivative, gradient
 from tests import derivatives as oracle
 from tests.derivatives import Path
 from tests.libraries import host
@@ -208,7 +210,7 @@ def test_forward_mode_and_torch_func():
 @pytest.mark.parametrize("has_float64", [True, False])
 def test_autocast_and_reduced_precision_change_nothing(monkeypatch, has_float64):
     if not has_float64:
-        monkeypatch.setattr(gf._core.seam.Backend, "widest_float", lambda *_: torch.float32)
+        monkeypatch.setitem(vars(BACKEND), "widest_float", lambda _: torch.float32)
     rng = np.random.default_rng(0)
     X, y = np.float32(rng.normal(size=(600, 24))), np.float32(rng.normal(size=600))
 
@@ -232,3 +234,34 @@ def test_autocast_and_reduced_precision_change_nothing(monkeypatch, has_float64)
     assert torch.equal(
         *(torch.autograd.grad(v.sum(), x)[0] for v, x in [(got, narrowed), (want, leaf)])
     )
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_the_closed_form_is_the_rule(seed, monkeypatch):
+    rng = np.random.default_rng(seed)
+    n, p = [(12, 3), (4, 9), (3, 520), (30, 1)][seed % 4]
+    weighted, ridged, intercept, single = rng.random(4) < 0.5
+    batch = [(), (2,), (2, 1)][rng.integers(3)]
+    X = rng.normal(rng.choice([0, 30]), size=(*batch, n, p)).astype("f4" if single else "f8")
+    arrays = [X, rng.normal(size=(*batch, n, 2)), rng.random(n), np.array(0.3)]
+    used = [0, 1] + [2] * int(weighted) + [3] * int(ridged)
+
+    def loss(*leaves):
+        given = dict(zip(np.array(["X", "y", "weights", "ridge"])[used], leaves, strict=True))
+        values = gf.ols(**given).predict(X[..., :2, :] + 1) if intercept else gf.solve(**given)
+        return torch.sin(values).sum()
+
+    got = gradients(loss, *(arrays[i] for i in used))
+    monkeypatch.setattr(gradient, "of_coefficients", lambda *_: None)
+    for ours, want in zip(got, gradients(loss, *(arrays[i] for i in used)), strict=True):
+        assert ours.dtype == want.dtype
+        assert_allclose(ours, want, atol=(1e-6 if single else 1e-8) * np.abs(want).max() + 1e-12)
+
+
+def test_training_takes_the_closed_form(monkeypatch):
+    monkeypatch.delattr(derivative, "fit")
+    X, y = oracle.factorial_design()
+    (got,) = gradients(lambda X: gf.solve(X, tensor(y)).sum(), X)
+    assert_allclose(got, oracle.gradient_of_sum(X, y), atol=1e-14)
+    for loss in (lambda X: gf.ols(X, y).predict(X), lambda X: gf.solve(X.T, y[:3], ridge=1.0)):
+        assert gradients(lambda X, loss=loss: loss(X).square().sum(), X)[0].any()

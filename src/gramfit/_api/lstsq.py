@@ -9,6 +9,7 @@ from numpy.linalg import LinAlgError
 
 from gramfit._backends import backend_of
 from gramfit._backends.containers import cells
+from gramfit._backends.trees import compilable
 from gramfit._core.records import Array, Detail, Status
 from gramfit._core.solve import fitting, spectrum
 from gramfit._inputs import complexes
@@ -18,6 +19,7 @@ from gramfit._inputs.labels import require_aligned
 from gramfit._results.faults import find_fault, warn
 
 
+@compilable
 def lstsq(a: Any, b: Any, rcond: float | None = None) -> tuple[Array, Array, Array, Array]:
     """A replacement for `numpy.linalg.lstsq`: `(x, residuals, rank, s)`.
 

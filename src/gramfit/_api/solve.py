@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from gramfit._backends import is_dask
+from gramfit._backends.trees import compilable
 from gramfit._core.records import Array, ArrayLike, Detail
 from gramfit._inputs import complexes
 from gramfit._inputs.door import prepare
@@ -11,6 +12,7 @@ from gramfit._results.faults import announce
 _COEF = Detail.COEF  # looking a member up would be a fiftieth of a small fit
 
 
+@compilable
 def solve(
     X: ArrayLike, y: ArrayLike, *, weights: ArrayLike | None = None, ridge: ArrayLike = 0.0
 ) -> Array:

@@ -1,28 +1,101 @@
-"""Classes that JAX's transformations may look inside, once the caller has imported JAX."""
+"""What JAX's and torch's transformations need of gramfit's classes and functions.
+
+Neither library is imported here until the caller has imported it.
+"""
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import wraps
+from importlib import import_module
+from sys import modules
 from threading import Lock
-from typing import Any
+from typing import Any, TypeVar
 
-_waiting: list[tuple[type, Callable[..., Any], Callable[..., Any]]] = []
+T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
+Flatten = Callable[[Any], tuple[list[Any], Any]]
+Unflatten = Callable[[Any, Any], Any]
+
+_for_jax: list[tuple[type, Flatten, Unflatten]] = []
+_for_torch: list[tuple[type, Flatten, Unflatten]] = []
 _lock = Lock()
 
 
-def declare(cls: type, flatten: Callable[..., Any], unflatten: Callable[..., Any]) -> None:
-    """Make `cls` a pytree, now or at the first `register` after JAX is imported."""
-    _waiting.append((cls, flatten, unflatten))
+def declare(cls: type, flatten: Flatten, unflatten: Unflatten) -> None:
+    """Make `cls` a pytree, now or at the first `register` after a library is imported."""
+    _for_jax.append((cls, flatten, unflatten))
+    _for_torch.append((cls, flatten, unflatten))
     register()
 
 
 def register() -> None:
     """Cheap enough to call for each new instance."""
-    if _waiting and sys.modules.get("jax") is not None:
-        from jax.tree_util import register_pytree_node
+    if _for_jax and modules.get("jax") is not None:
+        _drain(_for_jax, import_module("jax.tree_util").register_pytree_node)
+    if _for_torch and modules.get("torch") is not None:
+        _drain(_for_torch, _register_with_torch)
 
-        with _lock:
-            while _waiting:
-                register_pytree_node(*_waiting[-1])
-                _waiting.pop()
+
+def _drain(waiting: list[Any], register: Callable[..., Any]) -> None:
+    with _lock:
+        while waiting:
+            register(*waiting[-1])
+            waiting.pop()
+
+
+def _register_with_torch(cls: type, flatten: Flatten, unflatten: Unflatten) -> None:
+    def to_leaves(value: Any) -> tuple[list[Any], Any]:
+        children, static = flatten(value)
+        leaves: list[Any] = []
+        return leaves, (static, tuple(_outline(child, leaves) for child in children))
+
+    def from_leaves(leaves: Any, context: Any) -> Any:
+        remaining = iter(leaves)
+        return unflatten(context[0], [_filled(outline, remaining) for outline in context[1]])
+
+    import_module("torch.utils._pytree").register_pytree_node(cls, to_leaves, from_leaves)
+
+
+def _outline(value: Any, leaves: list[Any]) -> Any:
+    """A record with its arrays moved to `leaves`. torch would take None and floats for leaves too,
+    and then fail to map them."""
+    if isinstance(value, tuple):
+        return type(value), tuple(_outline(item, leaves) for item in value)
+    if value is None or isinstance(value, float):
+        return value
+    leaves.append(value)
+    return "leaf"
+
+
+def _filled(outline: Any, leaves: Iterator[Any]) -> Any:
+    if isinstance(outline, tuple):
+        return outline[0](*[_filled(item, leaves) for item in outline[1]])
+    return next(leaves) if outline == "leaf" else outline
+
+
+def compilable(function: F) -> F:
+    """Let `torch.compile` take a public function whole, since it cannot follow all of Python."""
+
+    def entry(*arguments: Any, **options: Any) -> Any:
+        if "torch._dynamo" in modules and modules["torch"].compiler.is_dynamo_compiling():
+            from gramfit._backends.torch.compiling import call
+
+            return call(function, arguments, options)
+        return function(*arguments, **options)
+
+    # torch counts recompilations by code object, and gives up after eight.
+    entry.__code__ = entry.__code__.replace(co_name=function.__name__)
+    return wraps(function)(entry)  # type: ignore[return-value]
+
+
+def compilable_members(cls: type[T]) -> type[T]:
+    """`compilable` for each public property and method, but for the record `state` itself."""
+    for name, member in vars(cls).items():
+        if name.startswith("_") or name == "state":
+            continue
+        if isinstance(member, property) and member.fget is not None:
+            setattr(cls, name, property(compilable(member.fget)))
+        elif callable(member):
+            setattr(cls, name, compilable(member))
+    return cls

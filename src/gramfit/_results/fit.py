@@ -24,6 +24,7 @@ _TRACED = ("solution", "absorbed", "ridge", "penalty")  # the rest of a state is
 _ONE = Layout.ONE  # looking a member up would be a tenth of the cost of `coef`
 
 
+@trees.compilable_members
 class Fit:
     """The result of one fit or of many. It is immutable, holds no rows, and is a JAX pytree.
 
@@ -238,13 +239,17 @@ def _condition(backend: Backend, solution: Solution, _: None) -> Array:
 def _flatten(fit: Fit) -> tuple[list[Any], tuple[Any, ...]]:
     """The groups' keys may be text, so they are static: as bytes, which compare and hash."""
     state = fit.state
-    static = state._replace(groups=pickle.dumps(state.groups), **dict.fromkeys(_TRACED))
+    groups = None if state.groups is None else pickle.dumps(state.groups)
+    static = state._replace(groups=groups, **dict.fromkeys(_TRACED))
     return [getattr(state, name) for name in _TRACED], tuple(static)
 
 
 def _unflatten(static: tuple[Any, ...], children: Sequence[Any]) -> Fit:
     state = State(*static)._replace(**dict(zip(_TRACED, children, strict=True)))
-    return Fit(*state._replace(groups=pickle.loads(state.groups)))
+    fit = object.__new__(Fit)  # `torch.compile` traces this, and cannot follow `__init__`
+    groups = state.groups and pickle.loads(state.groups)
+    object.__setattr__(fit, "_fields", tuple(state._replace(groups=groups)))
+    return fit
 
 
 _set_fields = vars(Fit)["_fields"].__set__  # past `__setattr__`, which refuses

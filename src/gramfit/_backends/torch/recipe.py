@@ -1,0 +1,139 @@
+"""What the registered operation computes: a fit, or any derivative of one.
+
+A recipe is a fit followed by steps, each of which makes a new function of tensors from the one
+before. Autograd and `vmap` answer an operation with the same operation and one more step, so a
+compiler sees a single node however they are nested.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from gramfit._core.records import Detail, Limits, Options, Problem, Solution
+from gramfit._core.solve import fitting
+
+Tensors: TypeAlias = Sequence[Tensor]
+
+
+class Step(NamedTuple):
+    """For a function f, with some of its operands and results picked by position:
+
+    - "vjp" takes the results' cotangents after f's operands, and gives the operands';
+    - "jvp" takes the operands' tangents after f's operands, and gives the results';
+    - "vmap" maps f over the first axis of the operands.
+    """
+
+    kind: Literal["vjp", "jvp", "vmap"]
+    operands: tuple[int, ...]
+    results: tuple[int, ...] = ()
+
+
+class Recipe(NamedTuple):
+    """The first operands are a Problem's arrays, less those that are None."""
+
+    options: Options
+    given: tuple[bool, ...]  # for each field of the Problem
+    steps: tuple[Step, ...] = ()
+
+    def then(self, step: Step) -> Recipe:
+        return Recipe(self.options, self.given, (*self.steps, step))
+
+    def before(self) -> Recipe:
+        return Recipe(self.options, self.given, self.steps[:-1])
+
+    def problem(self, operands: Tensors) -> Problem:
+        return Problem._make(spread(operands, self.given))
+
+    def layout(self, operands: Tensors) -> Solution:
+        X, Y, _, ridge, *_ = self.problem(operands)
+        return _layout(*X.shape[-2:], Y.shape[-1], self.options, ridge is not None)
+
+
+def _layout(n: int, p: int, k: int, options: Options, ridged: bool) -> Solution:
+    counts = "int64" if options.dtype == torch.float64 else "int32"
+    return fitting.layout(n, p, k, options, ridged=ridged, counts=counts)
+
+
+def present(record: Sequence[Any]) -> list[Any]:
+    return [field for field in record if field is not None]
+
+
+def spread(items: Sequence[Any], places: Sequence[Any]) -> list[Any]:
+    """Undo `present`: the items in turn wherever `places` is true, and None elsewhere."""
+    remaining = iter(items)
+    return [next(remaining) if place else None for place in places]
+
+
+@cache
+def encode(recipe: Recipe) -> str:
+    """As a Python literal, which a saved or cached program can hold."""
+    options = recipe.options
+    plain = options._replace(
+        detail=int(options.detail), limits=tuple(options.limits), dtype=options.dtype.itemsize
+    )
+    return repr((tuple(plain), recipe.given, tuple(map(tuple, recipe.steps))))
+
+
+@cache
+def decode(text: str) -> Recipe:
+    fields, given, steps = ast.literal_eval(text)
+    plain = Options(*fields)
+    dtype = torch.float64 if plain.dtype == 8 else torch.float32
+    options = plain._replace(detail=Detail(plain.detail), limits=Limits(*plain.limits), dtype=dtype)
+    return Recipe(options, given, tuple(Step(*step) for step in steps))
+
+
+def empty_results(recipe: Recipe, operands: Tensors) -> list[Tensor]:
+    """The shape rule."""
+    if not recipe.steps:
+        X = operands[0]
+        return [
+            X.new_empty((*X.shape[:-2], *shape), dtype=as_dtype(dtype))
+            for shape, dtype in present(recipe.layout(operands))
+        ]
+    kind, picked, results = recipe.steps[-1]
+    if kind == "vjp":
+        return [operands[i].new_empty(operands[i].shape) for i in picked]
+    if kind == "jvp":
+        inner = empty_results(recipe.before(), operands[: -len(picked)])
+        return [inner[i] for i in results]
+    one = [a.new_empty(a.shape[1:]) if i in picked else a for i, a in enumerate(operands)]
+    size = operands[picked[0]].shape[0]
+    return [a.new_empty((size, *a.shape)) for a in empty_results(recipe.before(), one)]
+
+
+def as_dtype(dtype: Any) -> torch.dtype:
+    """A layout's dtype, which may be a name."""
+    return getattr(torch, dtype) if isinstance(dtype, str) else dtype  # type: ignore[no-any-return]
+
+
+def apply_steps(
+    smooth: Callable[[Problem, Options], Solution], recipe: Recipe, *operands: Tensor
+) -> list[Tensor]:
+    """The results, from `smooth`: a fit made of operations that torch can differentiate."""
+    if not recipe.steps:
+        return present(smooth(recipe.problem(operands), recipe.options))
+    kind, picked, results = recipe.steps[-1]
+    inner = partial(apply_steps, smooth, recipe.before())
+    if kind == "vmap":
+        axes = tuple(0 if i in picked else None for i in range(len(operands)))
+        return list(torch.vmap(inner, axes)(*operands))
+    count = len(operands) - len(results if kind == "vjp" else picked)
+
+    def of_picked(*moving: Tensor) -> tuple[Tensor, ...]:
+        changed = dict(zip(picked, moving, strict=True))
+        found = inner(*(changed.get(i, a) for i, a in enumerate(operands[:count])))
+        return tuple(found[i] for i in results)
+
+    values, linear = torch.func.vjp(of_picked, *(operands[i] for i in picked))[:2]
+    if kind == "vjp":
+        return list(linear(operands[count:]))
+    # Transposing twice does without forward mode, which cannot be entered inside the caller's.
+    transposed = torch.func.vjp(linear, tuple(map(torch.zeros_like, values)))[1]
+    return list(transposed(operands[count:])[0])

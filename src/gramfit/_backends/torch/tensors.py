@@ -1,0 +1,65 @@
+"""What torch is doing with a tensor: tracing it, mapping it, differentiating it, or nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _functorch
+from torch._subclasses.fake_tensor import is_fake
+from torch.autograd import forward_ad
+
+_ORDINARY = (Tensor, torch.nn.Parameter)
+
+
+def plain(tensors: Iterable[Tensor | None]) -> bool:
+    """Whether these have memory, and no transformation or tracer needs to see what is done."""
+    if (
+        torch._C._are_functorch_transforms_active()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_tracing()
+    ):
+        return False
+    for tensor in tensors:
+        if tensor is not None and (
+            type(tensor) not in _ORDINARY or tensor.is_meta or not torch._C._has_storage(tensor)
+        ):
+            return False
+    return True
+
+
+def tracked(tensors: Iterable[Tensor | None], *, in_graph: bool = False) -> bool:
+    """Whether autograd follows any of these, in either mode, at the current level of nesting.
+
+    Looking for tangents is slow, but a compiled graph enters forward mode without telling Python.
+    """
+    backward, forward = torch.is_grad_enabled(), in_graph or forward_ad._current_level >= 0
+    for tensor in tensors:
+        if tensor is not None and (
+            (backward and tensor.requires_grad)
+            or (forward and forward_ad.unpack_dual(tensor, level=0).tangent is not None)
+        ):
+            return True
+    return False
+
+
+def followed(tensor: Tensor) -> bool:
+    """Whether autograd may follow this tensor at any level of nesting."""
+    *wrappers, inner = _layers(tensor)
+    return any(map(_functorch.is_gradtrackingtensor, wrappers)) or tracked([inner], in_graph=True)
+
+
+def readable(tensor: Tensor) -> bool:
+    """Whether it has one set of values: not under `vmap`, nor under a compiler."""
+    *wrappers, inner = _layers(tensor)
+    return not (inner.is_meta or is_fake(inner) or any(map(_functorch.is_batchedtensor, wrappers)))
+
+
+def _layers(tensor: Any) -> list[Tensor]:
+    """`torch.func` wraps a tensor once for each transformation."""
+    layers = [tensor]
+    while _functorch.is_functorch_wrapped_tensor(layers[-1]):
+        layers.append(_functorch.get_unwrapped(layers[-1]))
+    return layers

@@ -1,0 +1,69 @@
+"""A recipe's results for plain tensors: what the registered operation does."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from gramfit._backends import NUMPY
+from gramfit._backends.cupy.plan import GPU_CHUNK
+from gramfit._backends.torch import host
+from gramfit._backends.torch.recipe import Recipe, Tensors, apply_steps, present, spread
+from gramfit._backends.torch.steps import Steps
+from gramfit._core.records import Options, Problem, Solution
+from gramfit._core.seam import each
+from gramfit._core.solve import derivative, fitting, gradient
+
+_COEF, _LEVEL = (Solution._fields.index(name) for name in ("coef", "level"))
+
+
+def fit(backend: Steps, problem: Problem, options: Options) -> Solution:
+    """`Backend.fit` where nothing is watching."""
+    if backend.on_host(problem.X, options):
+        return host.call(NUMPY.fit, problem, options)  # type: ignore[no-any-return]
+    return _every_field(backend, problem, options)
+
+
+def _every_field(backend: Steps, problem: Problem, options: Options) -> Solution:
+    """All that the shape rule promises, each in C order and in memory of its own."""
+    if backend.on_host(problem.X, options):
+        return host.call(partial(fitting.fit, NUMPY), problem, options)  # type: ignore[no-any-return]
+    if not problem.X.is_cpu:  # each array operation is a launch
+        backend = replace(backend, chunk=GPU_CHUNK)
+    return each(_own, fitting.fit(backend, each(backend.hold, problem), options))
+
+
+def evaluate(backend: Steps, recipe: Recipe, operands: Tensors) -> Tensors:
+    if not recipe.steps:
+        return present(_every_field(backend, recipe.problem(operands), recipe.options))
+    found = _closed_form(backend, recipe, operands)
+    if found is None:
+        with backend.scope():
+            held = map(backend.hold, operands)
+            found = list(map(_own, apply_steps(partial(derivative.fit, backend), recipe, *held)))
+    return found
+
+
+def _closed_form(backend: Steps, recipe: Recipe, operands: Tensors) -> Tensors | None:
+    """If the recipe is a first gradient through the coefficients. Up to `level`, a result's
+    position is that of its field."""
+    (kind, picked, results), *later = recipe.steps
+    if later or kind != "vjp" or results not in ((_COEF,), (_COEF, _LEVEL)):
+        return None
+    problem, count = recipe.problem(operands), sum(recipe.given)
+    wanted = spread([i in picked for i in range(count)], recipe.given)
+    arguments = problem, recipe.options, wanted, *operands[count:]
+    if backend.on_host(problem.X, recipe.options):
+        found = host.call(partial(gradient.of_coefficients, NUMPY), *arguments)
+    else:
+        found = gradient.of_coefficients(backend, *arguments)
+    if found is None:
+        return None
+    return [g.to(a.dtype).contiguous() for g, a, w in zip(found, problem, wanted, strict=True) if w]
+
+
+def _own(tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
