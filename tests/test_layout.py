@@ -1,8 +1,10 @@
 """Imports run one way, and `import gramfit` stays light."""
 
 import ast
+import re
 import subprocess
 import sys
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -25,6 +27,14 @@ LAYERS = [
 ]
 DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer}
 ARRAY_LIBRARIES = {"jax", "torch", "cupy", "cupyx", "dask"}
+MODULES = {
+    ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): (
+        ast.parse(path.read_text("utf-8"))
+    )
+    for path in PACKAGE.rglob("*.py")
+}
+# Documented names of the standard library and of notebooks, and gramfit's own private modules.
+NOT_PRIVATE = {"_make", "_replace", "_fields", "_asdict", "_getframe", "_repr_html_", "_migrate"}
 
 
 def imports(part):
@@ -49,6 +59,44 @@ def test_imports_run_one_way(part):
     own = [(file, name) for file, name in imports(part) if name[0] == "gramfit"]
     upward = [(file, name) for file, name in own if DEPTH.get([*name, ""][1], 0) < DEPTH[part]]
     assert upward == []
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    """Imports inside functions, and those for type checkers alone, count too."""
+    needs = {name: set() for name in MODULES}
+    for name, tree in MODULES.items():
+        for node in ast.walk(tree):
+            if isinstance(node, ast.ImportFrom) and node.module in MODULES:
+                inner = (f"{node.module}.{alias.name}" for alias in node.names)
+                needs[name] |= {path if path in MODULES else node.module for path in inner}
+    del needs["gramfit"]  # it names everything, and loads nothing until asked
+    TopologicalSorter(needs).prepare()
+
+
+def test_no_module_uses_another_s_private_names():
+    found = []
+    for name, tree in MODULES.items():
+        nodes = list(ast.walk(tree))
+        own = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+        own |= {node.id for node in nodes if isinstance(node, ast.Name)}
+        own |= {
+            n.attr
+            for n in nodes
+            if isinstance(getattr(n, "ctx", None), ast.Store) and isinstance(n, ast.Attribute)
+        }
+        used = {node.attr for node in nodes if isinstance(node, ast.Attribute)} - own
+        used |= {a.name for n in nodes if isinstance(n, ast.ImportFrom) for a in n.names}
+        found += [(name, word) for word in used - NOT_PRIVATE if re.fullmatch("_[^_].*", word)]
+    assert found == []
+
+
+def test_help_works_without_the_extras():
+    code = (
+        "import pydoc, sys; sys.modules.update(formulaic=None, narwhals=None, pandas=None);"
+        "import gramfit; print(pydoc.render_doc(gramfit))"
+    )
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, encoding="utf-8")
+    assert "cross_validate" in done.stdout, done.stderr
 
 
 @pytest.mark.parametrize("part", sorted(set(DEPTH) - {"_backends"}))
