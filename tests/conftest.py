@@ -11,6 +11,7 @@ from tests.libraries import VARIANTS, opened
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 BACKENDS = sorted({backend for backend, _ in VARIANTS.values()})
+OMITTED = {"every_lib": [], "lib": ["jax-core"], "lib64": ["jax-core", "no-float64"]}
 
 
 def pytest_addoption(parser):
@@ -23,11 +24,11 @@ def pytest_addoption(parser):
 
 
 def pytest_generate_tests(metafunc):
-    """`lib` is every library variant; `lib64` is those that have float64."""
+    """`every_lib` is every variant, `lib` omits JAX's core, and `lib64` needs float64 too."""
     asked = metafunc.config.getoption("backend", None) or [b for b in BACKENDS if b != "cupy"]
     variants = [name for name, (backend, _) in VARIANTS.items() if backend in asked]
-    for fixture in {"lib", "lib64"}.intersection(metafunc.fixturenames):
-        chosen = [v for v in variants if fixture == "lib" or "no-float64" not in v]
+    for fixture in OMITTED.keys() & metafunc.fixturenames:
+        chosen = [v for v in variants if not any(word in v for word in OMITTED[fixture])]
         marks = {v: [pytest.mark.timeout(300)] if "jax" in v else [] for v in chosen}
         params = [pytest.param(v, marks=marks[v]) for v in chosen]
         metafunc.parametrize(fixture, params, indirect=True)
@@ -41,6 +42,7 @@ def _library(request):
         yield library
 
 
+every_lib = pytest.fixture(_library, name="every_lib")
 lib = pytest.fixture(_library, name="lib")
 lib64 = pytest.fixture(_library, name="lib64")
 

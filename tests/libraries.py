@@ -1,6 +1,6 @@
 """The array libraries that the contract tests run on."""
 
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
@@ -21,6 +21,10 @@ VARIANTS = {
     "strict-no-float64": ("strict", "array_api_strict"),
     "jax": ("jax", "jax"),
     "jax-no-float64": ("jax", "jax"),
+    # The generic core as XLA compiles it for a mesh or an accelerator. Each shape takes seconds, so
+    # only the fixture `every_lib` has these.
+    "jax-core": ("jax", "jax"),
+    "jax-core-no-float64": ("jax", "jax"),
     "torch": ("torch", "torch"),
     "cupy": ("cupy", "cupy"),
     # The CUDA kernels on the host, by each of their routes.
@@ -79,7 +83,10 @@ def opened(variant):
         with using(emulator.backend(emulator.launcher(variant.removeprefix("cuda-")))):
             yield Library(variant, module)
     elif variant.startswith("jax"):
-        with module.enable_x64(variant == "jax"):
+        route = (
+            import_module("tests.jax.compiling").generic_core if "core" in variant else nullcontext
+        )
+        with module.enable_x64("no-float64" not in variant), route():
             yield Library(variant, module.numpy)
     elif variant.startswith("strict"):
         # Off the default device, so that an array created in the wrong place is an error.

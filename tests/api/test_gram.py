@@ -71,11 +71,11 @@ def test_sigma_of_a_near_perfect_fit(noise, n, rows):
     assert_kept(chunked(X, y, w, rows=rows).ols(), X, y, w)
 
 
-def test_everyday_and_exact_data_take_no_third_pass(monkeypatch):
+def test_everyday_data_take_no_third_pass(monkeypatch):
     monkeypatch.delattr(stream, "triple_pass")
     rng = np.random.default_rng(2)
     X = rng.normal(size=(20_000, 4))
-    for noise in 1, 1e-8, 0:
+    for noise in 1, 1e-8:
         y = X @ [0.1, 2, 3, 4] + noise * rng.normal(size=len(X))
         assert_kept(chunked(X, y, rows=10_000).ols(), X, y)
 

@@ -16,10 +16,9 @@ from jax.custom_derivatives import SymbolicZero
 from jax.sharding import NamedSharding, PartitionSpec, auto_axes
 
 from gramfit._backends.generic import Generic
-from gramfit._backends.jax import ffi, primitive, rows
-from gramfit._core.records import Array, Options, Problem, Solution, Windows
+from gramfit._backends.jax import ffi, primitive, rows, subnormals
+from gramfit._core.records import Array, Options, Problem, Solution, Sums, Windows
 from gramfit._core.seam import Backend, each
-from gramfit._core.solve import adaptive
 
 T = TypeVar("T")
 
@@ -97,7 +96,10 @@ class Jax(Generic):
         return self.stage(Generic.fit, problem, options)
 
     def fit_columns(self, problem: Problem, options: Options) -> Solution:
-        return primitive.route(adaptive.fit_columns, self, problem, options, self.use_kernels)
+        return primitive.route(subnormals.fit_columns, self, problem, options, self.use_kernels)
+
+    def exact_sums(self, problem: Problem, options: Options) -> Sums:
+        return subnormals.exact_sums(self, problem, options)
 
     def rolling(self, problem: Problem, windows: Windows, options: Options) -> Solution | None:
         """The generic core gives the same fits, but XLA takes tens of seconds to compile it."""

@@ -34,8 +34,6 @@ from gramfit._core.solve.scaling import Scaling, width
 
 T = TypeVar("T")
 
-# In a chunk of no more numbers than this, the third pass costs about as much as a merge.
-TRIPLE_CELLS = 2**14
 # A kernel's third pass makes this many products in the time that it takes to ask if it is needed.
 KERNEL_PRODUCTS = 2**15
 # Refining is an elimination in array operations, whose time grows as the cube of the columns. Up to
@@ -134,20 +132,18 @@ def _where(
 def _wanting(backend: Backend, sums: Sums, options: Options) -> Array:
     """`(fits,)`: whether the noise of these sums could matter to a fit that they are part of.
 
-    Adding rows lowers neither the RSS nor any eigenvalue, so the chunk's own fit can tell.
+    Adding rows lowers neither the RSS nor any eigenvalue, so the chunk's own fit can tell. An exact
+    fit wants the digits too, since a later chunk may bring an RSS that is barely above its noise.
     """
     xp, limits = backend.xp, options.limits
-    q, m = sums.hi.shape[-2] - 1, sums.hi.shape[-1]
+    q = sums.hi.shape[-2] - 1
     solution = solve_sums(backend, sums, None, options)
     squares = sums.hi[:, -1, :]
     reading = _read(xp, sums, solution, squares)
     lengths = xp.sqrt(squares[:, :q]) / sums.scale[:, :q] / sums.row_scale[:, None]
     growth = xp.sum(xp.square(solution.root * lengths[..., None]), axis=(-2, -1))
-    singular = tolerances.DEEP_MARGIN * limits.exact_noise * growth > limits.absolute
-    # A few rows can be fitted exactly by chance. Many rows that are need no more digits.
-    few = sums.nobs <= max(2 * q, TRIPLE_CELLS // m)
-    near = _lacks_digits(reading, options, tolerances.DEEP_MARGIN)
-    near = near & (few[:, None] | (reading.rss > reading.rounding))
+    singular = tolerances.TRIPLE_MARGIN * limits.exact_noise * growth > limits.absolute
+    near = _lacks_digits(reading, options, tolerances.TRIPLE_MARGIN)
     flagged = solution.status == int(Status.ILL_CONDITIONED)
     return singular | xp.any(near | flagged, axis=-1)
 

@@ -12,7 +12,6 @@ import math
 from gramfit._core.records import Array, Options, Problem, Solution
 from gramfit._core.seam import Backend
 from gramfit._core.solve import passes
-from gramfit._core.solve.decompose import is_uneven
 from gramfit._core.solve.estimate import Estimate, estimate, refinable, refine, settled
 from gramfit._core.solve.report import report
 
@@ -27,8 +26,8 @@ def fit_columns(backend: Backend, problem: Problem, options: Options) -> Solutio
         sums = backend.exact_sums(problem, options)
         uneven = None
         if problem.weights is not None:
-            reciprocals = passes.reciprocal_weights(backend, problem, sums)
-            uneven = is_uneven(xp, sums, reciprocals, options.limits)
+            totals = passes.weight_totals(backend, problem.weights, options)
+            uneven = totals[:, 1] * totals[:, 2] > options.limits.uneven_weights * totals[:, 0] ** 2
         return estimate(backend, sums, problem.ridge, options, exact=True, uneven=uneven)
 
     def refined(problem: Problem, state: Estimate) -> Estimate:

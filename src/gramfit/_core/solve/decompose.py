@@ -109,12 +109,6 @@ def decompose(
     return decomposition, swept.map(lambda a: a[..., q:])
 
 
-def is_uneven(xp: Any, sums: Sums, reciprocals: Array, limits: Limits) -> Array:
-    """`(fits,)`: whether `Limits.alias_raw` fails for weights whose reciprocals have this sum."""
-    nobs = xp.astype(sums.nobs, reciprocals.dtype)
-    return sums.hi[:, 0, 0] * reciprocals > limits.uneven_weights * nobs * nobs
-
-
 def row_at_zero(xp: Any, shift: Array, q: int) -> Array:
     """`(fits, q, 1)`: the shifted row of [1, X] where X is zero."""
     return xp.concat([xp.ones_like(shift[:, :1]), -shift[:, 1:q]], axis=-1)[..., None]

@@ -86,17 +86,17 @@ def residual_sums(
     return sums
 
 
-def reciprocal_weights(backend: Backend, problem: Problem, sums: Sums) -> Array:
-    """`(fits,)`: Σ 1/W over the rows of positive weight, in the units of `sums`."""
-    xp, row_scale = backend.xp, sums.row_scale[:, None]
-    if problem.weights is None:
-        return xp.astype(sums.nobs, row_scale.dtype) / sums.row_scale / sums.row_scale
+def weight_totals(backend: Backend, weights: Array, options: Options) -> Array:
+    """`(fits, 3)`: the sums of 1, w and 1/w over the positive weights."""
+    xp = backend.xp
 
     def part(weights: Array) -> Array:
-        w = xp.astype(weights, row_scale.dtype)
-        return xp.sum(xp.where(w > 0, 1 / (w * row_scale * row_scale), xp.zeros_like(w)), axis=1)
+        w = xp.astype(weights, options.dtype, copy=False)
+        terms = (xp.where(w > 0, term, xp.zeros_like(w)) for term in (xp.ones_like(w), w, 1 / w))
+        return xp.stack([xp.sum(term, axis=1) for term in terms], axis=-1)
 
-    return backend.reduce_rows(part, xp.add, [problem.weights], chunk_rows(backend, problem, 1))
+    rows = max(BLOCK_ROWS, backend.chunk // max(1, weights.shape[0]))
+    return backend.reduce_rows(part, xp.add, [weights], rows)
 
 
 def _balanced_rows(

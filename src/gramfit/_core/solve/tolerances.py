@@ -104,7 +104,7 @@ def is_wide(n: int, p: int) -> bool:
 
 # A chunk takes the third pass when its own fit comes within this factor of needing it, since the
 # fit to all the chunks has somewhat different coefficients.
-DEEP_MARGIN = 16
+TRIPLE_MARGIN = 16
 
 
 def exact_fit_rss(bits: int, raw: Any, size: Any) -> Any:
