@@ -24,9 +24,12 @@ _MOVED = {
     "_fit.chunk": {"Summed": "_api.gram_state:GramState"},
     "_fit.cross_validate": {"CrossValidation": "_api.cross_validate:CrossValidation"},
     "_fit.gram": {"Gram": "_api.gram:Gram"},
+    "_formula.rows": {"Rows": "_formula.design_rows:DesignRows"},
     "_fit.result": {"Fit": "_results.fit:Fit", "Layout": "_results.state:Layout"},
 }
-_PRESENT = {"_formula.model": {"_assemble": "_migrate:model"}}  # modules that only lost a name
+_PRESENT = {  # modules that only lost a name
+    "_formula.model": {"_assemble": "_migrate:model", "_Context": "_formula.context:Context"}
+}
 
 
 def model(fields: tuple[Any, ...], context: Any) -> Any:

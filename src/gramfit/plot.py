@@ -105,9 +105,9 @@ def _sample(model: Fit, data: Any) -> Sample:
     if not isinstance(model, Fit) or model.status.ndim:
         raise TypeError("plots take a model from lm, or a single fit of one response from ols")
     if type(model) is not Fit:
-        from gramfit._formula import sample as formula_sample  # arrays need no formula library
+        from gramfit._formula import plot_rows  # arrays need no formula library
 
-        sample = formula_sample.sample_of(model, data)  # type: ignore[arg-type]
+        sample = plot_rows.sample_of(model, data)  # type: ignore[arg-type]
     elif isinstance(data, tuple) and len(data) in (2, 3):
         sample = sample_of(model, *data)
     else:

@@ -14,7 +14,7 @@ def cases(kind):
 
 @cases("brief")
 def test_names_coefficients_and_predictions(case, data, new):
-    with aliasing(None in case["coef"]):
+    with aliasing(None in case["coef"] or case["formula"] in ("y ~ x^2", "y ~ x*x")):
         model = gf.lm(case["formula"], data)
     assert list(model.names) == case["names"]
     assert model.dropped == case["dropped"]

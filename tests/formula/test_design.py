@@ -117,7 +117,7 @@ def test_wide_interactions_are_refused_before_they_are_expanded():
 
 
 def test_a_design_larger_than_memory_is_refused(monkeypatch):
-    monkeypatch.setattr("gramfit._formula.design._memory", lambda: 2**30)
+    monkeypatch.setattr("gramfit._backends.memory.limit", lambda: 2**30)
     rows = np.arange(100_000)
     with pytest.raises(ValueError, match=r"factor\(g\) alone makes 3,999.*3 GiB"):
         gf.lm("y ~ factor(g)", {"y": rows, "g": rows % 4000})

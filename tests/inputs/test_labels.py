@@ -50,7 +50,7 @@ SERIES = {
 
 @pytest.mark.parametrize("name", CALLS)
 def test_the_same_index_in_another_order_is_refused(name):
-    both_cures = r"index of X in another order.*\.loc\[X\.index\].*to_numpy"
+    both_cures = r"X's index in another order.*\.loc\[X\.index\].*to_numpy"
     with pytest.raises(ValueError, match="y has the " + both_cures):
         CALLS[name](D[["x"]], D.y.sort_values())
     with pytest.raises(ValueError, match="weights has the " + both_cures):

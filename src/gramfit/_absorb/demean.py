@@ -9,10 +9,12 @@ from numpy.typing import NDArray
 
 from gramfit._core.precision.double_double import DoubleDouble, power_of_two, two_sum
 from gramfit._core.seam import Backend
+from gramfit._core.stored import stored
 
 Floats = NDArray[np.float64]
 
 
+@stored
 class Factors(NamedTuple):
     """Which dummies each row has. The levels of all the factors are numbered in one run."""
 

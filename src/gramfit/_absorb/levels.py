@@ -54,10 +54,7 @@ def title(name: str | int) -> str:
 
 
 def numbered(factors: Named, n: int) -> dict[str | int, Keys]:
-    return {
-        name: keys if isinstance(keys, Keys) else factorise(keys, n, title(name))
-        for name, keys in factors.items()
-    }
+    return {name: factorise(keys, n, title(name)) for name, keys in factors.items()}
 
 
 def packed(codes: Sequence[NDArray[Any]], sizes: Sequence[int]) -> Factors:
@@ -79,6 +76,8 @@ def in_order(factors: Named, names: Sequence[str | int]) -> list[Any]:
 
 def located(keys: Keys, levels: NDArray[Any]) -> NDArray[np.intp]:
     """Each row's place among `levels`: -1 for a missing key, and -2 for one that is not there."""
+    if keys.distinct is levels:
+        return keys.labels  # type: ignore[no-any-return]
     place = {key: i for i, key in enumerate(_comparable(levels))}
     found = [place.get(key, -2) for key in _comparable(host(keys.distinct))]
     return np.array([*found, -1])[keys.labels]

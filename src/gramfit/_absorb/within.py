@@ -13,8 +13,10 @@ from gramfit._core.records import Limits, Options, Problem, Solution, Status, Su
 from gramfit._core.seam import Backend, each
 from gramfit._core.solve import tolerances
 from gramfit._core.stats.inference import row_norms
+from gramfit._core.stored import stored
 
 
+@stored
 class Projection(NamedTuple):
     """What the dummies explain of each of the `m` columns of `[X, Y]`."""
 

@@ -23,7 +23,15 @@ from gramfit._results.faults import announce, find_fault, warn
 from gramfit._results.state import Layout, State
 
 
-def fit_absorbed(X: Any, y: Any, absorb: Any, weights: Any, ridge: Any, missing: Missing) -> State:
+def fit_absorbed(
+    X: Any,
+    y: Any,
+    absorb: Any,
+    weights: Any,
+    ridge: Any,
+    missing: Missing,
+    one_of_many: bool = False,
+) -> State:
     """The fit, whose status is left for `announce_absorbed`. Bad values are refused here."""
     if is_dask(X, y, weights) or backend_of(cells(X), cells(y), cells(weights)) is not NUMPY:
         raise TypeError(
@@ -52,7 +60,10 @@ def fit_absorbed(X: Any, y: Any, absorb: Any, weights: Any, ridge: Any, missing:
     )
     with NUMPY.scope():
         patterns = _patterns(problem, factors, list(titled), missing)
-        fits = [_fit(own, factors, inputs.options, len(patterns) > 1) for _, own in patterns]
+        fits = [
+            _fit(own, factors, inputs.options, one_of_many or len(patterns) > 1)
+            for _, own in patterns
+        ]
     solutions, projections, totals = zip(*fits, strict=True)
     responses = tuple(chosen for chosen, _ in patterns)
     solution, absorbed = solutions[0], Absorbed(np.int64(projections[0].rank), totals[0])

@@ -15,8 +15,8 @@ from gramfit._cli.layout import canonical, formula_words
 from gramfit._cli.options import read_options
 from gramfit._cli.source import FileError, Source
 from gramfit._formula import Design, Model, lm
+from gramfit._formula.census import too_wide
 from gramfit._formula.design import MAX_COLUMNS
-from gramfit._formula.survey import too_wide
 
 _QUICK_CELLS = 1 << 24  # a design of up to 128 MB is built whole
 _MOST_CELLS = 1 << 27  # and one of up to 1 GB, if it is too wide to stream

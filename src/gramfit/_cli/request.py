@@ -8,9 +8,9 @@ from gramfit._cli.source import Request
 from gramfit._formula import Design, columns_used
 from gramfit._formula.design import MAX_COLUMNS
 from gramfit._formula.expression import Call, Name, Node
-from gramfit._formula.frame import columns_of
 from gramfit._formula.functions import CATEGORICAL
-from gramfit._formula.table import unknown_column
+from gramfit._formula.model_frame import columns_of
+from gramfit._formula.table import unknown_weights
 from gramfit._formula.terms import parse
 
 
@@ -18,7 +18,7 @@ def for_training(formula: str, weights: str | None, names: Sequence[str]) -> Req
     names = tuple(dict.fromkeys(names))
     used = columns_used(formula, names)
     if weights is not None and weights not in names:
-        raise unknown_column(weights, names)
+        raise unknown_weights(weights, names)
     terms = parse(formula, names, MAX_COLUMNS)
     variables = (terms.response, *terms.variables, *terms.offsets)
     needed = {*columns_of(variables, names), weights}

@@ -12,8 +12,7 @@ import pyarrow as pa
 from gramfit._api.gram import Gram
 from gramfit._backends.named import on_backend
 from gramfit._cli.chunks import DESIGN_CELLS, slices
-from gramfit._formula import Design, Model, Rows
-from gramfit._formula.model import on_host
+from gramfit._formula import Design, DesignRows, Model
 from gramfit._results.faults import FitWarning, warn
 from gramfit._results.fit import Fit
 
@@ -95,7 +94,7 @@ _Part = tuple[Any, Any, Any]  # X, y and weights
 
 def _dealt(
     design: Design, chunks: Iterable[pa.Table], folds: int
-) -> Iterator[tuple[Rows, Iterator[tuple[int, _Part]]]]:
+) -> Iterator[tuple[DesignRows, Iterator[tuple[int, _Part]]]]:
     """Each slice's rows, dealt at random into folds of even size, the same way in every pass."""
     random, count = np.random.default_rng(0), 0
     for start, table in slices(chunks, len(design.names)):
@@ -107,7 +106,7 @@ def _dealt(
         count += len(counted)
 
 
-def _parts(rows: Rows, order: Any, count: int, folds: int) -> Iterator[tuple[int, _Part]]:
+def _parts(rows: DesignRows, order: Any, count: int, folds: int) -> Iterator[tuple[int, _Part]]:
     for first in range(min(folds, len(order))):
         at = slice(None) if folds == 1 else order[first::folds]
         weights = None if rows.weights is None else rows.weights[at]
@@ -125,7 +124,7 @@ def _padded(X: Any, y: Any, weights: Any) -> _Part:
 def _solved(gram: Gram, design: Design) -> Fit:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FitWarning)  # the caller reports statuses, with names
-        return on_host(gram.ols(intercept=design.intercept))
+        return Fit(*gram.ols(intercept=design.intercept).state.on_host())
 
 
 def _complements(grams: list[Gram], others: Gram | None = None) -> Iterator[Gram]:

@@ -10,8 +10,8 @@ except ImportError as error:
 
 from gramfit._formula.anova import anova
 from gramfit._formula.design import Design, columns_used
+from gramfit._formula.design_rows import DesignRows
 from gramfit._formula.lm import lm
 from gramfit._formula.model import Model
-from gramfit._formula.rows import Rows
 
-__all__ = ["Design", "Model", "Rows", "anova", "columns_used", "lm"]
+__all__ = ["Design", "DesignRows", "Model", "anova", "columns_used", "lm"]

@@ -9,13 +9,15 @@ import numpy as np
 import pandas as pd
 from scipy.special import fdtrc
 
+from gramfit._api.absorbed import fit_absorbed
 from gramfit._api.ols import fit_of
 from gramfit._core.records import Detail
 from gramfit._core.stats.rowwise import effects
 from gramfit._formula.coding import widths
-from gramfit._formula.model import Model, on_host
-from gramfit._formula.rows import Rows
+from gramfit._formula.design_rows import DesignRows
+from gramfit._formula.model import Model
 from gramfit._inputs.door import prepare
+from gramfit._results.display import printable
 from gramfit._results.faults import warn
 from gramfit._results.fit import Fit
 
@@ -23,16 +25,28 @@ from gramfit._results.fit import Fit
 def anova(*models: Fit) -> pd.DataFrame:
     """F tests between nested models of the same rows, or of one model's terms in their order.
 
-    The data frame has R's columns, and a row for each model or term. Fits from `ols` can be
-    compared too.
+    Parameters
+    ----------
+    *models : Model or Fit
+        Single fits of one response. One alone must come from `lm`.
 
+    Returns
+    -------
+    pandas.DataFrame
+        With R's columns, and a row for each model or term. Absorbed effects are the first term.
+
+    Examples
+    --------
     >>> from gramfit import lm
     >>> data = {"x": [0, 1, 2, 3], "y": [1.1, 2.9, 4.9, 7.1]}
     >>> round(float(anova(lm("y ~ 1", data), lm("y ~ x", data))["F"].iloc[1]))
     1000
     """
     if not models or not all(isinstance(m, Fit) and m.status.ndim == 0 for m in models):
-        raise TypeError("anova takes models from lm, or single fits of one response from ols")
+        raise TypeError(
+            "anova takes single fits of one response, from lm or ols; of a model with groups, "
+            "pass model.group(key)"
+        )
     if len(models) > 1:
         return _compare(models)
     if not isinstance(models[0], Model):
@@ -55,6 +69,14 @@ def _sequential(model: Model) -> pd.DataFrame:
     df = np.bincount(owners, minlength=len(counts) + 1)[1:]
     squares = np.bincount(owners, np.square(effects(np, solution)[:, 0]), len(counts) + 1)[1:]
     labels = [design.terms.label(term) for term in design.terms.terms]
+    if (absorbed := model.state.absorbed) is not None:
+        whole, within = absorbed.total[0], solution.total[0]
+        df, squares = (
+            np.append(absorbed.rank - 1, df),
+            np.append((whole - within) * (whole + within), squares),
+        )
+        labels.insert(0, " + ".join(design.absorbed))
+    labels = list(map(printable, labels))
     f, p = _tests(squares, df, model)
     table = pd.DataFrame({"Df": df, "Sum Sq": squares, "F value": f, "Pr(>F)": p}, labels)[df > 0]
     residuals = pd.DataFrame({"Df": model.df_resid, "Sum Sq": model.rss}, ["Residuals"])
@@ -64,14 +86,14 @@ def _sequential(model: Model) -> pd.DataFrame:
 
 
 def _compare(models: tuple[Fit, ...]) -> pd.DataFrame:
-    for pair in pairwise(models):
-        _check(*sorted(pair, key=lambda model: int(model.rank)))
-    fits = [on_host(model) for model in models]
+    for neighbours in pairwise(models):
+        _check(*sorted(neighbours, key=lambda model: -int(model.df_resid)))
+    fits = [Fit(*model.state.on_host()) for model in models]
     df, rss = (np.array([getattr(fit, name) for fit in fits]) for name in ("df_resid", "rss"))
     change, squares = (-np.diff(a.astype(float), prepend=np.nan) for a in (df, rss))
     f, p = _tests(squares, change, fits[int(np.argmin(df))])
     columns = {"Res.Df": df, "RSS": rss, "Df": change, "Sum of Sq": squares, "F": f, "Pr(>F)": p}
-    labels = [m.formula if isinstance(m, Model) else i + 1 for i, m in enumerate(models)]
+    labels = [printable(m.formula) if isinstance(m, Model) else i + 1 for i, m in enumerate(models)]
     return pd.DataFrame(columns, labels)
 
 
@@ -84,9 +106,9 @@ def _check(small: Fit, large: Fit) -> None:
     if not isinstance(small, Model) or not isinstance(large, Model):
         return
     if small.design.response != large.design.response:
-        responses = f"{small.design.response} and {large.design.response}"
+        responses = printable(f"{small.design.response} and {large.design.response}")
         raise ValueError(f"the models must have one response, not {responses}")
-    a, b = small._context.rows, large._context.rows
+    a, b = small.context.rows, large.context.rows
     if a is None or b is None:
         return
     if not _same_rows(a, b):
@@ -95,7 +117,7 @@ def _check(small: Fit, large: Fit) -> None:
         warn(f"{small.formula!r} is not nested in {large.formula!r}, so F is no test of them")
 
 
-def _same_rows(a: Rows, b: Rows) -> bool:
+def _same_rows(a: DesignRows, b: DesignRows) -> bool:
     if len(a.y) != len(b.y):
         return False
     weights = [np.ones(len(rows.y)) if rows.weights is None else rows.weights for rows in (a, b)]
@@ -105,7 +127,7 @@ def _same_rows(a: Rows, b: Rows) -> bool:
 
 def _nested(small: Model, large: Model) -> bool:
     """Whether the small model's columns, and its offset, add nothing to the large one's rank."""
-    a, b = small._training, large._training
+    a, b = small.context.training, large.context.training
     extra = [a.X, np.ones((len(a.y), int(small.design.intercept)))]
     extra.append(a.with_offset(np.zeros(len(a.y))) - b.with_offset(np.zeros(len(a.y))))
     known = dict(zip(large.names[large.design.intercept :], b.X.T, strict=True))
@@ -115,8 +137,14 @@ def _nested(small: Model, large: Model) -> bool:
         not extra[0].size
         and not extra[2].any()
         and small.design.intercept <= large.design.intercept
+        and not a.absorbed
     ):
         return True
     X = np.column_stack([b.X, *extra])
+    if a.absorbed or b.absorbed:
+        factors = dict(enumerate((*b.absorbed, *a.absorbed)))
+        return bool(
+            Fit(*fit_absorbed(X, b.y, factors, b.weights, 0.0, "raise")).df_resid >= large.df_resid
+        )
     both = fit_of(prepare(X, b.y, b.weights, 0.0, large.design.intercept, Detail.STATISTICS))
     return bool(both.rank <= large.rank)

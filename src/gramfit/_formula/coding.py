@@ -103,7 +103,7 @@ class Levels:
 
 
 Coding = Numeric | Levels
-Layout = tuple[tuple[tuple[int, bool], ...], ...]  # for each term: (variable, full)
+TermParts = tuple[tuple[tuple[int, bool], ...], ...]  # for each term: (variable, full)
 
 
 def _position(reference: str | int, titles: list[str], name: str) -> int:
@@ -130,10 +130,10 @@ def _polynomial_contrasts(count: int) -> Floats:
     return np.array([row / math.hypot(*row) for row in rows])
 
 
-def lay_out(terms: Terms, codings: tuple[Coding, ...]) -> Layout:
+def lay_out(terms: Terms, codings: tuple[Coding, ...]) -> TermParts:
     """A factor takes contrasts when the rest of its term lies within an earlier term."""
     covered: set[Term] = {()}
-    needs_constant = not terms.intercept
+    needs_constant = not (terms.intercept or terms.absorbed)
     layout = []
     for term in terms.terms:
         margins = [term[:k] + term[k + 1 :] for k in range(len(term))]
@@ -148,11 +148,11 @@ def lay_out(terms: Terms, codings: tuple[Coding, ...]) -> Layout:
     return tuple(layout)
 
 
-def widths(layout: Layout, codings: tuple[Coding, ...]) -> list[int]:
+def widths(layout: TermParts, codings: tuple[Coding, ...]) -> list[int]:
     return [math.prod(len(codings[i].names(full)) for i, full in term) for term in layout]
 
 
-def column_names(terms: Terms, layout: Layout, codings: tuple[Coding, ...]) -> list[str]:
+def column_names(terms: Terms, layout: TermParts, codings: tuple[Coding, ...]) -> list[str]:
     names = []
     for term in layout:
         parts = [[terms.variables[i].label + s for s in codings[i].names(full)] for i, full in term]
@@ -161,7 +161,7 @@ def column_names(terms: Terms, layout: Layout, codings: tuple[Coding, ...]) -> l
     return names
 
 
-def fill(out: Floats, layout: Layout, codings: tuple[Coding, ...], values: list[Any]) -> None:
+def fill(out: Floats, layout: TermParts, codings: tuple[Coding, ...], values: list[Any]) -> None:
     """Write the design into `out`, (p, n): a column at a time, with no larger temporary."""
     rows = iter(out)
     for term in layout:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -10,16 +9,18 @@ from typing import Any
 
 import numpy as np
 
+from gramfit._backends import memory
 from gramfit._core.stored import stored
-from gramfit._formula import cells
-from gramfit._formula.coding import Coding, Layout, Levels, column_names, fill, lay_out, widths
-from gramfit._formula.evaluate import Scope
-from gramfit._formula.expression import Name
-from gramfit._formula.frame import Frame, Tables, columns_of, resolve
-from gramfit._formula.rows import Rows
-from gramfit._formula.survey import Survey, too_wide
+from gramfit._formula import numeric_text
+from gramfit._formula.census import Census, too_wide
+from gramfit._formula.coding import Coding, Levels, TermParts, column_names, fill, lay_out, widths
+from gramfit._formula.design_rows import DesignRows
+from gramfit._formula.evaluate import Scope, fixed_values
+from gramfit._formula.expression import Name, Variable
+from gramfit._formula.model_frame import ModelFrame, Tables, by_names, columns_of, resolve
 from gramfit._formula.table import Table
 from gramfit._formula.terms import Terms, parse
+from gramfit._formula.times import Unit
 from gramfit._formula.values import (
     Floats,
     Mask,
@@ -30,6 +31,9 @@ from gramfit._formula.values import (
     label,
     numbers,
 )
+from gramfit._results.display import printable
+from gramfit._results.faults import warn
+from gramfit._results.state import State
 
 MAX_COLUMNS = 5000  # the sums then take 400 MB
 
@@ -42,10 +46,12 @@ class Design:
     terms: Terms
     scope: Scope
     codings: tuple[Coding, ...]
-    layout: Layout
+    layout: TermParts
     names: tuple[str, ...]
     responses: tuple[str, ...]
     weights: str | None
+    units: tuple[tuple[str, Unit], ...] = ()  # of the columns, as they were fitted
+    by: tuple[str, ...] = ()  # the columns that hold each row's group
 
     @property
     def intercept(self) -> bool:
@@ -56,9 +62,19 @@ class Design:
         return self.terms.response.label
 
     @property
+    def absorbed(self) -> tuple[str, ...]:
+        """The names of the factors after the bar."""
+        return tuple(":".join(_bare(v) for v in term) for term in self.terms.absorbed)
+
+    def named(self, state: State) -> State:
+        return state._replace(
+            columns=self.names[self.intercept :], responses=self.responses or None
+        )
+
+    @property
     def inputs(self) -> tuple[str, ...]:
         """The columns that a prediction needs."""
-        return _inputs(self.terms, self.scope.columns)
+        return _inputs(self.terms, self.scope.columns, self.by)
 
     @classmethod
     def learn(
@@ -67,6 +83,7 @@ class Design:
         chunks: Iterable[Any],
         *,
         weights: Any = None,
+        by: Any = None,
         env: Mapping[str, Any] | None = None,
         max_columns: int = MAX_COLUMNS,
         first_row: int = 0,
@@ -77,61 +94,87 @@ class Design:
         first = next(iter(chunks), None)
         if first is None:
             raise ValueError("the data has no rows")
-        names = Table.of(first).names
-        terms = parse(_checked(formula), names, max_columns)
-        scope = Scope(resolve(terms, names, env or {}), dict(env or {}))
-        tables, survey = Tables(chunks, scope.columns), Survey(terms, max_columns)
+        first, env = Table.of(first), env or {}
+        groups = by_names(by, first)
+        terms = parse(_checked(formula), first.names, max_columns, groups)
+        columns = resolve(terms, first.names, env)
+        scope = Scope(columns, fixed_values(env, first.rows(columns)))
+        tables, census = Tables(chunks, columns, {}), Census(terms, max_columns)
         try:
             scope.learn(terms.computed, tables)
             for table in tables:
-                frame = _frame(terms, scope, table, weights)
-                survey.add(frame)
-                if survey.settled:
+                frame = _frame(terms, scope, table, weights, by)
+                census.add(frame)
+                if census.settled:
                     break
-            codings = survey.codings()
+            codings = census.codings()
         except NotNumericError as error:
-            raise cells.blame(error, tables, first_row) from None
+            raise numeric_text.blame(error, tables, first_row) from None
         y = frame.response
         responses = y.suffixes if isinstance(y, Matrix) and len(y.suffixes) > 1 else ()
         layout, names = _arrange(terms, codings, max_columns)
         column = weights if isinstance(weights, str) else None
-        return cls(terms, scope, codings, layout, names, responses, column)
+        for note in terms.notes:
+            warn(printable(note))
+        units = tuple(tables.units.items())
+        return cls(terms, scope, codings, layout, names, responses, column, units, groups)
 
-    def rows(self, chunk: Any, start: int = 0, *, weights: Any = None) -> Rows:
+    def rows(
+        self, chunk: Any, start: int = 0, *, weights: Any = None, by: Any = None
+    ) -> DesignRows:
         """The rows to fit. `start` is the number of the chunk's first row, for messages."""
-        table = Table.of(chunk, self.scope.columns)
+        table = Table.of(chunk, self.scope.columns, dict(self.units))
         weights = self.weights if weights is None else weights
         try:
-            return self._build(_frame(self.terms, self.scope, table, weights), table, start)
-        except NotNumericError as error:
-            raise cells.blame(error, [table], start) from None
-
-    def new_rows(
-        self, chunk: Any, start: int = 0, *, response: bool = False, weights: Any = None
-    ) -> Rows:
-        """Rows to predict or to score, which need no column that the formula removed."""
-        needed = columns_of([self.terms.response] if response else [], self.scope.columns)
-        table = Table.of(chunk, self.inputs + needed)
-        try:
-            frame = Frame.of(self.terms, self.scope, table, response=response, weights=weights)
+            frame = _frame(self.terms, self.scope, table, weights, self.by or by)
             return self._build(frame, table, start)
         except NotNumericError as error:
-            raise cells.blame(error, [table], start) from None
+            raise numeric_text.blame(error, [table], start) from None
 
-    def _build(self, frame: Frame, table: Table, start: int) -> Rows:
+    def new_rows(
+        self,
+        chunk: Any,
+        start: int = 0,
+        *,
+        response: bool = False,
+        weights: Any = None,
+        by: Any = None,
+    ) -> DesignRows:
+        """Rows to predict or to score, which need no column that the formula removed."""
+        needed = columns_of([self.terms.response] if response else [], self.scope.columns)
+        inputs = self.inputs if by is None else replace(self, by=()).inputs
+        by = (self.by or None) if by is None else by
+        table = Table.of(chunk, inputs + needed, dict(self.units))
+        try:
+            frame = ModelFrame.of(
+                self.terms, self.scope, table, response=response, weights=weights, by=by
+            )
+            return self._build(frame, table, start)
+        except NotNumericError as error:
+            raise numeric_text.blame(error, [table], start) from None
+
+    def _build(self, frame: ModelFrame, table: Table, start: int) -> DesignRows:
         kept = ~frame.missing
         count = int(np.count_nonzero(kept))
 
         def keep(values: Any) -> Any:
             return values if values is None or count == len(kept) else values[kept]
 
-        values = [keep(self._encode(i, v, kept, start)) for i, v in enumerate(frame.regressors)]
+        def keep_keys(keys: Any) -> Any:
+            return keys and keys._replace(labels=np.array(keep(keys.labels)))
+
+        values = [
+            keep(self._encode(i, v, table, kept, start)) for i, v in enumerate(frame.regressors)
+        ]
         X = self._allocate(count, np.float32 if self._is_float32(table) else np.float64)
         fill(X, self.layout, self.codings, values)
         offset, weights = keep(frame.offset), keep(frame.weights)
         y = np.empty(0) if frame.response is None else np.array(keep(numbers(frame.response)))
-        rows = Rows(X.T, y, None if weights is None else weights.copy(), offset, kept)
-        rows.require_finite(self.names[self.intercept :], self.responses or (self.response,), start)
+        keys = tuple(map(keep_keys, frame.absorbed)), keep_keys(frame.groups)
+        rows = DesignRows(
+            X.T, y, None if weights is None else weights.copy(), offset, kept, *keys, start
+        )
+        rows.require_finite(self.names[self.intercept :], self.responses or (self.response,))
         if offset is None or not y.size:
             return rows
         with np.errstate(invalid="ignore"):
@@ -148,20 +191,20 @@ class Design:
         ]
         return bool(plain) and all(plain)
 
-    def _encode(self, i: int, value: Value, kept: Mask, start: int) -> Any:
-        coding = self.codings[i]
+    def _encode(self, i: int, value: Value, table: Table, kept: Mask, start: int) -> Any:
+        coding, variable = self.codings[i], self.terms.variables[i]
         if not isinstance(coding, Levels):
             values, count = numbers(value), len(coding.suffixes)
             if values.shape[1:] != (count,) * (count > 1):
-                raise ValueError(f"{self.terms.variables[i].label} must have {count} columns")
+                raise ValueError(f"{printable(variable.label)} must have {count} columns")
             return values
-        factor = as_factor(value)
+        factor = as_factor(self.scope.categories(variable.node, value, table))
         codes = coding.codes(factor)
         if (unseen := (codes == -2) & kept).any():
             row = int(np.argmax(unseen))
             known = ", ".join(map(repr, coding.labels[:8])) + ", ..." * (len(coding.labels) > 8)
             raise ValueError(
-                f"{self.terms.variables[i].label} has the new level "
+                f"{printable(variable.label)} has the new level "
                 f"{label(factor.levels[factor.codes[row]])!r} at row {start + row}; "
                 f"the model was fitted on {known}"
             )
@@ -170,7 +213,7 @@ class Design:
     def _allocate(self, count: int, dtype: Any) -> Floats:
         width = len(self.names) - self.intercept
         size = 8 * width * count
-        if size > 2**30 and size > _memory():
+        if size > 2**30 and size > memory.limit():
             limit = f"with {count:,} rows that takes {size / 2**30:,.0f} GiB, which is too much"
             raise too_wide(self.terms, self.codings, limit)
         return np.empty((width, count), dtype)
@@ -183,37 +226,36 @@ def columns_used(formula: str, names: Sequence[str]) -> list[str]:
     return [name for name in names if name in used]
 
 
+def _bare(variable: Variable) -> str:
+    return variable.node.name if isinstance(variable.node, Name) else variable.label
+
+
 def _checked(formula: Any) -> str:
     if not isinstance(formula, str):
         raise TypeError(f"the formula must be text such as 'y ~ x', not {type(formula).__name__}")
     return formula
 
 
-def _frame(terms: Terms, scope: Scope, table: Table, weights: Any) -> Frame:
-    """A whole table is surveyed and then built, and is evaluated only once for both."""
+def _frame(terms: Terms, scope: Scope, table: Table, weights: Any, by: Any) -> ModelFrame:
+    """A whole table is counted and then built, and is evaluated only once for both."""
     if table.frame is None:
-        frame = Frame.of(terms, scope, table, response=True, weights=weights)
+        frame = ModelFrame.of(terms, scope, table, response=True, weights=weights, by=by)
         frame.exclude_removed(terms, scope, table)
         table.frame = frame
     return table.frame  # type: ignore[no-any-return]
 
 
 @lru_cache(maxsize=64)
-def _inputs(terms: Terms, columns: tuple[str, ...]) -> tuple[str, ...]:
-    return columns_of((*terms.variables, *terms.offsets), columns)
+def _inputs(terms: Terms, columns: tuple[str, ...], by: tuple[str, ...]) -> tuple[str, ...]:
+    read = columns_of((*terms.variables, *terms.offsets, *terms.absorbed_variables), columns)
+    return tuple(dict.fromkeys((*read, *by)))
 
 
 @lru_cache(maxsize=64)
 def _arrange(
     terms: Terms, codings: tuple[Coding, ...], max_columns: int
-) -> tuple[Layout, tuple[str, ...]]:
+) -> tuple[TermParts, tuple[str, ...]]:
     layout = lay_out(terms, codings)
     if sum(widths(layout, codings)) > max_columns:
         raise too_wide(terms, codings, f"the limit is {max_columns:,}")
     return layout, (*["(Intercept)"] * terms.intercept, *column_names(terms, layout, codings))
-
-
-def _memory() -> float:
-    if not hasattr(os, "sysconf"):
-        return np.inf  # Windows refuses an allocation that it cannot back
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

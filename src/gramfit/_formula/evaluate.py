@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import datetime
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -13,7 +15,9 @@ from gramfit._core.stored import stored
 from gramfit._formula import learned, splines
 from gramfit._formula.expression import Call, Constant, Name, Node, Variable, walk
 from gramfit._formula.functions import CATEGORICAL, CONSTANTS, FUNCTIONS, cbind
+from gramfit._formula.read import is_scalar, repeated, unmasked
 from gramfit._formula.table import Table
+from gramfit._formula.times import unit_of
 from gramfit._formula.values import (
     Factor,
     Floats,
@@ -24,12 +28,42 @@ from gramfit._formula.values import (
     length,
     numbers,
 )
+from gramfit._results.display import printable
 
 LEARNERS: dict[str, Callable[..., Any]] = learned.LEARNERS | {"bs": splines.bs, "ns": splines.ns}
 _NEED_QUANTILES = {"median", "np.median", "quantile", "bs", "ns"}
 
 # NumPy's ufuncs work row by row, and so do these. Others would see one chunk at a time.
 _ROW_WISE = {"where", "clip", "round", "sinc", "nan_to_num"}
+_USES_OTHER_ROWS = re.compile(
+    r"(?i)(?:\w+\.)?(?:[lfd]\d*|lags?|leads?|shift|e?diff(?:1d)?|pct_change|cum\w+|roll\w*|ewm\w*)"
+)
+_TIME = datetime.date | datetime.timedelta | np.datetime64 | np.timedelta64
+
+
+def fixed_values(env: Mapping[str, Any], rows: int) -> dict[str, Any]:
+    """`env`, with lists for the arrays that are not columns, such as knots or levels."""
+
+    def fixed(value: Any) -> Any:
+        if _is_array(value) and len(value) != rows:
+            return np.asanyarray(value).tolist()
+        return unmasked(value) if isinstance(value, list | tuple) else value
+
+    return {name: fixed(value) for name, value in env.items()}
+
+
+def _is_array(value: Any) -> bool:
+    return hasattr(value, "__array__") and not is_scalar(value)
+
+
+def _fills(value: Any, table: Table) -> bool:
+    return isinstance(value, list | tuple) and len(value) == table.size
+
+
+def _has_id(value: Any) -> bool:
+    """Whether it holds a whole number that float64 would confuse with its neighbours."""
+    items = value if isinstance(value, list | tuple) else [value]
+    return any(isinstance(item, int | np.integer) and abs(int(item)) > 2**53 for item in items)
 
 
 @stored
@@ -46,6 +80,9 @@ class Scope:
             return table.read(variable.node.name)
         with _naming(variable):
             value = self.evaluate(variable.node, table)
+            if variable.is_name and isinstance(value, list | tuple):
+                value = table.outside(variable.label, value)
+            unit_of(variable.node, table.units)
             if length(value) != table.size:
                 raise ValueError(f"it must give one value for each of the {table.size} rows")
         return value  # type: ignore[no-any-return]
@@ -56,9 +93,9 @@ class Scope:
         if isinstance(node, Name):
             if node.name in self.columns:
                 return table.read(node.name)
-            value = self.env[node.name] if node.name in self.env else CONSTANTS[node.name]
-            is_list = length(value) not in (None, table.size)  # such as knots or levels
-            return value.tolist() if is_list else as_value(value)
+            return (
+                self._outside(node.name, table) if node.name in self.env else CONSTANTS[node.name]
+            )
         if node in self.learned:
             return self.learned[node](numbers(self.evaluate(node.args[0], table)))
         args, options = self.arguments(node, table)
@@ -67,11 +104,37 @@ class Scope:
             return cbind([*zip(names, args, strict=True), *options.items()])
         return as_value(self._function(node.function)(*args, **options))
 
+    def _outside(self, name: str, table: Table) -> Any:
+        """An entry of `env`: a column, a time, or a fixed value such as a degree or some knots."""
+        value = self.env[name]
+        if isinstance(value, _TIME):
+            return table.outside(name, repeated(value, table.size or 0))
+        if not _is_array(value):
+            return value
+        if len(value) != table.size:
+            raise ValueError(
+                f"env[{name!r}] belongs to the {len(value):,} rows that were fitted; make it a "
+                "column of the data, so that new rows can have their own"
+            )
+        return table.outside(name, value)
+
+    def categories(self, node: Node, value: Any, table: Table) -> Any:
+        """A name's `value` as a factor, from cells that float64 may have rounded or stripped."""
+        if not isinstance(node, Name):
+            return value
+        if node.name in self.columns:
+            return table.factor(node.name)
+        if node.name in self.env and (length(value) is not None or _fills(value, table)):
+            column = self.env[node.name]
+            return table.as_categories(node.name, column, table.outside(node.name, column))
+        return value
+
     def arguments(self, call: Call, table: Table) -> tuple[list[Any], dict[str, Any]]:
         args = [self.evaluate(arg, table) for arg in call.args]
-        first = call.args[0] if call.args else None
-        if call.function in CATEGORICAL and isinstance(first, Name) and first.name in self.columns:
-            args[0] = table.factor(first.name)
+        if args and call.function in CATEGORICAL:
+            args[0] = self.categories(call.args[0], args[0], table)
+        elif call.function in ("==", "!=", "%in%") and any(map(_has_id, args)):
+            args = [self.categories(n, v, table) for n, v in zip(call.args, args, strict=True)]
         # Missing values are always skipped, so na.rm has nothing to add.
         options = {k.replace(".", "_"): v for k, v in call.options if k != "na.rm"}
         return args, {key: self.evaluate(node, table) for key, node in options.items()}
@@ -85,22 +148,29 @@ class Scope:
         function = getattr(np, member, None) if module in ("np", "numpy") else None
         if function is not None and (isinstance(function, np.ufunc) or member in _ROW_WISE):
             return _on_arrays(function)
+        if _USES_OTHER_ROWS.fullmatch(name):
+            raise ValueError(
+                f"there is no function {name}, since a formula knows neither the rows' order nor "
+                "their groups; compute the column beforehand, within each group of a panel, as "
+                'in data.sort_values("time").groupby("id")["x"].shift(1) for a lag'
+            )
         raise ValueError(
-            f"there is no function {name}; compute the column beforehand, or pass the function "
-            f"in env={{{name!r}: ...}}. A column's name with brackets goes in backticks"
+            f"there is no function {name}; compute the column beforehand or, if it treats each "
+            f"row alone, pass the function in env={{{name!r}: ...}}. A column's name with "
+            "brackets goes in backticks"
         )
 
     def learn(self, variables: Iterable[Variable], tables: Iterable[Table]) -> None:
         """Run every learner to its end. Those that do not wait on another share their passes."""
         waiting = {n: v for v in variables for n in walk(v.node) if self._unlearned(n)}
         while waiting:
-            ready = [_Student(self, call, waiting[call]) for call in self._next(waiting)]
-            while ready := [student for student in ready if student.call not in self.learned]:
+            ready = [_Learning(self, call, waiting[call]) for call in self._next(waiting)]
+            while ready := [learning for learning in ready if learning.call not in self.learned]:
                 for table in tables:
-                    for student in ready:
-                        student.see(table)
-                for student in ready:
-                    student.end_pass()
+                    for learning in ready:
+                        learning.see(table)
+                for learning in ready:
+                    learning.end_pass()
             waiting = {call: v for call, v in waiting.items() if self._unlearned(call)}
 
     def _next(self, waiting: Iterable[Node]) -> list[Call]:
@@ -116,7 +186,7 @@ class Scope:
         return node.function in LEARNERS and node not in self.learned
 
 
-class _Student:
+class _Learning:
     """One learner, part of the way through its passes."""
 
     def __init__(self, scope: Scope, call: Call, variable: Variable) -> None:
@@ -181,4 +251,4 @@ def _naming(variable: Variable) -> Iterator[None]:
     except (ValueError, TypeError, OverflowError) as error:
         if isinstance(error, NotNumericError) and error.column is not None:
             raise
-        raise ValueError(f"cannot compute {variable.label}: {error}") from error
+        raise ValueError(f"cannot compute {printable(variable.label)}: {error}") from error

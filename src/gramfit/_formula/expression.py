@@ -1,12 +1,11 @@
 """One variable of a formula, such as `I(2*age^2)`, as a tree of calls with R's label.
 
-Python's parser does the parsing, after R's operators are respelled as Python operators of the
-same precedence. Names are swapped for placeholders first, so any text can be a name.
+The parser climbs R's table of precedence (Pratt's method). A run of one operator is one call with
+many arguments, so that a sum of any length is a shallow tree.
 """
 
 from __future__ import annotations
 
-import ast
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -57,7 +56,7 @@ class Variable:
     def parse(cls, text: str) -> Variable:
         tokens = [(str(m.lastgroup), m[0]) for m in _TOKEN.finditer(text)]
         try:
-            node = _convert(ast.parse(_respell(tokens), mode="eval").body, tokens)
+            node = _Parser(tokens).whole()
         except SyntaxError:
             raise ValueError(
                 f"cannot read {text.strip()!r} in the formula; "
@@ -76,16 +75,13 @@ _TOKEN = re.compile(
       | (?P<symbol>%in%|%/%|%%|\*\*|//|[<>=!]=|&&|\|\||\S)""",
     re.VERBOSE,
 )
-_RESPELLED = {
-    **{"^": "**", "%%": "%", "%/%": "//", "%in%": "@", "!": "not"},
-    **{"&": "and", "&&": "and", "|": "or", "||": "or"},
+_RESPELLED = {"**": "^", "%": "%%", "//": "%/%", "&&": "&", "||": "|"}
+_PRECEDENCE = {
+    **{"|": 1, "&": 2, "+": 5, "-": 5, "*": 6, "/": 6, "%%": 7, "%/%": 7, "%in%": 7, "^": 9},
+    **dict.fromkeys(("==", "!=", "<", "<=", ">", ">="), 4),
 }
-_OPERATORS: dict[type, str] = {
-    **{ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Pow: "^", ast.UAdd: "+"},
-    **{ast.USub: "-", ast.Mod: "%%", ast.FloorDiv: "%/%", ast.MatMult: "%in%", ast.Not: "!"},
-    **{ast.And: "&", ast.Or: "|", ast.Eq: "==", ast.NotEq: "!=", ast.Lt: "<", ast.LtE: "<="},
-    **{ast.Gt: ">", ast.GtE: ">="},
-}
+_PREFIXES = {"!": 3, "+": 8, "-": 8}
+_MOST_NESTED = 100  # deeper trees would exhaust Python's stack when evaluated or pickled
 _SPACED = {"+", "-", "*", "==", "!=", "<", "<=", ">", ">=", "&", "|", "=", "%in%"}
 _RESERVED = {"if", "else", "repeat", "while", "function", "for", "next", "break", "in", "NA"}
 _Tokens = list[tuple[str, str]]
@@ -108,45 +104,74 @@ def names_in(node: Node) -> list[str]:
     return [part.name for part in walk(node) if isinstance(part, Name)]
 
 
-def _respell(tokens: _Tokens) -> str:
-    """Python source in which `_3` stands for token 3, and `_(...)` keeps brackets in the tree."""
-    words = []
-    for i, (kind, text) in enumerate(tokens):
-        if kind != "symbol":
-            words.append(f"_{i}")
-        elif text == "(" and (i == 0 or tokens[i - 1][0] != "name"):
-            words.append("_(")
-        else:
-            words.append(_RESPELLED.get(text, text))
-    return " ".join(words)
+class _Parser:
+    def __init__(self, tokens: _Tokens) -> None:
+        respelled = ((kind, _RESPELLED.get(text, text)) for kind, text in tokens)
+        self._left = [("end", ""), *reversed(list(respelled))]
 
+    def whole(self) -> Node:
+        node = self._expression(0, 0)
+        self._expect("")
+        return node
 
-def _convert(tree: ast.expr, tokens: _Tokens) -> Node:
-    def each(*children: ast.expr) -> tuple[Node, ...]:
-        return tuple(_convert(child, tokens) for child in children)
+    def _take(self, symbol: str) -> bool:
+        found = self._left[-1][1] == symbol
+        if found and symbol:
+            self._left.pop()
+        return found
 
-    def word(placeholder: str | None) -> str:
-        if placeholder is None:
+    def _expect(self, symbol: str) -> None:
+        if not self._take(symbol):
             raise SyntaxError
-        return "(" if placeholder == "_" else tokens[int(placeholder[1:])][1].strip("`")
 
-    match tree:
-        case ast.Name(id=placeholder):
-            return _leaf(*tokens[int(placeholder[1:])])
-        case ast.Call(func=ast.Name(id=function), args=args, keywords=keywords):
-            options = tuple((word(k.arg), _convert(k.value, tokens)) for k in keywords)
-            return Call(word(function), each(*args), options)
-        case ast.List(elts=items):
-            return Call("c", each(*items))
-        case ast.BinOp(left=left, op=op, right=right) if type(op) in _OPERATORS:
-            return _binary(_OPERATORS[type(op)], *each(left, right))
-        case ast.UnaryOp(op=op, operand=operand) if type(op) in _OPERATORS:
-            return Call(_OPERATORS[type(op)], each(operand))
-        case ast.BoolOp(op=op, values=values):
-            return Call(_OPERATORS[type(op)], each(*values))
-        case ast.Compare(left=left, ops=[op], comparators=[right]):
-            return Call(_OPERATORS[type(op)], each(left, right))
-    raise SyntaxError
+    def _expression(self, floor: int, depth: int) -> Node:
+        """Operands joined by the operators whose precedence is above `floor`."""
+        operands, function = [self._operand(depth)], ""
+        while (precedence := _PRECEDENCE.get(operator := self._left[-1][1], 0)) > floor:
+            self._left.pop()
+            right = self._expression(precedence - (operator == "^"), depth + 1)
+            if function == "-" and precedence == 5:  # a - b + c is the sum of a, -b and c
+                operands[1], function = Call("-", (operands[1],)), "+"
+            if function == "+" and operator == "-":
+                operator, right = "+", Call("-", (right,))
+            if function and not (operator == function and operator in "+*&|"):
+                if precedence == _PRECEDENCE[function] == 4:
+                    raise SyntaxError
+                operands, depth = [Call(function, tuple(operands))], depth + 1
+            operands.append(right)
+            function = operator
+        return Call(function, tuple(operands)) if function else operands[0]
+
+    def _operand(self, depth: int) -> Node:
+        if depth > _MOST_NESTED:
+            raise ValueError(
+                f"a variable of the formula is nested more than {_MOST_NESTED} deep; compute the "
+                "column beforehand"
+            )
+        kind, text = self._left.pop()
+        if text in _PREFIXES:
+            return Call(text, (self._expression(_PREFIXES[text], depth + 1),))
+        if text in ("(", "["):
+            return self._call(*{"(": ("(", ")"), "[": ("c", "]")}[text], depth)
+        if kind in ("symbol", "end"):
+            raise SyntaxError
+        if kind == "name" and self._take("("):
+            return self._call(text.strip("`"), ")", depth)
+        return _leaf(kind, text)
+
+    def _call(self, function: str, closing: str, depth: int) -> Call:
+        args, options = [], []
+        while not self._take(closing):
+            if self._left[-1][0] == "name" and self._left[-2][1] == "=":
+                name, _ = self._left.pop()[1].strip("`"), self._left.pop()
+                options.append((name, self._expression(0, depth + 1)))
+            elif options:
+                raise SyntaxError
+            else:
+                args.append(self._expression(0, depth + 1))
+            if self._left[-1][1] != closing:
+                self._expect(",")
+        return Call(function, tuple(args), tuple(options))
 
 
 def _leaf(kind: str, text: str) -> Node:
@@ -156,14 +181,9 @@ def _leaf(kind: str, text: str) -> Node:
         return Constant(re.sub(r"\\(.)", r"\1", text[1:-1]))
     if kind == "range":
         return Call(":", tuple(Constant(float(end)) for end in text.split(":")))
-    return Constant(float(text.rstrip("L")))
-
-
-def _binary(operator: str, left: Node, right: Node) -> Call:
-    # R binds %op% tighter than * and /, where Python reads them from left to right.
-    if operator.startswith("%") and isinstance(left, Call) and left.function in ("*", "/"):
-        return Call(left.function, (left.args[0], _binary(operator, left.args[1], right)))
-    return Call(operator, (left, right))
+    digits = text.rstrip("L")
+    is_id = digits.isdecimal() and len(digits) < 40 and int(digits) > 2**53  # a float would round
+    return Constant(int(digits) if is_id else float(digits))
 
 
 def _deparse(tokens: _Tokens) -> str:
@@ -174,7 +194,7 @@ def _deparse(tokens: _Tokens) -> str:
         elif kind == "string":
             words.append(f'"{text[1:-1]}"')
         elif kind == "number" and not text.endswith("L"):
-            words.append(_shortest(float(text)))
+            words.append(text if text.isdecimal() and len(text) > 15 else _shortest(float(text)))
         elif text in _SPACED and after_value:
             words.append(f" {text} ")
         else:

@@ -212,8 +212,9 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in ("asinh", "acosh", "atanh")},
     **{"ceiling": np.ceil, "as.integer": np.trunc, "lgamma": special.gammaln},
     **{"qlogis": special.logit, "plogis": special.expit, "qnorm": special.ndtri},
-    **{"*": np.multiply, "/": np.divide, "^": np.power, "%%": np.mod, "%/%": np.floor_divide},
+    **{"/": np.divide, "^": np.power, "%%": np.mod, "%/%": np.floor_divide},
     "+": lambda *args: reduce(np.add, args),
+    "*": lambda *args: reduce(np.multiply, args),
     "-": lambda *args: np.subtract(*args) if len(args) > 1 else -args[0],
     "pmin": lambda *args: reduce(np.minimum, args),
     "pmax": lambda *args: reduce(np.maximum, args),
@@ -239,4 +240,13 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     ":": lambda a, b: range(int(a), int(b) + 1) if a <= b else range(int(a), int(b) - 1, -1),
 }
 # Their first argument is read as categories, not as float64.
-CATEGORICAL = {"factor", "as.factor", "as.character", "as.Date", "ordered", "C"}
+CATEGORICAL = {
+    "factor",
+    "as.factor",
+    "as.character",
+    "as.Date",
+    "ordered",
+    "C",
+    "relevel",
+    "droplevels",
+}

@@ -2,52 +2,118 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Literal
 
+import numpy as np
+
+from gramfit._api.absorbed import fit_absorbed
+from gramfit._api.grouped import grouped
 from gramfit._api.ols import fit_of
 from gramfit._backends.named import on_backend
-from gramfit._core.records import Detail
+from gramfit._core.records import ArrayLike, Detail
+from gramfit._core.seam import each
+from gramfit._formula.context import Context, members_of
 from gramfit._formula.design import MAX_COLUMNS, Design
-from gramfit._formula.inputs import snapshot
-from gramfit._formula.model import Model, on_host
-from gramfit._formula.table import Table
+from gramfit._formula.design_rows import DesignRows, without_unused
+from gramfit._formula.model import Model
+from gramfit._formula.plot_inputs import snapshot
+from gramfit._formula.table import Data, Table
 from gramfit._inputs.door import prepare
+from gramfit._results.state import State
 
 
 def lm(
     formula: str,
-    data: Any,
+    data: Data,
     *,
-    weights: Any = None,
-    backend: str | None = None,
+    weights: str | ArrayLike | None = None,
+    by: str | Sequence[str] | ArrayLike | None = None,
+    backend: Literal["numpy", "cupy", "jax", "torch"] | None = None,
     env: Mapping[str, Any] | None = None,
     max_columns: int = MAX_COLUMNS,
     first_row: int = 0,
 ) -> Model:
     """Fit a linear model, as R's `lm` does. A formula is code: take none from a stranger.
 
-    `data` is a pandas or polars data frame, an Arrow table or a dict of columns, of `n` rows; rows
-    with missing values are dropped and counted. `weights` is a column's name or `(n,)` numbers.
-    `backend` ("cupy", "jax" or "torch") does the fit there; the model holds NumPy arrays. `env`
-    gives the formula your own values and functions. A design wider than `max_columns` is refused.
-    Messages count rows from `first_row`.
+    Parameters
+    ----------
+    formula : str
+        Such as `"y ~ log(x) + g"`. The factors after a bar, as in `"y ~ x | firm + year"`, are
+        absorbed: each level has its own effect, and no dummy is formed.
+    data : pandas or polars data frame, Arrow table, or dict of columns
+        The `n` rows. Those with missing values are dropped and counted.
+    weights : str or (n,) array, optional
+        A column's name, or each row's weight in the sum of squares.
+    by : str, list of str or (n,) keys, optional
+        Fit each group on its own, as `grouped` does. Levels and knots come from all the rows.
+    backend : {"numpy", "cupy", "jax", "torch"}, optional
+        The library that does the fit. The model holds NumPy arrays.
+    env : dict, optional
+        Your own values and functions, for the formula to name.
+    max_columns : int, default 5000
+        A wider design is refused.
+    first_row : int, default 0
+        The number of the first row in messages.
 
-    >>> model = lm("y ~ x + g", {"x": [0, 1, 2, 3], "g": list("abab"), "y": [1, 4, 5, 8]})
+    Returns
+    -------
+    Model
+        The fit with R's names. A column that earlier ones explain is aliased, with a warning.
+
+    Examples
+    --------
+    >>> data = {"x": [0, 1, 2, 3], "g": list("abab"), "y": [1, 4, 5, 8]}
+    >>> model = lm("y ~ x + g", data)
     >>> model.names, model.coef.round(3).tolist()
     (('(Intercept)', 'x', 'gb'), [1.0, 2.0, 1.0])
+    >>> lm("y ~ x | g", data).coef.round(3).tolist()
+    [2.0]
+    >>> lm("y ~ x", data, by="g").coef.round(3).tolist()
+    [[1.0, 2.0], [2.0, 2.0]]
     """
     table = Table(data)
-    design = Design.learn(
-        formula, [table], weights=weights, env=env, max_columns=max_columns, first_row=first_row
-    )
-    rows = design.rows(table, first_row, weights=weights)
-    if backend is None:
-        fit = fit_of(
-            prepare(rows.X, rows.y, rows.weights, 0.0, design.intercept, Detail.STATISTICS)
+    options: dict[str, Any] = {"env": env, "max_columns": max_columns, "first_row": first_row}
+    design = Design.learn(formula, [table], weights=weights, by=by, **options)
+    rows = design.rows(table, first_row, weights=weights, by=by)
+    if rows.absorbed and backend not in (None, "numpy"):
+        raise ValueError(
+            f"absorbed effects are fitted in NumPy only; leave out backend={backend!r}"
         )
+    groups = None
+    if rows.groups is not None:
+        rows = replace(rows, groups=without_unused(rows.groups))
+        groups = rows.groups.distinct
+    states: tuple[State, ...] = ()
+    if rows.absorbed and rows.groups is not None:
+        parts = members_of(rows.groups.labels)
+        states = tuple(design.named(_absorbed(design, rows.take(at))) for _, at in parts)
+        solution, absorbed = each(
+            lambda *a: np.stack(a), *((s.solution, s.absorbed) for s in states)
+        )
+        state = states[0]._replace(solution=solution, absorbed=absorbed, effects=None)
+    elif rows.absorbed:
+        state = _absorbed(design, rows)
+    elif backend is None:
+        state = _fitted(design, rows, lambda array: array)
     else:
         with on_backend(backend) as move:
-            X, y, w = move(rows.X), move(rows.y), move(rows.weights)
-            fit = on_host(fit_of(prepare(X, y, w, 0.0, design.intercept, Detail.STATISTICS)))
-    return Model.of(fit, design, rows=rows, inputs=snapshot(design, table))
+            state = _fitted(design, rows, move).on_host()
+    inputs, later = snapshot(design, table), table.kept_for_later()
+    context = Context(design, rows.dropped, rows.log_weights, rows, inputs, None, later, states)
+    return Model.announced(state._replace(groups=groups), context)
+
+
+def _absorbed(design: Design, rows: DesignRows) -> State:
+    factors = dict(zip(design.absorbed, rows.absorbed, strict=True))
+    return fit_absorbed(
+        rows.X, rows.y, factors, rows.weights, 0.0, "raise", rows.groups is not None
+    )
+
+
+def _fitted(design: Design, rows: DesignRows, move: Callable[[Any], Any]) -> State:
+    X, y, weights = move(rows.X), move(rows.y), move(rows.weights)
+    if rows.groups is None:
+        return fit_of(prepare(X, y, weights, 0.0, design.intercept, Detail.STATISTICS)).state
+    return grouped(X, y, rows.groups.labels, intercept=design.intercept, weights=weights).state

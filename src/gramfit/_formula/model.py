@@ -2,51 +2,48 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, Literal
 
 import numpy as np
+import pandas as pd
 
+from gramfit._absorb.levels import located
+from gramfit._api.absorbed import announce_absorbed
+from gramfit._api.cross_validate import CrossValidation, cross_validate
 from gramfit._backends import NUMPY
-from gramfit._core.stored import reduced, restored, stored
+from gramfit._core.records import Array, ArrayLike
+from gramfit._core.stored import reduced, restored
+from gramfit._formula import model_text, row_values
+from gramfit._formula.context import Context
 from gramfit._formula.design import Design
-from gramfit._formula.inputs import Inputs
-from gramfit._formula.rows import Rows
+from gramfit._formula.design_rows import DesignRows
+from gramfit._formula.table import Data
 from gramfit._formula.values import Floats, Mask
+from gramfit._inputs.keys import Keys, factorise
+from gramfit._inputs.labels import listed
 from gramfit._migrate import old_names
+from gramfit._results import effects
 from gramfit._results.diagnostics import Diagnostics
-from gramfit._results.display import Grid, Part, Summary, column
+from gramfit._results.display import Summary
 from gramfit._results.faults import announce, warn
 from gramfit._results.fit import Fit
-from gramfit._results.robust import Robust, as_labels
+from gramfit._results.robust import Robust
 from gramfit._results.state import State
 from gramfit._results.summary import describe
-
-_LINE = 80
-
-
-@stored
-@dataclass
-class _Context:
-    design: Design
-    dropped: int
-    log_weights: float
-    rows: Rows | None
-    inputs: Inputs
-    diagnostics: Diagnostics | None = None  # made on first use
-
-
-def on_host(fit: Fit) -> Fit:
-    return Fit(*fit.state.on_host())
 
 
 class Model(Fit):
     """What `lm` returns: a `Fit` with names, which keeps its rows and predicts from tables.
 
     With `q` coefficients and `m` complete rows, `names` has `q` entries and the row-by-row values
-    are `(m,)`; `kept` says which of the table's rows they are.
+    are `(m,)`; `kept` says which of the table's rows they are, and `pad` puts them beside it. With
+    `by`, the fit's values have a first axis of groups, and each row's come from its own group.
 
+    Examples
+    --------
     >>> from gramfit import lm
     >>> model = lm("y ~ x", {"x": [0, 1, 2, 3, None], "y": [1.1, 2.9, 4.9, 7.1, 5]})
     >>> model.dropped, model.predict({"x": [10]}, interval="confidence").round(1).tolist()
@@ -54,73 +51,52 @@ class Model(Fit):
     """
 
     __module__ = "gramfit"
-    __slots__ = ("_context",)
-    _context: _Context
+    __slots__ = ("context",)
+    context: Context  # like `state`, its fields may change between releases
 
     @classmethod
-    def of(
-        cls,
-        fit: Fit,
-        design: Design,
-        *,
-        dropped: int = 0,
-        log_weights: float = 0.0,
-        rows: Rows | None = None,
-        inputs: Inputs | None = None,
-    ) -> Model:
-        """Name a fit of `design`, warning of aliased terms. Without `rows`, pass their totals."""
-        if rows is not None:
-            dropped, log_weights = rows.dropped, rows.log_weights
-        columns, responses = design.names[design.intercept :], design.responses or None
-        state = fit.state.on_host()._replace(columns=columns, responses=responses)
-        announce(NUMPY, state.solution, names=columns)
-        return cls.assembled(state, _Context(design, dropped, log_weights, rows, inputs or {}))
+    def of(cls, fit: Fit, design: Design, *, dropped: int = 0, log_weights: float = 0.0) -> Model:
+        """Name a fit of `design` whose rows were not kept, warning of aliased terms."""
+        return cls.announced(fit.state.on_host(), Context(design, dropped, log_weights, None, {}))
 
     @classmethod
-    def assembled(cls, state: State, context: _Context) -> Model:
+    def announced(cls, state: State, context: Context) -> Model:
+        state = context.design.named(state)
+        if state.absorbed is not None:
+            announce_absorbed(state)
+        elif state.groups is None:  # `grouped` has warned
+            announce(NUMPY, state.solution, names=state.columns)
+        return cls.assembled(state, context)
+
+    @classmethod
+    def assembled(cls, state: State, context: Context) -> Model:
         model = cls(*state)
-        object.__setattr__(model, "_context", context)
+        object.__setattr__(model, "context", context)
         return model
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return reduced(self, (self.state, replace(self._context, diagnostics=None)))
+        return reduced(self, (self.state, replace(self.context, diagnostics=None, table=None)))
 
     def __setstate__(self, pickled: dict[str, Any]) -> None:
         state, context = restored(pickled)
         Fit.__init__(self, *state)
-        object.__setattr__(self, "_context", context)
+        object.__setattr__(self, "context", context)
 
     def __repr__(self) -> str:
-        blocks: list[Part] = [self._call()]
-        coef = self.coef.reshape(len(self.names), max(1, len(self.design.responses)))
-        cells = [[c.replace("NaN", "aliased") for c in column(values)] for values in coef.T]
-        widest = max(map(len, [*self.names, *(c for row in cells for c in row)]), default=0)
-        step = max(1, _LINE // (widest + 2))
-        for start in range(0, len(self.names), step):
-            span = slice(start, start + step)
-            named = zip(self.design.responses or [""], cells, strict=True)
-            rows = [["", *self.names[span]], *([name, *row[span]] for name, row in named)]
-            blocks.append(Grid("" if start else "Coefficients:", rows))
-        return str(Summary.of([*blocks, [f"({note})" for note in self._notes()]]))
-
-    def _call(self) -> list[str]:
-        rows, weights = self._context.rows, self.design.weights
-        given = ", weights=..." if rows is not None and rows.weights is not None else ""
-        options = given if weights is None else f", weights={weights!r}"
-        return ["Call:", f"lm({' '.join(self.formula.split())!r}{options})"]
-
-    def _notes(self) -> list[str]:
-        count = self.dropped
-        return [f"{count:,} observation{'s' * (count > 1)} deleted due to missingness"] * (
-            count > 0
-        )
+        if self.groups is not None:
+            return self.summary()
+        call, notes = model_text.call(self.context), model_text.notes(self.state, self.context)
+        grids = model_text.coefficients(self.design, self.coef)
+        return str(Summary.of([call, *grids, [f"({note})" for note in notes]]))
 
     @property
     def design(self) -> Design:
-        return self._context.design
+        """What turns a table into this model's columns."""
+        return self.context.design
 
     @property
     def formula(self) -> str:
+        """As it was given."""
         return self.design.terms.formula
 
     @property
@@ -130,143 +106,254 @@ class Model(Fit):
 
     @property
     def aliased(self) -> tuple[str, ...]:
-        """The names whose coefficients are NaN, because earlier columns explain theirs."""
-        return tuple(self.names[j] for j in np.flatnonzero(self.state.solution.aliased))
+        """The names whose coefficients are NaN, in any group, as other columns explain theirs."""
+        aliased = np.atleast_2d(self.state.solution.aliased).any(axis=0)
+        return tuple(self.names[j] for j in np.flatnonzero(aliased))
+
+    @property
+    def effects(self) -> dict[Any, Any]:
+        """Each absorbed factor's effects: a pandas Series by level, or a column a response."""
+        self._require_one_fit("effects")
+        responses = list(self.design.responses) or None
+        return {
+            name: pd.DataFrame(values, pd.Index(levels), responses).dropna(how="all")
+            if responses
+            else pd.Series(values, pd.Index(levels), name=name).dropna()
+            for name, (levels, values) in effects.effects(self.state).items()
+        }
 
     @property
     def dropped(self) -> int:
         """How many rows had a missing value."""
-        return self._context.dropped
+        return self.context.dropped
 
     @property
     def kept(self) -> Mask:
         """For each of the table's rows, whether it was complete."""
-        return self._training.kept.copy()
+        return self.context.training.kept.copy()
+
+    def pad(self, values: ArrayLike) -> Floats:
+        """Put values of the complete rows beside the table's, as R's `na.exclude` does.
+
+        Parameters
+        ----------
+        values : (m, ...) array
+            Such as `residuals`.
+
+        Returns
+        -------
+        (n, ...) array
+            With NaN in the rows that were dropped.
+
+        Examples
+        --------
+        >>> from gramfit import lm
+        >>> model = lm("y ~ 1", {"y": [1, None, 3]})
+        >>> model.pad(model.residuals).tolist()
+        [-1.0, nan, 1.0]
+        """
+        rows, values = self.context.training, np.asarray(values, dtype=np.float64)
+        if values.shape[:1] != (len(rows.X),):
+            raise ValueError(
+                f"values has shape {values.shape}, but needs an entry for each of the "
+                f"{len(rows.X):,} complete rows"
+            )
+        return rows.spread(values, np.nan)  # type: ignore[no-any-return]
+
+    def group(self, key: Hashable) -> Model:
+        """One group's own model, with its rows, robust errors, tests and plots.
+
+        Parameters
+        ----------
+        key : one of `groups`
+            A tuple, if `by` had several columns.
+
+        Returns
+        -------
+        Model
+        """
+        state, context = self.state, self.context
+        rows = context.training
+        if rows.groups is None:
+            raise ValueError("this model has no groups; fit it with by=")
+        if (g := located(factorise([key], 1, "key"), state.groups)[0]) < 0:
+            raise KeyError(f"there is no group {key!r}; they are {listed(state.groups.tolist())}")
+        own = rows.take(np.flatnonzero(rows.groups.labels == g))
+        kept = rows.spread(rows.groups.labels == g, False)
+        own = replace(own, kept=kept, groups=None, row_numbers=None)
+        changed = {"dropped": 0, "log_weights": own.log_weights, "diagnostics": None, "states": ()}
+        return self.assembled(
+            context.group_state(state, g),
+            replace(context, design=replace(self.design, by=()), rows=own, **changed),  # type: ignore[arg-type]
+        )
+
+    def _require_one_fit(self, what: str) -> None:
+        if self.groups is not None:
+            raise ValueError(f"this model has a fit for each group; use .group(key).{what}")
 
     @property
-    def loglik(self) -> Any:
+    def loglik(self) -> Array:
         """The Gaussian log-likelihood, as R's `logLik`."""
-        return super().loglik + self._context.log_weights / 2
+        return (super().loglik.T + self.context.log_weights / 2).T
 
     @property
-    def _training(self) -> Rows:
-        if self._context.rows is None:
-            raise ValueError("this model was fitted from a stream, and has not kept its rows")
-        return self._context.rows
+    def diagnostics(self) -> Diagnostics:
+        """The row-by-row statistics together, as `Fit.diagnose` gives them."""
+        self._require_one_fit("diagnostics")
+        context = self.context
+        if context.diagnostics is None:
+            heading = [model_text.call(context)]
+            context.diagnostics = row_values.diagnosed(
+                self.state, context.training, heading=heading
+            )
+        return context.diagnostics
 
-    @property
-    def _plain(self) -> Fit:
-        return Fit(*self.state)
-
-    def _diagnose(self, rows: Rows) -> Diagnostics:
-        return Diagnostics(self.state, rows.X, rows.y, rows.weights, heading=[self._call()])
-
-    @property
-    def _diagnostics(self) -> Diagnostics:
-        if self._context.diagnostics is None:
-            self._context.diagnostics = self._diagnose(self._training)
-        return self._context.diagnostics
+    def _of_rows(self, name: str) -> Floats:
+        if self.groups is None:
+            return getattr(self.diagnostics, name)  # type: ignore[no-any-return]
+        return self.context.by_group(  # type: ignore[no-any-return]
+            self.state,
+            self.context.training,
+            lambda *own: getattr(row_values.diagnosed(*own), name),
+        )
 
     @property
     def fitted(self) -> Floats:
         """The fitted values, offsets included."""
-        return self._training.with_offset(self._plain.predict(self._training.X))
+        if self.state.absorbed is not None:
+            return self.context.training.with_offset(self._of_rows("fitted"))
+        return self.predict()
 
     @property
-    def residuals(self) -> Any:
+    def residuals(self) -> Floats:
         """The response less `fitted`, unweighted."""
-        return self._diagnostics.residuals
+        return self._of_rows("residuals")
 
     @property
-    def leverage(self) -> Any:
+    def leverage(self) -> Floats:
         """The diagonal of the hat matrix."""
-        return self._diagnostics.leverage
+        return self._of_rows("leverage")
 
     @property
-    def std_residuals(self) -> Any:
+    def std_residuals(self) -> Floats:
         """Each residual over its own standard deviation."""
-        return self._diagnostics.std_residuals
+        return self._of_rows("std_residuals")
 
     @property
-    def cooks_distance(self) -> Any:
-        return self._diagnostics.cooks_distance
+    def cooks_distance(self) -> Floats:
+        """How far leaving each row out would move the fit."""
+        return self._of_rows("cooks_distance")
 
     @property
-    def loo_residuals(self) -> Any:
+    def loo_residuals(self) -> Floats:
         """Each row's error when it is left out of the fit; NaN where its leverage is 1."""
-        return self._diagnostics.loo_residuals
+        return self._of_rows("loo_residuals")
 
     @property
-    def loo_mse(self) -> Any:
+    def loo_mse(self) -> Array:
         """The weighted mean square of `loo_residuals`."""
-        return self._diagnostics.loo_mse
+        self._require_one_fit("loo_mse")
+        return self.diagnostics.loo_mse
 
     def robust(self, kind: str | None = None, *, cluster: Any = None) -> Robust:
-        """Errors of `kind` "HC0" to "HC3" (the default), or by `cluster`: a label for each row."""
-        return self._diagnostics.robust(kind, cluster=self._of_kept_rows(cluster))
+        self._require_one_fit("robust()")
+        cluster = None if cluster is None else self.context.labels("cluster", cluster)
+        return self.diagnostics.robust(kind, cluster=getattr(cluster, "labels", cluster))
 
-    def _of_kept_rows(self, labels: Any) -> Any:
-        if isinstance(labels, str):
-            raise ValueError(f"pass a label for each row, such as data[{labels!r}]")
-        if not hasattr(labels, "__len__"):
-            return labels
-        kept, labels = self._training.kept, as_labels(labels)
-        return labels[kept] if labels.shape == kept.shape else labels
+    def cross_validate(self, folds: int | str | ArrayLike = 10, **options: Any) -> CrossValidation:
+        """`gramfit.cross_validate` on the model's design, whose levels and knots stay fixed.
 
-    def cross_validate(self, folds: Any = 10, **options: Any) -> Any:
-        """`gramfit.cross_validate` on the model's design. `folds` is a count, or a label a row."""
-        from gramfit._api.cross_validate import cross_validate
+        Parameters
+        ----------
+        folds : int, str or (n,) labels, default 10
+            A count, a column's name, or a label for each row.
+        **options
+            As `gramfit.cross_validate` takes them.
 
-        rows, intercept, folds = self._training, self.design.intercept, self._of_kept_rows(folds)
+        Returns
+        -------
+        CrossValidation
+        """
+        self._require_one_fit("cross_validate()")
+        if self.state.absorbed is not None:
+            raise ValueError(
+                "a fold's levels may have no effects in the others; use loo_mse, or fit the "
+                "absorbed factors as terms"
+            )
+        rows, folds = self.context.training, self.context.labels("folds", folds)
+        folds = np.ma.masked_less(folds.labels, 0) if isinstance(folds, Keys) else folds
+        intercept, weights = self.design.intercept, rows.weights
         return cross_validate(
-            rows.X, rows.y, folds=folds, intercept=intercept, weights=rows.weights, **options
+            rows.X, rows.y, folds=folds, intercept=intercept, weights=weights, **options
         )
 
-    def predict(
+    def predict(  # type: ignore[override]
         self,
-        X: Any = None,
+        X: Data | None = None,
         *,
-        interval: str | None = None,
+        interval: Literal["confidence", "prediction"] | None = None,
         level: float = 0.95,
-        weights: Any = None,
-    ) -> Any:
-        """`(n,)` predictions for a table or for the model's rows; NaN where a value is missing.
+        weights: str | ArrayLike | None = None,
+        by: str | Sequence[str] | ArrayLike | None = None,
+    ) -> Floats:
+        """Predictions for a table, or for the model's own rows.
 
-        `interval="confidence"` or `"prediction"` gives `(n, 3)`: fitted, lower, upper. `weights`,
-        a column's name or numbers, are those of the new observations. Rows that an aliased model
-        cannot estimate get R's value and a warning; `estimable` marks them.
+        Parameters
+        ----------
+        X : table, optional
+            With the columns that the formula and `by` name, in any order. Dates and times are
+            converted to the unit that was fitted. An unseen level or group is an error.
+        interval : {"confidence", "prediction"}, optional
+            Bound the mean, or a new observation.
+        level : float, default 0.95
+            The interval's coverage.
+        weights : str or (n,) array, optional
+            Those of the new observations; by default 1, or those of the model's own rows.
+        by : (n,) keys, optional
+            Each row's group, if `lm` was given keys that are in no column.
+
+        Returns
+        -------
+        (n,) or (n, 3) array
+            NaN where a value is missing. With an interval: fitted, lower, upper. Rows that an
+            aliased model cannot estimate get R's value and a warning; `estimable` marks them.
         """
-        rows = self._training if X is None else self._new_rows(X, weights=weights)
-        weights = rows.weights if X is not None or weights is None else weights
-        values = self._plain.predict(rows.X, interval=interval, level=level, weights=weights)
-        values = rows.with_offset(values)
-        return values if X is None else rows.spread(values, np.nan)
+        if X is not None:
+            rows = self._new_rows(X, weights=weights, by=by)
+        elif weights is None:
+            rows = self.context.training
+        else:
+            rows = replace(self.context.training, weights=self.context.weights(weights))
+        function = partial(row_values.predicted, interval=interval, level=level)
+        values = self.context.by_group(self.state, rows, function)
+        return values if X is None else rows.spread(values, np.nan)  # type: ignore[no-any-return]
 
-    def estimable(self, X: Any) -> Any:
+    def estimable(self, X: Data, *, by: ArrayLike | None = None) -> Mask:  # type: ignore[override]
         """For each row of a table: whether it is complete, and unaffected by what was aliased."""
-        rows = self.design.new_rows(X)
-        return rows.spread(self._estimable(rows), False)
+        rows = self.design.new_rows(X, by=by)
+        return rows.spread(self.context.by_group(self.state, rows, row_values.estimable), False)  # type: ignore[no-any-return]
 
-    def _estimable(self, rows: Rows) -> Any:
-        sound = self._plain.estimable(rows.X)
-        return sound[:, 0] if sound.ndim > 1 else sound
-
-    def _new_rows(self, data: Any, start: int = 0, **options: Any) -> Rows:
+    def _new_rows(self, data: Data, start: int = 0, **options: Any) -> DesignRows:
+        if options.get("by") is not None and self.groups is None:
+            raise ValueError("this model has no groups; leave out by")
         rows = self.design.new_rows(data, start, **options)
-        if self.aliased and not (sound := self._estimable(rows)).all():
-            warn(
-                f"{np.count_nonzero(~sound):,} of {len(rows.kept):,} rows cannot be estimated, the "
-                f"first being row {start + np.flatnonzero(rows.kept)[np.argmin(sound)]}: their "
-                f"predictions take the aliased {_some(self.aliased)} to have no effect"
-            )
+        if aliased := self.aliased:
+            sound = self.context.by_group(self.state, rows, row_values.unaffected)
+            if not sound.all():
+                warn(
+                    f"{np.count_nonzero(~sound):,} of {len(rows.kept):,} rows cannot be estimated, "
+                    f"the first being row {rows.numbers[np.argmin(sound)]}: their predictions "
+                    f"take the aliased {listed(aliased)} to have no effect"
+                )
         return rows
 
-    def squared_error(self, data: Any, start: int = 0) -> tuple[Any, int]:
+    def squared_error(self, data: Data, start: int = 0) -> tuple[Array, int]:
         """The unweighted sum of squared errors over a table's complete rows, and their count."""
         rows = self._new_rows(data, start, response=True)
-        return np.square(self._diagnose(rows).residuals).sum(axis=0), len(rows.y)
+        errors = self.context.by_group(self.state, rows, row_values.errors)
+        return np.square(errors).sum(axis=0), len(rows.y)
 
-    def mse(self, data: Any = None) -> Any:
+    def mse(self, data: Data | None = None) -> Array:
         """The unweighted mean squared error on a table, or on the model's own rows."""
         if data is None:
             return np.square(self.residuals).mean(axis=0)
@@ -276,23 +363,15 @@ class Model(Fit):
         return total / count
 
     def summary(self, names: Sequence[str] | None = None) -> Summary:
-        """R's report, to print; a notebook shows it as HTML."""
-        body = describe(self.state, self, names, notes=self._notes())
-        return Summary.of([self._call(), self._quartiles(), *body])
-
-    def _quartiles(self) -> Part:
-        rows = self._context.rows
-        if rows is None or self.design.responses:
-            return ""
-        w = rows.weights
-        errors = self.residuals if w is None else self.residuals[w > 0] * np.sqrt(w[w > 0])
-        cells = column(np.quantile(errors, [0, 0.25, 0.5, 0.75, 1]), 5, of_largest=True)
-        title = "Residuals:" if w is None else "Weighted residuals:"
-        return Grid(title, [["", "Min", "1Q", "Median", "3Q", "Max"], ["", *cells]])
-
-
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(map(repr, names[:5])) + ", ..." * (len(names) > 5)
+        """R's report, to print; a notebook shows it as HTML. `names` replace the coefficients'."""
+        context, notes = self.context, model_text.notes(self.state, self.context)
+        if self.groups is not None:
+            body = [*describe(self.state, self, names), [f"({note})" for note in notes]]
+        else:
+            body = describe(self.state, self, names, notes=notes)
+            if context.rows is not None and not self.design.responses:
+                body.insert(0, model_text.quartiles(self.residuals, context.rows.weights))
+        return Summary.of([model_text.call(context), *body])
 
 
 __getattr__ = old_names(__name__)

@@ -2,28 +2,34 @@
 
 from __future__ import annotations
 
+import copy
 import difflib
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol, TypeAlias
 
 import narwhals as nw
 import numpy as np
 import pandas as pd
 
-from gramfit._formula.values import (
-    Factor,
-    Floats,
-    Matrix,
-    Value,
-    as_factor,
-    factorize,
-    length,
-    logical,
-)
+from gramfit._backends.containers import opened
+from gramfit._formula.read import as_enum, is_scalar, read_column, repeated
+from gramfit._formula.times import Times, Unit
+from gramfit._formula.values import Factor, Mask, Matrix, Value, as_factor, length
+from gramfit._inputs.keys import Keys, factorise
+from gramfit._inputs.labels import listed, require_aligned
 
-_NUMBERS = {"integer", "floating", "mixed-integer-float", "decimal", "empty"}
+
+class _DataFrame(Protocol):
+    """A pandas or polars data frame, or an Arrow table."""
+
+    @property
+    def columns(self) -> Any: ...
+
+
+Data: TypeAlias = _DataFrame | Mapping[Any, Any]
 
 
 class Table:
@@ -33,14 +39,19 @@ class Table:
         self.size: int | None
         self.frame: Any = None  # the formula's variables, once they are evaluated
         self.float32: set[str] = set()  # of the columns read so far
+        self.units: dict[str, Unit] = {}  # likewise, unless a model has set them
         self._read: dict[str, Value] = {}
+        self._indexed: dict[str, Any] = {}  # one holder of each index that the rows have
         if isinstance(data, pd.DataFrame):
             keys, self.size = data.columns.tolist(), len(data.index)
+            self._indexed["data"] = data
         elif isinstance(data, Mapping):
             keys, self.size = list(data), None
         else:
             data = _eager(data)
             keys, self.size = data.columns, len(data)
+            if isinstance(data.to_native(), pd.DataFrame):
+                self._indexed["data"] = data.to_native()
         self.names = tuple(map(str, keys))
         self._keys = dict(zip(self.names, keys, strict=True))
         self._data = data
@@ -49,18 +60,34 @@ class Table:
             raise ValueError(f"the data has more than one column named {twice!r}; rename one")
 
     @classmethod
-    def of(cls, data: Any, used: Iterable[str] | None = None) -> Table:
+    def of(
+        cls, data: Any, used: Iterable[str] | None = None, units: dict[str, Unit] | None = None
+    ) -> Table:
+        """Times are read in `units`, which gains those of the columns that it lacks."""
         table = data if isinstance(data, Table) else cls(data)
         if used is not None:
             table.rows(used)
+        if units is not None:
+            table.units = units
+        return table
+
+    def kept_for_later(self) -> Table:
+        """This table, safe from being sorted or given new columns. No cell is copied."""
+        table, data = copy.copy(self), self._data
+        table.frame, table._read = None, {}
+        if isinstance(data, Mapping):
+            table._data = {key: _shallow(column) for key, column in data.items()}
+        else:
+            table._data = _shallow(data)
+        table._indexed = {name: _shallow(holder) for name, holder in self._indexed.items()}
         return table
 
     def rows(self, names: Iterable[str]) -> int:
         """The row count. A dict's is set by the columns in use, and its scalars are repeated."""
         if self.size is not None:
             return self.size
-        used = list(names) or self.names[:1]
-        sizes = {name: len(c) for name in used if not _is_scalar(c := self._column(name))}
+        columns = {name: self._given(name) for name in list(names) or self.names[:1]}
+        sizes = {name: len(column) for name, column in columns.items() if not is_scalar(column)}
         if len(set(sizes.values())) > 1:
             raise ValueError(f"the columns differ in length: {sizes}")
         self.size = next(iter(sizes.values()), 1)
@@ -68,87 +95,126 @@ class Table:
 
     def read(self, name: str) -> Value:
         if name not in self._read:
-            column = self._column(name)
-            if _is_scalar(column) and isinstance(self._data, Mapping):
-                column = [np.asarray(column).item()] * (1 if self.size is None else self.size)
-            value = read_column(column, name)
-            if isinstance(value, np.ndarray) and value.dtype == np.float32:
-                self.float32.add(name)
-                value = value.astype(np.float64)
+            value = self._value(self.column(name), name)
+            if isinstance(value, Factor) and value.contrasts == "poly":
+                value = as_enum(value, self._metadata(name))
             self._read[name] = value
         return self._read[name]
 
-    def factor(self, name: str) -> Factor:
-        """A column as categories, keeping dates and integers past 2**53 as they are."""
-        value, column = self.read(name), self._column(name)
-        if isinstance(value, Factor | Matrix) or _is_scalar(column):
-            return as_factor(value)
-        if isinstance(column, nw.Series):
-            column = pd.Series(column.to_list(), dtype=object)
-        return factorize(pd.Series(column), "factor")
+    def outside(self, name: str, column: Any) -> Value:
+        """Values that go with the table's rows, but are not among its columns."""
+        self.require_aligned(name, column)
+        value = self._value(column, name)
+        return replace(value, column=None) if isinstance(value, Factor) else value
 
-    def weights(self, weights: Any) -> Value:
-        if isinstance(weights, str):
-            value = self.read(weights)
-        else:
-            _require_same_order(self._data, weights)
-            value = read_column([] if _is_scalar(weights) else weights, "weights")
-        if isinstance(value, Matrix) or length(value) != self.size:
-            raise ValueError(f"weights must be a column's name, or {self.size} numbers: one a row")
-        if isinstance(value, Factor) and not isinstance(weights, str):
-            return replace(value, column=None)
+    def _value(self, column: Any, name: str) -> Value:
+        value = read_column(column, name)
+        if isinstance(value, Times):
+            return value.in_unit(self.units.setdefault(name, value.unit), name)
+        if isinstance(value, np.ndarray):
+            if name not in self.units and not np.isnan(value).all():  # nulls have no type
+                self.units[name] = Unit("number")
+            if value.dtype == np.float32:
+                self.float32.add(name)
+                return value.astype(np.float64)
         return value
 
-    def _column(self, name: str) -> Any:
+    def factor(self, name: str) -> Factor:
+        """A column as categories, keeping dates and integers past 2**53 as they are."""
+        return self.as_categories(name, self.column(name), self.read(name))
+
+    def as_categories(self, name: str, column: Any, value: Value) -> Factor:
+        """`value` is what `column` was read as."""
+        if isinstance(value, Factor | Matrix):
+            return as_factor(value)
+        levels, codes = factorise(column, len(value), name)
+        zone = self.units[name].zone if name in self.units else None
+        if zone is not None:
+            levels = pd.to_datetime(levels, utc=True).tz_convert(zone)
+        elif levels.dtype.kind in "mM":
+            levels = pd.Index(levels)
+        return Factor(codes, tuple(levels.tolist()), "factor")
+
+    def keys(self, name: str) -> Keys:
+        return factorise(self.column(name), self.rows([name]), f"column {name!r}")
+
+    def weights(self, weights: Any) -> Value:
+        if not isinstance(weights, str):
+            value = self.outside("weights", [] if is_scalar(weights) else weights)
+        elif weights in self._keys:
+            value = self.read(weights)
+        else:
+            raise unknown_weights(weights, self.names)
+        if isinstance(value, Matrix) or length(value) != self.size:
+            raise ValueError(f"weights must be a column's name, or {self.size} numbers: one a row")
+        return value
+
+    def require_aligned(self, name: str, column: Any) -> None:
+        """Rows go by position, where a pandas user may expect them to go by index."""
+        container, column = opened(column)
+        axes = container.axes(column)
+        if not axes or axes[0].index is None:
+            return
+        index = axes[0].index
+        holders = (opened(holder) for holder in self._indexed.values())
+        if not any(index.equals(kind.axes(holder)[0].index) for kind, holder in holders):
+            for other, holder in self._indexed.items():
+                require_aligned({other: holder, name: column})
+            self._indexed[name] = column
+
+    def require_aligned_part(self, name: str, column: Any, kept: Mask) -> None:
+        """Likewise for a column that has only the `kept` rows."""
+        for other, holder in self._indexed.items():
+            container, holder = opened(holder)
+            require_aligned(
+                {other: pd.Series(0, container.axes(holder)[0].index[kept]), name: column}
+            )
+
+    def column(self, name: str) -> Any:
+        """As its library holds it."""
+        column = self._given(name)
+        if not isinstance(self._data, Mapping):
+            return column
+        if is_scalar(column):
+            return repeated(column, 1 if self.size is None else self.size)
+        if isinstance(column, dict):  # from pandas' to_dict(), whose keys are the index
+            self.require_aligned(f"data[{name!r}]", pd.Series(0, list(column)))
+            return list(column.values())
+        self.require_aligned(f"data[{name!r}]", column)
+        return column
+
+    def _given(self, name: str) -> Any:
         if name not in self._keys:
             raise unknown_column(name, self.names)
         if isinstance(self._data, nw.DataFrame):
             return self._data.get_column(name)
-        column = self._data[self._keys[name]]
-        return list(column.values()) if isinstance(column, dict) else column  # pandas' to_dict()
+        return self._data[self._keys[name]]
+
+    def _metadata(self, name: str) -> dict[bytes, bytes]:
+        native = self._data.to_native() if isinstance(self._data, nw.DataFrame) else None
+        return native.field(name).metadata or {} if hasattr(type(native), "field") else {}  # type: ignore[union-attr]
 
 
 def unknown_column(name: str, names: tuple[str, ...]) -> ValueError:
     close = difflib.get_close_matches(name, names, n=1)
-    listed = ", ".join(map(repr, names[:12])) + (", ..." if len(names) > 12 else "")
-    hint = f"did you mean {close[0]!r}?" if close else f"its columns are {listed}"
+    hint = f"did you mean {close[0]!r}?" if close else f"its columns are {listed(names)}"
     return ValueError(f"the data has no column {name!r}; {hint}")
 
 
-def _require_same_order(data: Any, weights: Any) -> None:
-    """Weights go by position, where a pandas user may expect them to go by index."""
-    if isinstance(data, pd.DataFrame) and isinstance(weights, pd.Series):
-        own, other = data.index, weights.index
-        if len(own) == len(other) and not own.equals(other) and other.isin(own).all():
-            raise ValueError(
-                "weights has the data's index in another order; pass weights.loc[data.index] "
-                "to match rows by index, or weights.to_numpy() to match them by position"
-            )
+def unknown_weights(text: str, names: tuple[str, ...]) -> ValueError:
+    """The nearest name is no advice here: that of `1/hours` would invert the weights."""
+    code = re.sub(r"[\w.]+", lambda m: f"data[{m[0]!r}]" if m[0] in names else m[0], text)
+    if code == text or not code.isprintable() or re.search(r"\w\s*\(", text):
+        cure = f"pass the weights as numbers, or the name of one of {listed(names)}"
+    else:
+        cure = f"it takes no expression, so pass the numbers: weights={code.replace('^', '**')}"
+    return ValueError(f"the data has no column {text!r}; {cure}")
 
 
-def _floats(values: Any) -> Floats:
-    return values if values.dtype == np.float32 else np.asarray(values, dtype=np.float64)
-
-
-def read_column(column: Any, name: str) -> Value:
-    if type(column) is np.ndarray or isinstance(column, pd.Series):
-        dtype = column.dtype
-        if isinstance(dtype, np.dtype) and dtype.kind in "fiu" and column.ndim == 1:
-            return _floats(column.to_numpy() if isinstance(column, pd.Series) else column)
-    if not isinstance(column, pd.Series | nw.Series):
-        column = nw.from_native(column, series_only=True, pass_through=True)
-    if isinstance(column, nw.Series):
-        return _from_narwhals(column, name)
-    if not isinstance(column, pd.Series | pd.Categorical | pd.Index | list | np.ndarray):
-        column = np.asarray(column) if hasattr(column, "__array__") else list(column)
-    if getattr(column, "ndim", 1) == 2:
-        return Matrix.numbered(np.asarray(column, dtype=np.float64))
-    return _from_pandas(pd.Series(column), name)
-
-
-def _is_scalar(column: Any) -> bool:
-    sized = hasattr(column, "__len__") and getattr(column, "ndim", 1) > 0
-    return isinstance(column, str) or not sized
+def _shallow(value: Any) -> Any:
+    if isinstance(value, pd.DataFrame | pd.Series):
+        return value.copy(deep=False)
+    return value.clone() if isinstance(value, nw.DataFrame) else value
 
 
 def _eager(data: Any) -> Any:
@@ -163,55 +229,3 @@ def _eager(data: Any) -> Any:
             f"not {type(data).__name__}; for arrays use gramfit.ols(X, y)"
         )
     return frame
-
-
-def _from_pandas(series: pd.Series, name: str) -> Value:
-    if isinstance(series.dtype, pd.CategoricalDtype):
-        codes, levels = series.cat.codes.to_numpy(np.intp), tuple(series.cat.categories.tolist())
-        contrasts = "poly" if series.cat.ordered else "treatment"
-        return Factor(codes, levels, "factor", True, contrasts, column=name)
-    if isinstance(series.dtype, pd.ArrowDtype):
-        import pyarrow as pa
-
-        column = nw.from_native(pa.chunked_array(pa.array(series)), series_only=True)
-        return _from_narwhals(column, name)
-    kind = pd.api.types.infer_dtype(series.dropna() if series.dtype == object else series)
-    if kind in _NUMBERS:
-        return np.asarray(series.to_numpy(dtype=np.float64, na_value=np.nan))
-    if kind == "boolean":
-        return logical(series.to_numpy(dtype=bool, na_value=False), series.isna().to_numpy())
-    if kind in ("datetime64", "datetime", "date"):
-        # R's units: days for dates, seconds for times.
-        elapsed = pd.to_datetime(series, utc=True) - pd.Timestamp("1970-01-01", tz="UTC")
-        return np.asarray(elapsed.dt.total_seconds().to_numpy() / (86400 if kind == "date" else 1))
-    if kind in ("timedelta64", "timedelta"):
-        return np.asarray(pd.to_timedelta(series).dt.total_seconds().to_numpy())
-    if kind == "complex" or not all(map(pd.api.types.is_hashable, series.dropna().head(1))):
-        raise TypeError(f"column {name!r} must hold real numbers, text, booleans or dates")
-    return factorize(series, "text", name)
-
-
-def _from_narwhals(series: Any, name: str) -> Value:
-    if hasattr(getattr(series.to_native(), "type", None), "index_type"):
-        return _from_pandas(
-            series.to_native().to_pandas(), name
-        )  # a dictionary, whose order pandas keeps
-    dtype = series.dtype
-    if dtype == nw.Float32:
-        return np.asarray(series.to_numpy())
-    if dtype.is_numeric():
-        return np.asarray(series.to_numpy(), dtype=np.float64)
-    if dtype == nw.Boolean:
-        return logical(series.fill_null(False).to_numpy(), series.is_null().to_numpy())
-    if dtype not in (nw.String, nw.Categorical, nw.Enum):
-        return _from_pandas(pd.Series(series.to_list()), name)
-    text = series.cast(nw.String)
-    levels = tuple(dtype.categories if dtype == nw.Enum else text.drop_nulls().unique().to_list())
-    codes = np.full(len(series), -1, dtype=np.intp)
-    if levels:
-        found = text.replace_strict(levels, range(len(levels)), return_dtype=nw.Int64)
-        codes = found.fill_null(-1).to_numpy()
-    factor = Factor(codes, levels, "text", column=name)
-    if dtype == nw.String:
-        return factor
-    return replace(factor, kind="factor", declared=dtype == nw.Enum)

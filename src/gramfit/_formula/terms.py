@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from itertools import pairwise
 from typing import Any
 
 from formulaic.errors import FormulaParsingError
@@ -37,22 +38,43 @@ class Terms:
     intercept: bool
     offsets: tuple[Variable, ...]
     removed: tuple[Variable, ...]  # named on the right, but in no term
+    absorbed: tuple[tuple[Variable, ...], ...] = ()  # after the bar; several make one factor
+    notes: tuple[str, ...] = ()  # of what is legal, but is seldom meant
+
+    @cached_property
+    def absorbed_variables(self) -> tuple[Variable, ...]:
+        return tuple(variable for term in self.absorbed for variable in term)
+
+    @cached_property
+    def every(self) -> tuple[Variable, ...]:
+        right = (*self.variables, *self.offsets, *self.absorbed_variables, *self.removed)
+        return self.response, *right
 
     @cached_property
     def computed(self) -> tuple[Variable, ...]:
         """The variables that are more than a name."""
-        every = (self.response, *self.variables, *self.offsets, *self.removed)
-        return tuple(variable for variable in every if not variable.is_name)
+        return tuple(variable for variable in self.every if not variable.is_name)
 
     def label(self, term: Term) -> str:
         return ":".join(self.variables[i].label for i in term)
 
 
 @lru_cache(maxsize=256)
-def parse(formula: str, columns: tuple[str, ...], max_terms: int) -> Terms:
-    left, right = _sides(formula)
-    response = Variable.parse(left)
-    taken = set(names_in(response.node))
+def parse(
+    formula: str, columns: tuple[str, ...], max_terms: int, by: tuple[str, ...] = ()
+) -> Terms:
+    """The dot stands for the `columns` that are not the response, absorbed or in `by`."""
+    try:
+        return _parse(formula, columns, max_terms, by)
+    except RecursionError:
+        raise ValueError("the formula's terms are nested too deeply; write them as a sum") from None
+
+
+def _parse(formula: str, columns: tuple[str, ...], max_terms: int, by: tuple[str, ...]) -> Terms:
+    left, right, after_bar = _sides(formula)
+    response, absorbed = Variable.parse(left), _absorbed(after_bar, max_terms)
+    taken = {*names_in(response.node), *by}
+    taken.update(name for term in absorbed for v in term for name in names_in(v.node))
     taken.update(filter(_ROW_NAMES.fullmatch, columns[:1]), filter(_INDEX.fullmatch, columns))
     others = [name for name in columns if name not in taken]
     expansion = _Expansion(others, max_terms)
@@ -71,10 +93,20 @@ def parse(formula: str, columns: tuple[str, ...], max_terms: int) -> Terms:
         response,
         variables=tuple(named[i] for i in position),
         terms=tuple(tuple(position[i] for i in term) for term in found),
-        intercept=expansion.intercept,
+        intercept=expansion.intercept and not absorbed,
         offsets=tuple(named[i] for i in sorted(offsets)),
         removed=tuple(v for i, v in enumerate(named) if i not in present),
+        absorbed=absorbed,
+        notes=tuple(expansion.notes),
     )
+
+
+def _absorbed(tree: Any, max_terms: int) -> tuple[tuple[Variable, ...], ...]:
+    if tree is None:
+        return ()
+    expansion = _Expansion([], max_terms)
+    terms, named = expansion.terms(tree), list(expansion.variables)
+    return tuple(tuple(named[i] for i in term) for term in terms)
 
 
 def _is_offset(variable: Variable) -> bool:
@@ -91,15 +123,40 @@ class _Operators(DefaultOperatorResolver):  # type: ignore[misc]
         return operators
 
 
-def _sides(formula: str) -> tuple[str, Any]:
-    """The response's text, which is arithmetic as in R, and the right side's tree."""
+def _sides(formula: str) -> tuple[str, Any, Any]:
+    """The response's text, which is arithmetic as in R, and the trees on each side of the bar."""
     # formulaic counts brackets inside quotes, so it is shown quoted text in hexadecimal.
     masked = QUOTED.sub(lambda m: f"{m[0][0]}\0{m[0][1:-1].encode().hex()}\0{m[0][-1]}", formula)
-    left, *right = masked.split("~")
-    if len(right) != 1 or not left.strip() or not right[0].strip():
+    left, _, right = masked.partition("~")
+    terms, *factors = _split(right, "|")
+    if factors and ("~" in factors[-1] or len(factors) > 1):
+        raise ValueError(
+            f"{formula!r} has more than 'response ~ terms | absorbed factors'; there are no "
+            "instrumental variables, and clusters go to robust(cluster=...)"
+        )
+    if "~" in right or not left.strip() or not terms.strip():
         raise ValueError(f"a formula reads 'response ~ terms', which {formula!r} does not")
+    if not factors:
+        return _unmask(left), _tree(terms, formula), None
+    if len(_split(factors[0], "[")) > 1:
+        raise ValueError(f"{formula!r} absorbs slopes; write such a term before the bar, as g:x")
+    # fixest writes a^b for the factor of both.
+    return _unmask(left), _tree(terms, formula), _tree(":".join(_split(factors[0], "^")), formula)
+
+
+def _split(text: str, symbol: str) -> list[str]:
+    """At each `symbol` that is in no brackets."""
+    ends, depth = [], 0
+    for mark in re.finditer(f"[(){{}}{re.escape(symbol)}]", text):
+        depth += (mark[0] in "({") - (mark[0] in ")}")
+        if mark[0] == symbol and depth == 0:
+            ends.append(mark.start())
+    return [text[start + 1 : end] for start, end in pairwise([-1, *ends, len(text)])]
+
+
+def _tree(text: str, formula: str) -> Any:
     try:
-        tokens = list(tokenize(_brace_conditions(_PACKAGE.sub("", right[0]))))
+        tokens = list(tokenize(_brace_conditions(_PACKAGE.sub("", text))))
         for token in tokens:
             token.token = _unmask(token.token)
         if (tree := tokens_to_ast(tokens, operator_resolver=_Operators())) is None:
@@ -110,7 +167,7 @@ def _sides(formula: str) -> tuple[str, Any]:
             f"cannot read the formula {formula!r}: {cause}. "
             "Names with spaces or symbols go in backticks, and arithmetic goes in I()"
         ) from None
-    return _unmask(left), tree
+    return tree
 
 
 def _brace_conditions(text: str) -> str:
@@ -140,6 +197,7 @@ class _Expansion:
     def __init__(self, others: list[str], max_terms: int) -> None:
         self.variables: dict[Variable, int] = {}
         self.intercept = True
+        self.notes: list[str] = []
         self._others = others
         self._max_terms = max_terms
 
@@ -171,6 +229,8 @@ class _Expansion:
         if symbol in ("^", "**"):
             return self._power(left, node)
         right = self.terms(node.args[1], adding)
+        if symbol in (":", "*") and left == right:
+            self._note_power(left, node, "2")
         if symbol == ":":
             return self._product(left, right, node)
         if symbol == "*":
@@ -203,10 +263,20 @@ class _Expansion:
             raise ValueError(
                 f"the power in {_text(node)} must be 1, 2, ...; arithmetic goes in I()"
             )
+        if int(exponent) > 1:
+            self._note_power(base, node, exponent)
         result = base
         for _ in range(min(int(exponent), len(base)) - 1):
             result = self._product(base, result, node)
         return result
+
+    def _note_power(self, base: list[Term], node: Any, exponent: str) -> None:
+        if len(base) == len(base[0] if base else ()) == 1:
+            name = list(self.variables)[base[0][0]].label
+            self.notes.append(
+                f"in a formula {_text(node)} crosses {name} with itself, which gives {name}, as "
+                f"in R; for the power write I({name}^{exponent})"
+            )
 
     def _product(self, left: list[Term], right: list[Term], node: Any) -> list[Term]:
         found: dict[Term, None] = {}
@@ -224,9 +294,12 @@ def _union(terms: Iterable[Term]) -> Term:
     return tuple(sorted({i for term in terms for i in term}))
 
 
-def _text(node: Any) -> str:
+def _text(node: Any, depth: int = 0) -> str:
     if isinstance(node, Token):
         return str(node.token)
-    parts = [_text(arg) if isinstance(arg, Token) else f"({_text(arg)})" for arg in node.args]
+    if depth > 8:
+        return "..."
+    texts = ((arg, _text(arg, depth + 1)) for arg in node.args)
+    parts = [text if isinstance(arg, Token) else f"({text})" for arg, text in texts]
     symbol = {"in": " %in% ", "+": " + "}.get(node.operator.symbol, node.operator.symbol)
     return str(symbol.join(parts) if len(parts) > 1 else symbol + parts[0])

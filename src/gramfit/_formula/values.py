@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -84,11 +85,14 @@ def label(level: Any) -> str:
         return str(level)
     if isinstance(level, bool | np.bool_):
         return "TRUE" if level else "FALSE"
-    if isinstance(level, pd.Timestamp) and level == level.normalize():
-        return str(level.date())
+    if isinstance(level, datetime.datetime | np.datetime64):
+        time = pd.Timestamp(level)
+        return str(time.date() if time == time.normalize() else time)
+    if isinstance(level, datetime.timedelta | np.timedelta64):
+        return str(pd.Timedelta(level))
     if not isinstance(level, float | np.floating):
         return str(level)
-    if float(level).is_integer() and abs(float(level)) < 2**53:
+    if float(level).is_integer() and abs(float(level)) < 2**64:
         return str(int(level))
     return f"{level:.15g}"
 
@@ -117,6 +121,9 @@ def as_value(result: Any) -> Any:
         result = result.to_numpy()
     if not isinstance(result, np.ndarray) or result.ndim == 0:
         return result
+    if np.ma.isMaskedArray(result):
+        is_text = result.dtype.kind in "OU"
+        result = np.where(np.ma.getmaskarray(result), None if is_text else np.nan, result.data)
     if result.dtype.kind in "OU":
         return factorize(result, "text")
     if result.dtype.kind == "b" and result.ndim == 1:

@@ -9,11 +9,13 @@ import numpy as np
 from gramfit._backends import NUMPY, backend_of, is_dask
 from gramfit._backends.containers import opened
 from gramfit._core.records import Array
+from gramfit._core.stored import stored
 
 _ODD = np.uint64(0x9E3779B97F4A7C15)  # 2⁶⁴ over the golden ratio: spreads any pattern of bits
 _SLOTS = 16  # in a hash table for each key, so that few keys share one
 
 
+@stored
 class Keys(NamedTuple):
     distinct: Array  # (groups,), sorted; in the library of the keys, if that is not NumPy's
     labels: Array  # (n,), NumPy int64: a place in `distinct`, or -1 for a missing key
@@ -24,6 +26,8 @@ def factorise(keys: Any, n: int, name: str = "by") -> Keys:
 
     Groups, clusters, folds and absorbed factors are all read here. `name` is the argument's.
     """
+    if isinstance(keys, Keys):
+        return keys
     _, keys = opened(keys)
     keys = keys.data if hasattr(type(keys), "dims") else keys  # xarray
     _check(keys, n, name)
@@ -57,9 +61,8 @@ def _check(keys: Any, n: int, name: str) -> None:
         raise ValueError(f"{name} has shape {shape}, but needs a key for each of the {n} rows")
 
 
-def _of_columns(columns: list[Any]) -> Keys:
+def combined(parts: list[Keys]) -> Keys:
     """Tuples, sorted by the first column and then the next. One column gives its own keys."""
-    parts = [_of_column(column) for column in columns]
     if len(parts) == 1:
         return parts[0]
     labels = parts[0].labels
@@ -76,7 +79,7 @@ def _of_columns(columns: list[Any]) -> Keys:
 def _of_column(by: Any) -> Keys:
     """Data frames number their own text and categories, and their integers beside nulls."""
     if len(getattr(by, "shape", ())) == 2:
-        return _of_columns(opened(by)[0].columns(by))
+        return combined([_of_column(column) for column in opened(by)[0].columns(by)])
     if isinstance(by, np.ma.MaskedArray):
         return _with_gaps(by.data, ~np.ma.getmaskarray(by))
     if hasattr(by, "factorize") and not (isinstance(by.dtype, np.dtype) and by.dtype != object):

@@ -86,7 +86,7 @@ def require_aligned(values: Mapping[str, Any], row_axes: Mapping[str, int] | Non
                 )
             if a.index is not None and b.index is not None and _reordered(a.index, b.index):
                 raise ValueError(
-                    f"{second} has the index of {first} in another order; pass "
+                    f"{second} has {first}'s index in another order; pass "
                     f"{second}{_aligner(first, b)} to match rows by index, or "
                     f"{second}.to_numpy() to match them by position"
                 )

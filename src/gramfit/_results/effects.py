@@ -17,12 +17,15 @@ from gramfit._backends import NUMPY, backend_of
 from gramfit._backends.containers import cells
 from gramfit._core.records import Solution, Status
 from gramfit._core.seam import each
+from gramfit._core.stored import stored
 from gramfit._inputs.labels import require_aligned
 from gramfit._results import rows
+from gramfit._results.diagnostics import Diagnostics
 from gramfit._results.faults import warn
 from gramfit._results.state import Layout, State
 
 Mask = NDArray[np.bool_]
+Numbers = range | NDArray[np.intp]
 
 
 class Effects(NamedTuple):
@@ -32,6 +35,7 @@ class Effects(NamedTuple):
     values: Floats  # (levels,) or (levels, k); NaN for a level without rows
 
 
+@stored
 class FixedEffects(NamedTuple):
     """A `State`'s `effects`. Responses that lack different rows have different projections."""
 
@@ -69,6 +73,10 @@ def _about_means(projection: Projection, solution: Solution) -> Floats:
 
 def effects(state: State) -> dict[str | int, Effects]:
     """The first factor holds the constant. In the others, each connected set begins with 0."""
+    if state.effects is None:
+        raise ValueError(
+            "this fit has no absorbed effects; pass absorb= to ols, or write y ~ x | g"
+        )
     factors, parts = state.effects.factors, []
     for _, projection, solution in _parts(state):
         p, values = len(solution.coef), _about_means(projection, solution)
@@ -98,8 +106,8 @@ def _design(state: State, X: Any) -> Floats:
     return X  # type: ignore[no-any-return]
 
 
-def _factors(state: State, absorb: Any, X: Any, n: int, start: int | None = 0) -> Factors:
-    """The levels of new rows. One that was not fitted is an error, unless `start` is None."""
+def _factors(state: State, absorb: Any, X: Any, n: int, numbers: Numbers | None = None) -> Factors:
+    """The levels of new rows. Given the rows' `numbers`, one that was not fitted is an error."""
     own: FixedEffects = state.effects
     if absorb is None:
         raise ValueError("this fit has absorbed effects; pass absorb=, with each row's levels")
@@ -110,13 +118,13 @@ def _factors(state: State, absorb: Any, X: Any, n: int, start: int | None = 0) -
     for f, (name, new) in enumerate(numbered(given, n).items()):
         found = located(new, own.levels[f])
         unseen = ~np.append(fitted[own.factors.span(f)], [False, True])[found]
-        if start is not None and unseen.any():
+        if numbers is not None and unseen.any():
             row = int(np.argmax(unseen))
             level = new.distinct[new.labels[row] :][:1]
             level = str(level[0]) if level.dtype.kind in "mM" else level.tolist()[0]
             raise ValueError(
                 f"{name if isinstance(name, str) else title(name)!r} has the new level "
-                f"{level!r} at row {start + row}, which has no effect since none of its rows was "
+                f"{level!r} at row {numbers[row]}, which has no effect since none of its rows was "
                 "fitted; leave such rows out"
             )
         codes.append(np.where(unseen, -1, found))
@@ -138,15 +146,22 @@ def _linked(factors: Factors, projection: Projection) -> Mask:
     return linked
 
 
-def predict(state: State, X: Any, absorb: Any, interval: str | None, start: int = 0) -> Floats:
-    """`start` is the number of the first row, for messages."""
+def require_known(state: State, absorb: Any, numbers: Numbers) -> None:
+    _factors(state, absorb, None, len(numbers), numbers)
+
+
+def predict(
+    state: State, X: Any, absorb: Any, interval: str | None, numbers: Numbers | None = None
+) -> Floats:
+    """`numbers` are the rows', in messages."""
     if interval is not None:
         raise ValueError(
             "intervals need the covariance of the absorbed effects, which is not formed; "
             "fit the dummies as columns instead"
         )
     design = _design(state, X)
-    factors, parts = _factors(state, absorb, X, len(design), start), []
+    numbers = range(len(design)) if numbers is None else numbers
+    factors, parts = _factors(state, absorb, X, len(design), numbers), []
     adrift = np.zeros(len(design), bool)
     with NUMPY.scope():
         for _, projection, solution in _parts(state):
@@ -158,7 +173,7 @@ def predict(state: State, X: Any, absorb: Any, interval: str | None, start: int 
     if adrift.any():
         warn(
             f"{adrift.sum():,} of {len(adrift):,} rows cannot be estimated, the first being row "
-            f"{start + np.argmax(adrift)}: no fitted rows connect their levels"
+            f"{numbers[int(np.argmax(adrift))]}: no fitted rows connect their levels"
         )
     return state.shown(_joined(state, parts), 1)  # type: ignore[no-any-return]
 
@@ -166,7 +181,7 @@ def predict(state: State, X: Any, absorb: Any, interval: str | None, start: int 
 def estimable(state: State, X: Any, absorb: Any) -> Mask:
     """Whether a row's levels are connected, and it obeys the relations that alias columns."""
     design = _design(state, X)
-    factors, parts = _factors(state, absorb, X, len(design), None), []
+    factors, parts = _factors(state, absorb, X, len(design)), []
     limits = state.limits(32 if getattr(X, "dtype", None) == np.float32 else 64)
     with NUMPY.scope():
         for chosen, projection, solution in _parts(state):
@@ -180,6 +195,11 @@ def estimable(state: State, X: Any, absorb: Any) -> Mask:
             parts.append(np.repeat(sound[:, None], len(chosen), axis=1))
     fitted = state.solution.status[..., None, :] < Status.NONFINITE
     return state.shown(_joined(state, parts) & fitted, 1)  # type: ignore[no-any-return]
+
+
+def diagnose(state: State, X: Any, y: Any, weights: Any, absorb: Any, **report: Any) -> Diagnostics:
+    within = WithinRows.of(state, X, y, weights, absorb)
+    return Diagnostics(state, X, y, weights, absorbed=within, **report)
 
 
 @dataclass
@@ -198,14 +218,14 @@ class WithinRows:
         design, levels = _design(state, X), state.effects.factors
         plain = state._replace(layout=Layout.SHARED) if state.has_responses else state
         if absorb is not None:
-            levels = _factors(state, absorb, X, len(design), None)
+            levels = _factors(state, absorb, X, len(design))
         elif len(design) != levels.codes.shape[1]:
             raise ValueError(
                 f"X has {len(design):,} rows, but the fit was given {levels.codes.shape[1]:,}; "
                 "pass the same rows as to ols, or their levels as absorb="
             )
         Y = rows.responses(plain, y, design)
-        w = None if weights is None else rows.weights(plain, weights, design)[..., 0]
+        w = None if weights is None else rows.weights(plain, weights, design)
         return cls(state, design, Y, w, levels)
 
     @property

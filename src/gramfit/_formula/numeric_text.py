@@ -10,6 +10,7 @@ import numpy as np
 from gramfit._formula.expression import quote
 from gramfit._formula.table import Table
 from gramfit._formula.values import Factor, NotNumericError
+from gramfit._results.display import printable
 
 MAX_CODES = 20  # so few distinct whole numbers, kept as text, are taken for category codes
 MANY_NUMBERS = 100  # so many distinct numbers are never categories, whatever else is there
@@ -38,6 +39,7 @@ def blame(error: NotNumericError, tables: Iterable[Table], start: int) -> ValueE
     column, first = error.column, None
     if column is None:
         return ValueError("the response and the weights must be numbers, not text or a factor")
+    written = printable(quote(column))
     for table in tables:
         value = table.read(column)
         if isinstance(value, Factor):
@@ -48,7 +50,7 @@ def blame(error: NotNumericError, tables: Iterable[Table], start: int) -> ValueE
                 return ValueError(
                     f"column {column!r} has {labels[value.codes[row]]!r} at row {start + row}, "
                     "which is not a number; correct it or make it missing, or write "
-                    f"factor({quote(column)}) if the column is a categorical regressor"
+                    f"factor({written}) if the column is a categorical regressor"
                 )
             if first is None and (value.codes >= 0).any():
                 padded = value.spread([name != name.strip() for name in labels], False)
@@ -57,5 +59,5 @@ def blame(error: NotNumericError, tables: Iterable[Table], start: int) -> ValueE
         start += table.rows([column])
     return ValueError(
         f"column {column!r} holds numbers as text or categories, such as {first}; convert it, or "
-        f"write as.numeric({quote(column)}) for numbers or factor({quote(column)}) for categories"
+        f"write as.numeric({written}) for numbers or factor({written}) for categories"
     )

@@ -17,12 +17,13 @@ from gramfit._formula.table import Table
 from gramfit._formula.terms import Terms
 from gramfit._formula.values import Factor, Mask, Matrix
 
-Inputs = Mapping[str, Any]
+PlotInputs = Mapping[str, Any]
 
 
-def snapshot(design: Design, table: Table) -> Inputs:
+def snapshot(design: Design, table: Table) -> PlotInputs:
     """Copies of the input columns, if they are few enough to plot."""
-    if len(design.inputs) > 2:
+    design = replace(design, by=()) if design.by else design
+    if len(design.inputs) > 2 or design.terms.absorbed:
         return {}
     categorical, inputs = _made_factors(design.terms), {}
     for name in design.inputs:
@@ -40,7 +41,7 @@ def _made_factors(terms: Terms) -> frozenset[str]:
     return frozenset(arg.name for call in calls for arg in call.args[:1] if isinstance(arg, Name))
 
 
-def as_axes(inputs: Inputs, rows: Mask) -> tuple[Inputs, dict[str, dict[str, Any]]]:
+def as_axes(inputs: PlotInputs, rows: Mask) -> tuple[PlotInputs, dict[str, dict[str, Any]]]:
     """Each input's values in `rows`; a categorical one's are positions among its levels."""
     values, levels = {}, {}
     for name, value in inputs.items():

@@ -7,37 +7,38 @@ from typing import Any
 
 import numpy as np
 
+from gramfit._formula import row_values
 from gramfit._formula.coding import Levels
 from gramfit._formula.design import Design
-from gramfit._formula.frame import Frame
-from gramfit._formula.inputs import Inputs, as_axes, snapshot
 from gramfit._formula.model import Model
+from gramfit._formula.model_frame import ModelFrame
+from gramfit._formula.plot_inputs import PlotInputs, as_axes, snapshot
 from gramfit._formula.table import Table
 from gramfit._formula.values import Mask, as_factor, numbers
 from gramfit._results.sample import Sample
 
 
 def sample_of(model: Model, data: Any) -> Sample:
-    design = model.design
+    design, state, context = model.design, model.state, model.context
     if data is None:
-        rows, inputs, diagnostics = model._training, model._context.inputs, model._diagnostics
+        rows, inputs, diagnostics = context.training, context.inputs, model.diagnostics
     else:
         table = Table(data)
         weights = design.weights if design.weights in table.names else None
         rows = design.new_rows(table, response=True, weights=weights)
-        inputs, diagnostics = snapshot(design, table), model._diagnose(rows)
+        inputs, diagnostics = snapshot(design, table), row_values.diagnosed(state, rows)
     used = diagnostics.used
     values, levels = as_axes(inputs, rows.spread(used, False))
 
-    def interval(grid: Inputs, kind: str, level: float) -> Any:
+    def interval(grid: PlotInputs, kind: str, level: float) -> Any:
         columns = dict(grid)
         for name, known in levels.items():
             columns[name] = np.array(list(known.values()), dtype=object)[grid[name]]
         with np.errstate(invalid="ignore"):
             defined = _defined(design, columns)
         new = design.new_rows({name: values[defined] for name, values in columns.items()})
-        ends = new.with_offset(model._plain.predict(new.X, interval=kind, level=level))
-        ends[~model._estimable(new)] = np.nan
+        ends = row_values.predicted(state, new, kind, level)
+        ends[~row_values.estimable(state, new)] = np.nan
         return replace(new, kept=defined).spread(ends, np.nan)
 
     observed, fitted = (rows.with_offset(a)[used] for a in (rows.y, diagnostics.fitted))
@@ -45,9 +46,11 @@ def sample_of(model: Model, data: Any) -> Sample:
     return Sample(design.response, observed, fitted, values, labels, interval, diagnostics, used)
 
 
-def _defined(design: Design, grid: Inputs) -> Mask:
+def _defined(design: Design, grid: PlotInputs) -> Mask:
     """A grid may cross a pole, or a bin that held no rows: the curve has a gap there."""
-    frame = Frame.of(design.terms, design.scope, Table.of(grid, grid), response=False)
+    frame = ModelFrame.of(
+        design.terms, design.scope, Table.of(grid, grid, dict(design.units)), response=False
+    )
     defined = ~frame.missing if frame.offset is None else ~frame.missing & np.isfinite(frame.offset)
     for coding, value in zip(design.codings, frame.regressors, strict=True):
         if isinstance(coding, Levels):

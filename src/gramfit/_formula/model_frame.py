@@ -10,26 +10,37 @@ from typing import Any
 import numpy as np
 
 from gramfit._formula.evaluate import Scope
-from gramfit._formula.expression import Variable, names_in
+from gramfit._formula.expression import Name, Variable, names_in
 from gramfit._formula.functions import CONSTANTS
 from gramfit._formula.table import Table, unknown_column
 from gramfit._formula.terms import Terms
-from gramfit._formula.values import Factor, Floats, Mask, Value, is_missing, numbers
+from gramfit._formula.times import Unit
+from gramfit._formula.values import Factor, Floats, Mask, Value, as_factor, is_missing, numbers
+from gramfit._inputs.keys import Keys, combined, factorise
 
 
 @dataclass(frozen=True)
-class Frame:
+class ModelFrame:
     regressors: list[Value]
     response: Value | None
     offset: Floats | None
     weights: Floats | None
+    absorbed: tuple[Keys, ...]
+    groups: Keys | None
     missing: Mask
 
     @classmethod
     def of(
-        cls, terms: Terms, scope: Scope, table: Table, *, response: bool, weights: Any = None
-    ) -> Frame:
-        """`weights` is a column's name or its values."""
+        cls,
+        terms: Terms,
+        scope: Scope,
+        table: Table,
+        *,
+        response: bool,
+        weights: Any = None,
+        by: Any = None,
+    ) -> ModelFrame:
+        """`weights` and `by` are as `lm` takes them."""
         regressors = [scope.value(variable, table) for variable in terms.variables]
         y = scope.value(terms.response, table) if response else None
         offsets = [numbers(scope.value(variable, table)) for variable in terms.offsets]
@@ -41,7 +52,14 @@ class Frame:
         for value in (*regressors, y, offset, w):
             if value is not None:
                 missing |= is_missing(value)
-        return cls(regressors, y, offset, w, missing)
+        absorbed = tuple(
+            combined([_keys(scope, variable, table) for variable in term])
+            for term in terms.absorbed
+        )
+        groups = None if by is None else _groups(by, table)
+        for keys in absorbed if groups is None else (*absorbed, groups):
+            missing |= keys.labels < 0
+        return cls(regressors, y, offset, w, absorbed, groups, missing)
 
     def exclude_removed(self, terms: Terms, scope: Scope, table: Table) -> None:
         """As in R, `. - x` still drops the rows that lack x, so both models have the same rows.
@@ -54,15 +72,42 @@ class Frame:
                 np.logical_or(self.missing, is_missing(value), out=self.missing)
 
 
+def _keys(scope: Scope, variable: Variable, table: Table) -> Keys:
+    node = variable.node
+    if isinstance(node, Name) and node.name in scope.columns:
+        return table.keys(node.name)
+    factor = as_factor(scope.categories(node, scope.value(variable, table), table))
+    levels, places = factorise(list(factor.levels), len(factor.levels), variable.label)
+    return Keys(levels, np.append(places, -1)[factor.codes])
+
+
+def by_names(by: Any, table: Table) -> tuple[str, ...]:
+    """The columns that `by` names, or none if it holds the keys themselves."""
+    if isinstance(by, str):
+        return (by,)
+    if not isinstance(by, list | tuple) or not all(isinstance(name, str) for name in by):
+        return ()
+    # Keys repeat, so distinct words of which one is a column's name are all meant as names.
+    return tuple(by) if len(set(by)) == len(by) and not set(by).isdisjoint(table.names) else ()
+
+
+def _groups(by: Any, table: Table) -> Keys:
+    if names := by_names(by, table):
+        return combined([table.keys(name) for name in names])
+    table.require_aligned("by", by)
+    return factorise(by, table.size or 0)
+
+
 @dataclass(frozen=True)
 class Tables:
     """Chunks as tables, as often as they are asked for."""
 
     chunks: Iterable[Any]
     columns: tuple[str, ...]
+    units: dict[str, Unit]
 
     def __iter__(self) -> Iterator[Table]:
-        return (Table.of(chunk, self.columns) for chunk in self.chunks)
+        return (Table.of(chunk, self.columns, self.units) for chunk in self.chunks)
 
 
 def resolve(terms: Terms, names: tuple[str, ...], env: Mapping[str, Any]) -> tuple[str, ...]:
@@ -73,13 +118,12 @@ def resolve(terms: Terms, names: tuple[str, ...], env: Mapping[str, Any]) -> tup
 @lru_cache(maxsize=256)
 def _resolve(terms: Terms, names: tuple[str, ...], env: frozenset[str]) -> tuple[str, ...]:
     available = set(names)
-    variables = (terms.response, *terms.variables, *terms.offsets, *terms.removed)
-    for variable in variables:
+    for variable in terms.every:
         for name in names_in(variable.node):
             known = name in env or (name in CONSTANTS and not variable.is_name)
             if name not in available and not known:
                 raise unknown_column(name, names)
-    return columns_of(variables, available)
+    return columns_of(terms.every, available)
 
 
 def columns_of(variables: Iterable[Variable], available: Iterable[str]) -> tuple[str, ...]:

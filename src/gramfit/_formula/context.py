@@ -1,0 +1,113 @@
+"""What a `Model` knows besides its fit, and what it says of the rows of a table."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gramfit._absorb.levels import located
+from gramfit._core.seam import each
+from gramfit._core.stored import stored
+from gramfit._formula.design import Design
+from gramfit._formula.design_rows import DesignRows, without_unused
+from gramfit._formula.plot_inputs import PlotInputs
+from gramfit._formula.table import Table
+from gramfit._formula.values import Floats, Indices, numbers
+from gramfit._inputs.keys import factorise
+from gramfit._results.diagnostics import Diagnostics
+from gramfit._results.state import State
+
+
+@stored
+@dataclass
+class Context:
+    design: Design
+    dropped: int
+    log_weights: float | Floats  # Σ log w, for each group if there are groups
+    rows: DesignRows | None  # None if they were streamed
+    inputs: PlotInputs
+    diagnostics: Diagnostics | None = None  # made on first use, and not pickled
+    table: Table | None = None  # for columns that are named later; not pickled
+    states: tuple[State, ...] = ()  # of each group, if they absorb effects
+    first_row: int = 0
+
+    @property
+    def training(self) -> DesignRows:
+        if self.rows is None:
+            raise ValueError("this model was fitted from a stream, and has not kept its rows")
+        return self.rows
+
+    def group_state(self, state: State, g: int) -> State:
+        if self.states:
+            return self.states[g]
+        return state._replace(solution=each(lambda a: a[g], state.solution), groups=None)
+
+    def by_group(
+        self, state: State, rows: DesignRows, function: Callable[[State, DesignRows], Any]
+    ) -> Any:
+        """`function`'s values for these rows, each from the fit of its own group."""
+        if state.groups is None:
+            return function(state, rows)
+        places = group_places(state, rows)
+        members = list(members_of(places)) or [(0, np.arange(0))]
+        values = [function(self.group_state(state, g), rows.take(at)) for g, at in members]
+        return np.concatenate(values)[np.argsort(np.concatenate([at for _, at in members]))]
+
+    def labels(self, name: str, given: Any) -> Any:
+        """A column's name, or a label for each of the table's rows, as those of the kept rows."""
+        kept = self.training.kept
+        if not hasattr(given, "__len__"):
+            return given
+        if isinstance(given, str):
+            keys = self._table(name, given).keys(given)
+        elif len(given) == len(kept):
+            if self.table is not None:
+                self.table.require_aligned(name, given)
+            keys = factorise(given, len(kept), name)
+        else:
+            if self.table is not None:
+                self.table.require_aligned_part(name, given, kept)
+            return given
+        return keys if kept.all() else without_unused(keys._replace(labels=keys.labels[kept]))
+
+    def weights(self, given: Any) -> Floats:
+        """Likewise for weights."""
+        kept = self.training.kept
+        if not isinstance(given, str) and np.shape(given) == (len(self.training.X),) != kept.shape:
+            return np.asarray(given, np.float64)
+        table = self._table("weights", given) if isinstance(given, str) else self.table
+        return numbers((table or Table.of({"": kept}, ())).weights(given))[kept]
+
+    def _table(self, argument: str, name: str) -> Table:
+        if self.table is None:
+            raise ValueError(
+                f"a model that was pickled has no table; pass {argument}=data[{name!r}] for its "
+                "column's name"
+            )
+        return self.table
+
+
+def group_places(state: State, rows: DesignRows) -> Indices:
+    """Each row's place among the fit's groups."""
+    if rows.groups is None:
+        raise ValueError(
+            "this model was fitted by keys that are in no column; pass by=, a key a row"
+        )
+    places = located(rows.groups, state.groups)
+    if (unseen := places < 0).any():
+        row = int(np.argmax(unseen))
+        key = rows.groups.distinct[rows.groups.labels[row] :][:1].tolist()[0]
+        raise ValueError(
+            f"row {rows.numbers[row]} is in the new group {key!r}, which has no fit; leave it out"
+        )
+    return places
+
+
+def members_of(places: Indices) -> Iterator[tuple[int, Indices]]:
+    """Each place that occurs, with its rows in order."""
+    order = np.argsort(places, kind="stable")
+    found, starts = np.unique(places[order], return_index=True)
+    return zip(found.tolist(), np.split(order, starts[1:]), strict=False)
