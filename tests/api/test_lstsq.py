@@ -51,7 +51,7 @@ def test_rank_ignores_units_without_rcond():
 def test_errors_are_numpys():
     a = np.eye(3)
     with pytest.raises(np.linalg.LinAlgError, match="two-dimensional"):
-        gf.lstsq(a[None], a)
+        gf.lstsq(a[0], a)
     with pytest.raises(TypeError, match="float16"):
         gf.lstsq(a.astype(np.float16), a)
     with pytest.warns(gf.FitWarning, match="b holds NaN"):

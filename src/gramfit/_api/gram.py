@@ -17,13 +17,13 @@ from gramfit._core.merge import triple_sums
 from gramfit._core.merge.stream import solve_triple
 from gramfit._core.records import Array, Detail, Options, Solution
 from gramfit._core.seam import Backend, each
-from gramfit._core.solve import fitting, tolerances
+from gramfit._core.solve import tolerances
 from gramfit._core.stored import reduced, restored
 from gramfit._inputs import complexes
 from gramfit._inputs.arrays import as_floats
 from gramfit._inputs.columns import checked_columns, positions
 from gramfit._inputs.door import check_intercept, check_missing, checked_ridge
-from gramfit._results.faults import announce
+from gramfit._results.faults import SHORTEST, announce
 from gramfit._results.fit import Fit, Layout
 
 
@@ -130,14 +130,11 @@ class Gram:
         [1.0, 2.0]
         """
         backend, options = self._backend, self._options(intercept, Detail.COEF)
-        solution, names = self._fit(options, ridge, columns)
+        solution, names = self._fit(options._replace(minimum_norm=True), ridge, columns)
         is_complex = self._state.is_complex
         shown = complexes.by_complex_column(solution) if is_complex else solution
-        clean = announce(
-            backend, shown, names=names, aliasing="this is the solution of minimum norm"
-        )
-        coef = solution.coef if clean else fitting.minimum_norm(backend, solution, options)
-        coef = self._rounded(coef)
+        announce(backend, shown, names=names, aliasing=SHORTEST)
+        coef = self._rounded(solution.coef)
         return self._by_response(complexes.complex_coef(backend.xp, coef) if is_complex else coef)
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -2,81 +2,111 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 from numpy.linalg import LinAlgError
 
-from gramfit._backends import backend_of
-from gramfit._backends.containers import cells
 from gramfit._backends.trees import compilable
-from gramfit._core.records import Array, Detail, Status
-from gramfit._core.solve import fitting, spectrum
+from gramfit._core.records import Array, ArrayLike, Detail, Status
 from gramfit._inputs import complexes
-from gramfit._inputs.arrays import as_floats, native
-from gramfit._inputs.door import prepare
-from gramfit._inputs.labels import require_aligned
+from gramfit._inputs.door import Inputs, prepare
 from gramfit._results.faults import find_fault, warn
+
+_COEF = Detail.COEF
 
 
 @compilable
-def lstsq(a: Any, b: Any, rcond: float | None = None) -> tuple[Array, Array, Array, Array]:
-    """A replacement for `numpy.linalg.lstsq`: `(x, residuals, rank, s)`.
+def lstsq(
+    a: ArrayLike, b: ArrayLike, rcond: float | None = None
+) -> tuple[Array, Array, Array, Array]:
+    """A replacement for `numpy.linalg.lstsq`, which also takes stacks of problems.
 
-    `a` is `(n, p)` and `b` is `(n,)` or `(n, k)`. The rank does not depend on the columns' units,
-    unless `rcond` is given: then singular values up to `rcond * s[0]` count as zero. `residuals`
-    is empty unless `n > p` at full rank; under jit it has shape `(k,)` whenever `n > p`.
+    Parameters
+    ----------
+    a : (..., n, p) array
+        The design. Leading axes are independent fits.
+    b : (..., n) or (..., n, k) array
+        One response, or `k` of them. `(n,)` serves every fit of a stack.
+    rcond : float, optional
+        Singular values up to `rcond * s[0]` count as zero. Without it, the rank does not depend on
+        the columns' units.
 
+    Returns
+    -------
+    x : (..., p) or (..., p, k) array
+        The least-squares solution of minimum norm.
+    residuals : (..., k) array
+        The sums of squared residuals. It is empty unless `n > p`, and for one fit outside jit
+        unless the rank is `p` too.
+    rank : (...) int32
+    s : (..., min(n, p)) array
+        The singular values, largest first.
+
+    Warns
+    -----
+    FitWarning
+        If the accuracy of `x` cannot be vouched for, or if some of it is NaN.
+
+    Examples
+    --------
     >>> x, residuals, rank, s = lstsq([[1, 0], [1, 1], [1, 2]], [1, 3, 5])
     >>> x.round(12).tolist(), int(rank)
     ([1.0, 2.0], 2)
     """
-    inputs = prepare(*_checked(a, b), detail=Detail.FACTOR, minimum_norm=True)
-    given, backend, options, _, one_response = inputs[:5]
-    options, dtype = options._replace(minimum_norm=False), inputs.dtype
-    xp = backend.xp
-    is_complex = complexes.holds_complex(xp, given)
-    problem = complexes.as_real(xp, given) if is_complex else given
-    solution = backend.fit(problem, options)
-    status = backend.to_host(solution.status) if backend.concrete(solution.status) else None
-    if status is not None and (status == Status.NONFINITE).all():
-        fault = find_fault(backend, given, with_y=False)
-        if fault is not None:
-            raise LinAlgError(str(fault._replace(argument="a")))
-    clean = status is not None and not status.any()
-    x = solution.coef if clean else fitting.minimum_norm(backend, solution, options, problem)
-    with backend.scope():
-        arrays, choices = (problem, solution, x), (options, None if rcond is None else float(rcond))
-        x, rss, rank, s = backend.stage(spectrum.lstsq_results, arrays, choices)
-        x, rss, s = (xp.astype(value, dtype, copy=False) for value in (x, rss, s))
-        if is_complex:
-            x, rank, s = complexes.complex_coef(xp, x), rank // 2, s[::2]
-    n, p = given.X.shape
-    full = not backend.concrete(rank) or int(rank) == p
-    if status is not None:
-        if full and (status == Status.ILL_CONDITIONED).any():
-            warn("a is ill-conditioned: the accuracy promised cannot be vouched for")
-        if (status == Status.NONFINITE).any():
-            warn("b holds NaN or inf, so the matching columns of x are NaN")
-    x, rss = x[:, 0] if one_response else x, rss if full and n > p else rss[:0]
+    inputs = _prepared(a, b)
+    problem, backend, options, bits, one_response, _, is_complex = inputs
+    # LAPACK's rule: a cutoff outside (0, 1) means machine precision.
+    cutoff = None if rcond is None else float(rcond) if 0 < rcond < 1 else 2.0**-53
+    x, rss, rank, s, status = backend.lstsq(
+        complexes.as_real(backend.xp, problem) if is_complex else problem, options, cutoff
+    )
+    if bits == 32:
+        x, rss, s = backend.to_float32(x), backend.to_float32(rss), backend.to_float32(s)
+    if is_complex:
+        x, rank, s = complexes.complex_coef(backend.xp, x), (rank + 1) // 2, _even(s)
+    if not backend.all_ok(status) and backend.concrete(status):
+        _announce(inputs, backend.to_host(status))
+        if rank.ndim == 0 and rss.shape[0] and int(rank) < x.shape[0]:
+            rss = rss[:0]
+    x = x[..., 0] if one_response else x
     if isinstance(b, np.matrix):
         x, rss = np.asmatrix(x), np.asmatrix(rss)
     return x, rss, rank[()], s
 
 
-def _checked(a: Any, b: Any) -> tuple[Array, Array]:
-    """Convert, and refuse what NumPy refuses, with its exceptions."""
-    for name, value in (("a", a), ("b", b)):
-        if str(getattr(value, "dtype", "")).endswith("float16"):
-            raise TypeError(f"{name} is {value.dtype}, which lstsq does not support; pass float32")
-    require_aligned({"a": a, "b": b})
-    a, b = cells(a), cells(b)
-    backend = backend_of(a, b)
-    like = native(backend, a, b)
-    a, b = as_floats(backend, like, a, "a"), as_floats(backend, like, b, "b")
-    given = f"a has shape {tuple(a.shape)} and b has shape {tuple(b.shape)}"
-    if a.ndim != 2 or b.ndim not in (1, 2):
-        raise LinAlgError(f"{given}; a must be two-dimensional, and b one- or two-dimensional")
-    if a.shape[0] != b.shape[0]:
-        raise LinAlgError(f"Incompatible dimensions: {given}")
-    return a, b
+def _prepared(a: ArrayLike, b: ArrayLike) -> Inputs:
+    """The door, with NumPy's refusals and exceptions."""
+    try:
+        inputs = prepare(a, b, None, 0.0, False, _COEF, True)
+    except ValueError as error:
+        message = str(error).replace("X ", "a ").replace(" y ", " b ")
+        if "shape" not in message:
+            raise
+        raise LinAlgError(f"Incompatible dimensions: {message}") from None
+    if inputs.containers is not None:  # not plain arrays of floats or integers
+        for name, value in (("a", a), ("b", b)):
+            if str(getattr(value, "dtype", "")).endswith("float16"):
+                raise TypeError(f"{name} is {value.dtype}, which lstsq does not take; pass float32")
+    if inputs.problem.X.shape[-1] == 1 and np.ndim(a) < 2:
+        raise LinAlgError(f"a has shape {tuple(np.shape(a))}; it must be at least two-dimensional")
+    return inputs
+
+
+def _even(s: Array) -> Array:
+    """The real form of a complex matrix has each singular value twice."""
+    return s[..., ::2] if s.shape[-1] else s
+
+
+def _announce(inputs: Inputs, status: Array) -> None:
+    worst = status.max(initial=Status.OK)
+    if worst <= Status.RANK_DEFICIENT:
+        return
+    failed = status == Status.NONFINITE
+    if status.ndim == 1 and failed.all():
+        fault = find_fault(inputs.backend, inputs.problem, with_y=False)
+        if fault is not None:
+            raise LinAlgError(str(fault._replace(argument="a")))
+    if (status == Status.ILL_CONDITIONED).any():
+        warn("a is ill-conditioned: the accuracy promised for x cannot be vouched for")
+    if failed.any():
+        cause = "b holds" if status.ndim == 1 else "a or b holds"
+        warn(f"{cause} NaN or inf, so the matching columns of x are NaN")

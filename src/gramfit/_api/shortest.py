@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 
 from gramfit._api.gram import Gram
 from gramfit._api.gram_state import sum_rows
-from gramfit._core.records import Array, Detail, Options, Problem, Solution, Status
+from gramfit._core.records import Array, Detail, Options, Solution, Status
 from gramfit._core.seam import Backend
-from gramfit._core.solve import fitting
 from gramfit._inputs.door import prepare
 from gramfit._results.faults import Fault, announce, find_fault
 from gramfit._results.fit import Fit, Layout
@@ -25,12 +24,12 @@ class Shortest(NamedTuple):
 def fit_rows(X: Any, Y: Any, weights: Any, ridge: float, intercept: bool) -> Shortest:
     """Fit X `(n, p)` to Y `(n, k)`. Any bad cell is an error, whichever response it spoils."""
     problem, backend, options, *_ = prepare(
-        X, Y, weights, ridge, intercept=intercept, detail=Detail.STATISTICS
+        X, Y, weights, ridge, intercept=intercept, detail=Detail.STATISTICS, minimum_norm=True
     )
     solution = backend.fit(problem, options)
     if (backend.to_host(solution.status) == Status.NONFINITE).any():
         _refuse(find_fault(backend, problem))
-    return _finished(backend, solution, options, problem)
+    return _finished(backend, solution, options)
 
 
 def checked_sums(X: Any, Y: Any, weights: Any) -> Gram:
@@ -45,18 +44,16 @@ def checked_sums(X: Any, Y: Any, weights: Any) -> Gram:
 
 
 def fit_sums(gram: Gram, ridge: float, intercept: bool) -> Shortest:
-    options = gram._options(intercept, Detail.STATISTICS)
+    options = gram._options(intercept, Detail.STATISTICS)._replace(minimum_norm=True)
     solution, _ = gram._fit(options, ridge, None)
-    return _finished(gram._backend, solution, options, None)
+    return _finished(gram._backend, solution, options)
 
 
 def _refuse(fault: Fault | None) -> None:
     raise ValueError(f"{fault or 'the data hold NaN or inf'}; correct, impute or drop such rows")
 
 
-def _finished(
-    backend: Backend, solution: Solution, options: Options, problem: Problem | None
-) -> Shortest:
+def _finished(backend: Backend, solution: Solution, options: Options) -> Shortest:
     xp = backend.xp
     if (backend.to_host(solution.status) == Status.EMPTY).any():
         raise ValueError("every weight is zero; give some rows a positive weight")
@@ -64,7 +61,6 @@ def _finished(
     aliased = int(backend.to_host(solution.aliased).sum())
     coef, stderr = solution.coef, Fit(solution, Layout.SHARED, 64).stderr
     if aliased:
-        coef = fitting.minimum_norm(backend, solution, options, problem)
         with backend.scope():
             unknown = _undetermined(xp, solution, options)
             stderr = xp.where(unknown[:, None], xp.full_like(stderr, xp.nan), stderr)

@@ -7,7 +7,7 @@ from gramfit._backends.trees import compilable
 from gramfit._core.records import Array, ArrayLike, Detail
 from gramfit._inputs import complexes
 from gramfit._inputs.door import prepare
-from gramfit._results.faults import announce
+from gramfit._results.faults import SHORTEST, announce
 
 _COEF = Detail.COEF  # looking a member up would be a fiftieth of a small fit
 
@@ -58,8 +58,7 @@ def solve(
     )
     if not backend.all_ok(solution.status):
         shown = complexes.by_complex_column(solution) if is_complex else solution
-        aliasing = "this is the solution of minimum norm"
-        announce(backend, shown, problem, aliasing=aliasing, names=inputs.names.columns)
+        announce(backend, shown, problem, aliasing=SHORTEST, names=inputs.names.columns)
     coef = solution.coef if bits == 64 else backend.to_float32(solution.coef)
     coef = complexes.complex_coef(backend.xp, coef) if is_complex else coef
     return coef[..., 0] if one_response else coef

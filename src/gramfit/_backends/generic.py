@@ -10,9 +10,18 @@ import numpy as np
 from gramfit._backends import memory
 from gramfit._core.merge import triple_sums
 from gramfit._core.precision.double_double import DoubleDouble
-from gramfit._core.records import Array, Options, Problem, Solution, Sums, TripleSums
+from gramfit._core.records import (
+    Array,
+    Options,
+    Pivots,
+    Problem,
+    Solution,
+    Spectral,
+    Sums,
+    TripleSums,
+)
 from gramfit._core.seam import Backend
-from gramfit._core.solve import adaptive, derivative, fitting, passes
+from gramfit._core.solve import adaptive, derivative, fitting, passes, pivoting, spectrum
 from gramfit._core.solve.estimate import estimate
 from gramfit._core.solve.report import report
 
@@ -20,6 +29,9 @@ from gramfit._core.solve.report import report
 class Generic(Backend):
     def fit(self, problem: Problem, options: Options) -> Solution:
         return self.derive(fitting.fit, derivative.fit, problem, options)
+
+    def lstsq(self, problem: Problem, options: Options, cutoff: float | None) -> Spectral:
+        return self.stage(spectrum.lstsq, problem, (options, cutoff))
 
     def fit_columns(self, problem: Problem, options: Options) -> Solution:
         return adaptive.fit_columns(self, problem, options)
@@ -29,6 +41,9 @@ class Generic(Backend):
 
     def solve_sums(self, sums: Sums, ridge: Array | None, options: Options) -> Solution:
         return report(self.xp, estimate(self, sums, ridge, options, exact=True), options)
+
+    def pivots(self, columns: Array, lengths: Array, floors: Array, cancelled: float) -> Pivots:
+        return pivoting.pivots(self, columns, lengths, floors, cancelled)
 
     def fast_sums(self, problem: Problem, options: Options) -> Sums:
         return passes.fast_sums(self, problem, options)

@@ -140,6 +140,25 @@ class Solution(NamedTuple):
     factor: Array | None  # (..., q, q): factorᵀ @ factor = DᵀWD + ridge
 
 
+class Spectral(NamedTuple):
+    """Minimum-norm fits with their designs' singular values, in the working dtype."""
+
+    coef: Array  # (..., p, k)
+    rss: Array  # (..., k) if n > p, else (..., 0)
+    rank: Array  # (...), int32
+    s: Array  # (..., min(n, p)), largest first
+    status: Array  # (..., k), int32
+
+
+class Pivots(NamedTuple):
+    """The columns that pivoting chose among `p` of unit length, in `r` steps."""
+
+    chosen: Array  # (..., r), integer; 0 for a step that found none
+    sizes: Array  # (..., r): the length of each one's residual on those before it; 0 for none
+    coef: Array  # (..., p, r): every column's coefficients on them
+    floors: Array  # (..., p): the length below which a column's residual is rounding
+
+
 def solution_layout(p: int, k: int, options: Options, counts: Any = "int64") -> Solution:
     """`(shape, dtype)` of each field of one fit by columns, or None where it is not wanted.
 

@@ -14,7 +14,17 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from gramfit._core.precision.double_double import DoubleDouble
-from gramfit._core.records import Array, Options, Problem, Solution, Sums, TripleSums, Windows
+from gramfit._core.records import (
+    Array,
+    Options,
+    Pivots,
+    Problem,
+    Solution,
+    Spectral,
+    Sums,
+    TripleSums,
+    Windows,
+)
 
 T = TypeVar("T")
 
@@ -41,6 +51,10 @@ class Backend(ABC):
     def fit(self, problem: Problem, options: Options) -> Solution:
         """The whole operation: any leading axes, any shape and rank, and its derivative."""
 
+    @abstractmethod
+    def lstsq(self, problem: Problem, options: Options, cutoff: float | None) -> Spectral:
+        """`fit` with singular values, of which those up to `cutoff` times the first count as 0."""
+
     # The steps that a tuned kernel may take over. Each sees one leading axis and at least one row.
 
     @abstractmethod
@@ -54,6 +68,13 @@ class Backend(ABC):
     @abstractmethod
     def solve_sums(self, sums: Sums, ridge: Array | None, options: Options) -> Solution:
         """`fit_columns` from exact sums, which have no shift unless there is an intercept."""
+
+    @abstractmethod
+    def pivots(self, columns: Array, lengths: Array, floors: Array, cancelled: float) -> Pivots:
+        """Pivot among `columns`, `(fits, p, rows)`, which were divided by their `lengths`.
+
+        A residual is rounding below its entry in `floors`, or below `cancelled` times its terms.
+        """
 
     @abstractmethod
     def fast_sums(self, problem: Problem, options: Options) -> Sums:

@@ -18,6 +18,7 @@ from gramfit._inputs.labels import listed
 _PACKAGE = str(Path(__file__).parent.parent / "_")[:-1]
 _SEARCH_CELLS = 2**20
 _ILL = "the accuracy promised cannot be vouched for (status ILL_CONDITIONED)"
+SHORTEST = "this is the solution of minimum norm"
 
 
 class FitWarning(UserWarning):
@@ -88,7 +89,12 @@ def announce(
     first_slope = solution.coef.shape[-2] - solution.origin.shape[-1]
     aliased = np.flatnonzero(backend.to_host(solution.aliased)[first_slope:]).tolist()
     if aliasing is not None and aliased:
-        notes.append(f"{_columns_are(aliased, names)} aliased with earlier ones; {aliasing}")
+        others = "others" if aliasing == SHORTEST else "earlier ones"
+        cause = f"{_columns_are(aliased, names)} aliased with {others}"
+        if aliasing == SHORTEST and solution.null is None:
+            p = solution.origin.shape[-1]
+            cause = f"X has {p:,} columns and rank {p - len(aliased):,}"
+        notes.append(f"{cause}; {aliasing}")
     if status.size > 1 and status.max() > Status.RANK_DEFICIENT:
         notes.append(_counts(status))
     elif status.max() == Status.ILL_CONDITIONED:

@@ -28,7 +28,7 @@ from gramfit._core.records import (
 from gramfit._core.seam import Backend
 from gramfit._core.solve import tolerances
 from gramfit._core.solve.estimate import estimate
-from gramfit._core.solve.fitting import exact_sums, solve_sums, with_one_batch_axis
+from gramfit._core.solve.fitting import exact_sums, reconsidered, solve_sums, with_one_batch_axis
 from gramfit._core.solve.report import report
 from gramfit._core.solve.scaling import Scaling, width
 
@@ -78,9 +78,9 @@ def solve_triple(
             _in_double_double, inputs, options
         )
         triple, solution, needed = first
-        if not _third_word_helps(backend, triple.sums, options):
-            return solution
-        return _where(backend, needed, _refined, (triple, inputs[1], solution), options)
+        if _third_word_helps(backend, triple.sums, options):
+            solution = _where(backend, needed, _refined, (triple, inputs[1], solution), options)
+        return reconsidered(backend, triple.sums, inputs[1], solution, options)
 
     return with_one_batch_axis(backend, flat, (triple, ridge), triple.sums.nobs.shape)
 

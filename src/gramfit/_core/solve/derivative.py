@@ -39,8 +39,9 @@ def fit(backend: Backend, problem: Problem, options: Options) -> Solution:
     def flat(problem: Problem) -> Solution:
         problem = fitting.with_a_row(backend, problem, options)
         held = each(backend.hold, problem)
-        ridged = problem.ridge is not None
-        if ridged and fitting.by_rows(*problem.X.shape[-2:], options, ridged=True):
+        n, p = problem.X.shape[-2:]
+        square = n == p and options.minimum_norm and options.detail == Detail.COEF
+        if problem.ridge is not None and (square or fitting.by_rows(n, p, options, ridged=True)):
             return _through_rows(backend, problem, backend.fit(held, options), options)
         solution = backend.fit(
             held, options._replace(detail=max(options.detail, Detail.STATISTICS))
@@ -108,12 +109,15 @@ def _through_rows(
     plain = options._replace(intercept=False, detail=Detail.STATISTICS, minimum_norm=False)
     S = _finite(xp, backend.fit(dual, plain).root)
     s = xp.where(s > 0, s, xp.ones_like(s))
-    left = (w / s * S).mT
     V = (s * S).mT @ X
-    G = (V if problem.weights is None else left @ X) @ V.mT + (ridge * S).mT @ S
-    lost = xp.all(S == 0, axis=-2)[:, None, :]  # a dependent row, where the penalty is lost too
-    G = G + _only(xp, lost, _identity(backend, G))
-    slopes = V.mT @ xp.linalg.solve(G, left @ Y)
+    T = X @ V.mT
+    # Where rows are dependent and the penalty is lost in rounding, α does not exist. The slopes
+    # are still Vᵀγ, and γ solves the normal equations of T.
+    lost = xp.all(S == 0, axis=-2)[:, None, :]
+    singular = xp.any(lost, axis=-1, keepdims=True)
+    left = xp.where(singular, w * T, w / s * S).mT
+    G = left @ T + (ridge * xp.where(singular, T * s, S)).mT @ S
+    slopes = V.mT @ xp.linalg.solve(G + _only(xp, lost, _identity(backend, G)), left @ Y)
     smooth = {"coef": slopes}
     if options.intercept:
         at_origin = level - centre @ slopes

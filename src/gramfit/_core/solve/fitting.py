@@ -12,28 +12,139 @@ from gramfit._core.records import (
     Options,
     Problem,
     Solution,
+    Status,
     Sums,
     solution_layout,
 )
 from gramfit._core.seam import Backend, each
-from gramfit._core.solve import tolerances, wide
-from gramfit._core.solve.minimum_norm import shortened
+from gramfit._core.solve import in_order, minimum_norm, tolerances, wide
 
 T = TypeVar("T")
 U = TypeVar("U")
 
+_ROOMY_CELLS = 2**22  # a job smaller than this need not ask whether there is room
+
 
 def fit(backend: Backend, problem: Problem, options: Options) -> Solution:
     """The values of `Backend.fit`, in terms of the backend's other methods."""
+    *batch, n, p = problem.X.shape
+    rows = by_rows(n, p, options, ridged=problem.ridge is not None)
+    _require_room(backend, problem, options, rows)
 
     def flat(problem: Problem) -> Solution:
         problem = with_a_row(backend, problem, options)
-        if by_rows(*problem.X.shape[-2:], options, ridged=problem.ridge is not None):
-            return wide.fit(backend, problem, options)
-        solution = backend.fit_columns(problem, options)
-        return shortened(backend, solution, options) if options.minimum_norm else solution
+        solution = (_by_rows if rows else _by_columns)(backend, problem, options)
+        if problem.ridge is None or backend.all_ok(solution.status):
+            return solution
+        return with_prior(backend, solution, problem.ridge, options)
 
-    return with_one_batch_axis(backend, flat, problem, problem.X.shape[:-2])
+    return with_one_batch_axis(backend, flat, problem, tuple(batch))
+
+
+def _by_rows(backend: Backend, problem: Problem, options: Options) -> Solution:
+    if options.minimum_norm or problem.ridge is not None:
+        return wide.fit(backend, problem, options)
+    return in_order.audited(
+        backend, problem, in_order.fit_wide(backend, problem, options), options, wide.best_fit
+    )
+
+
+def _by_columns(backend: Backend, problem: Problem, options: Options) -> Solution:
+    n, p = problem.X.shape[-2:]
+    own = _for_size(options, max(n, p))
+    solution = backend.fit_columns(problem, own)
+    if p == 0 or backend.all_ok(solution.status):
+        return solution
+    if not options.minimum_norm:
+        best = wide.best_fit if n < p and problem.ridge is None else _best_by_sums(max(n, p))
+        return in_order.audited(backend, problem, solution, options, best)
+    if n > p:
+        return minimum_norm.shortest(backend, problem, solution, own)
+    return wide.where_independent(backend, problem, solution, (options, own))
+
+
+def reconsidered(
+    backend: Backend, sums: Sums, ridge: Array | None, solution: Solution, options: Options
+) -> Solution:
+    """What `fit` makes of a fit in column order, for one from sums with one batch axis."""
+    p = solution.origin.shape[-1]
+    if p == 0 or backend.all_ok(solution.status):
+        return solution
+    rows = int(backend.to_host(sums.nobs).max()) if backend.concrete(sums.nobs) else p
+    # A power of two, so that a growing stream is seldom compiled again.
+    size = 2 ** (max(rows, p).bit_length() - 1)
+    return backend.stage(_reconsidered, ((sums, ridge), solution), (options, size))
+
+
+def _reconsidered(
+    backend: Backend,
+    inputs: tuple[tuple[Sums, Array | None], Solution],
+    choices: tuple[Options, int],
+) -> Solution:
+    (source, solution), (options, size) = inputs, choices
+    if options.minimum_norm:
+        solution = minimum_norm.shortest(backend, source, solution, _for_size(options, size))
+    else:
+        solution = in_order.audited(backend, source, solution, options, _best_by_sums(size))
+    return solution if source[1] is None else with_prior(backend, solution, source[1], options)
+
+
+def with_prior(backend: Backend, solution: Solution, ridge: Array, options: Options) -> Solution:
+    """`solution`, in which a fit with no rows has the slopes that a ridge alone gives: zeros.
+
+    Nothing determines an intercept, so it is aliased. `ridge` has the solution's leading axes.
+    """
+    xp, first = backend.xp, int(options.intercept)
+    empty = (solution.status == int(Status.EMPTY)) & (ridge > 0)[..., None]
+    index = xp.arange(solution.coef.shape[-2], device=backend.device(ridge))
+
+    def zero(values: Array, where: Array = empty) -> Array:
+        return xp.where(where, xp.zeros_like(values), values)
+
+    whole = xp.any(empty, axis=-1, keepdims=True)
+    status = xp.full_like(solution.status, int(Status.RANK_DEFICIENT if first else Status.OK))
+    return solution._replace(
+        coef=zero(solution.coef, empty[..., None, :]),
+        status=xp.where(empty, status, solution.status),
+        aliased=xp.where(whole, index < first, solution.aliased),
+        origin=zero(solution.origin, whole),
+        level=zero(solution.level),
+        null=each(lambda null: zero(null, whole[..., None]), solution.null),
+        residual=each(zero, solution.residual),
+        total=each(zero, solution.total),
+    )
+
+
+def _for_size(options: Options, size: int) -> Options:
+    if not options.minimum_norm:
+        return options
+    return options._replace(limits=tolerances.for_minimum_norm(options.limits, size))
+
+
+def _best_by_sums(size: int) -> in_order.Best:
+    def best(backend: Backend, source: Any, options: Options) -> tuple[Solution, Array]:
+        options = _for_size(options._replace(minimum_norm=True), size)
+        solution, rows = minimum_norm.pivoted(backend, source, options)
+        return solution, rows.lengths
+
+    return best
+
+
+def _require_room(backend: Backend, problem: Problem, options: Options, rows: bool) -> None:
+    *batch, n, p = problem.X.shape
+    fits, k = math.prod(batch), problem.Y.shape[-1]
+    # By rows, each step copies X. By columns, only the results are held for all the fits at once.
+    matrices = 1 + (options.detail >= Detail.STATISTICS) + (options.detail >= Detail.FACTOR)
+    cells = fits * (p + 3) * k + (
+        6 * fits * n * (p + k) if rows else fits * matrices * p * p + 6 * p * (p + k)
+    )
+    if cells > _ROOMY_CELLS:
+        backend.require_room(
+            cells * backend.xp.finfo(options.dtype).bits // 8,
+            f"{fits:,} {'fit' if fits == 1 else 'fits'} of {n:,} rows, {p:,} columns and {k:,} "
+            f"{'response' if k == 1 else 'responses'}",
+            "fit fewer problems, columns or responses at a time",
+        )
 
 
 def by_rows(n: int, p: int, options: Options, *, ridged: bool) -> bool:
@@ -57,17 +168,6 @@ def layout(
         q, r = p + options.intercept, max(n, 1) + options.intercept
         fields = fields._replace(root=((q, r), options.dtype), intercept_root=((r,), options.dtype))
     return fields._replace(null=None, factor=None)
-
-
-def minimum_norm(
-    backend: Backend, solution: Solution, options: Options, problem: Problem | None = None
-) -> Array:
-    """The coefficients with the shortest slopes among all that fit equally well."""
-    if problem is not None:
-        return backend.fit(problem, options._replace(minimum_norm=True)).coef
-    return with_one_batch_axis(
-        backend, lambda s: backend.stage(shortened, s, options), solution, solution.nobs.shape
-    ).coef
 
 
 def exact_sums(backend: Backend, problem: Problem, options: Options) -> Sums:

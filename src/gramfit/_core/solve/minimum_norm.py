@@ -1,35 +1,225 @@
-"""The minimum-norm solution of an aliased design, from its null space."""
+"""The minimum-norm fit from a design's sums: a complete orthogonal decomposition.
+
+Write X = X₁K, with X₁ the kept columns, and let γ be the fit to X₁. The best fits are those with
+Kβ = γ, and the shortest is β = Kᵀ(KKᵀ)⁻¹γ (Lawson and Hanson, 1974, chapter 14).
+
+That needs a K with no large entries. Keeping the first independent columns does not give one:
+neighbours in a smooth basis are nearly dependent even when X has condition 1. So unless the
+relations are as plain as a dummy trap's, the sums are eliminated again in pivoted order.
+"""
 
 from __future__ import annotations
 
-from gramfit._core.records import Array, Detail, Options, Problem, Solution
-from gramfit._core.seam import Backend
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from gramfit._core.precision.double_double import DoubleDouble
+from gramfit._core.records import Array, Detail, Options, Problem, Solution, Status, Sums
+from gramfit._core.seam import Backend, each
+from gramfit._core.solve import tolerances
+from gramfit._core.solve.pivoting import choose_columns
+from gramfit._core.stats.inference import row_norms
+
+# What a fit was made from: its rows, or exact sums with the ridge.
+Source = Problem | tuple[Sums, Array | None]
 
 
-def shortened(backend: Backend, solution: Solution, options: Options) -> Solution:
-    """Move `solution.coef` to `coef + null @ t`, for the `t` that makes the slopes shortest.
+class Rows(NamedTuple):
+    """Weighted, centred rows with a problem's sums: ‖y - Xβ‖² = ‖Y - Mβ‖² + `rest`²."""
 
-    The aliased slopes become `t` itself, so `t` minimises ‖kept + K t‖² + ‖t‖², with K the kept
-    rows of `null`: a ridge fit.
+    M: Array  # (fits, rows, p)
+    Y: Array  # (fits, rows, k)
+    rest: Array  # (fits, k)
+    lengths: Array  # (fits, p): of M's columns
+    noise: float  # the share of its length by which a column of M may be off
+
+
+def shortest(backend: Backend, source: Source, solution: Solution, options: Options) -> Solution:
+    """From the fit of `source` in column order, the fit with the shortest slopes."""
+    xp, first = backend.xp, int(options.intercept)
+
+    def in_pivoted_order(source: Source, old: Solution) -> Solution:
+        basic, rows = pivoted(backend, source, options)
+        new = _shortened(backend, basic, options)
+        costly = shortening_costs(
+            xp, rows, basic.coef[:, first:, :], new.coef[:, first:, :], options
+        )
+        new = new._replace(
+            coef=xp.where(costly[:, None, :], basic.coef, new.coef),
+            level=xp.where(costly, basic.level, new.level),
+            status=at_least(xp, new.status, costly, Status.ILL_CONDITIONED),
+        )
+        # With every column kept the order does not matter, and the old fit was refined.
+        return either(xp, ~xp.any(new.aliased | old.aliased, axis=-1), old, new)
+
+    def in_own_order(old: Solution) -> Solution:
+        return _shortened(backend, old, options)
+
+    ill = xp.any(solution.status == int(Status.ILL_CONDITIONED), axis=-1)
+    hard = ill | ~has_plain_relations(xp, solution)
+    easy = ~hard & xp.any(solution.aliased, axis=-1)
+    solution = backend.redo(hard, in_pivoted_order, (source, solution), solution)
+    return backend.redo(easy, in_own_order, (solution,), solution)
+
+
+def shortening_costs(xp: Any, rows: Rows, basic: Array, short: Array, options: Options) -> Array:
+    """`(fits, k)`: whether the slopes `short` fit clearly worse than `basic`, on the kept columns.
+
+    X = X₁K holds only to each dropped column's own rounding. That can show when a kept column in
+    far smaller units, whose slope is huge, hands some of it to a dropped one.
+    """
+    before, after, total = (
+        xp.hypot(norms(xp, left), rows.rest)
+        for left in (rows.Y - rows.M @ basic, rows.Y - rows.M @ short, rows.Y)
+    )
+    unsure = rows.noise * norms(xp, rows.lengths[..., None] * short)
+    return tolerances.clearly_worse(options.limits, xp.hypot(before, unsure), after, total)
+
+
+def has_plain_relations(xp: Any, solution: Solution) -> Array:
+    """`(fits,)`: whether each aliased column is a sum of small whole multiples of kept ones."""
+    null: Array = solution.null
+    first = null.shape[-1] - solution.origin.shape[-1]
+    terms = xp.abs(null[:, first:, :])
+    whole = xp.abs(terms - xp.round(terms)) <= 4 * xp.finfo(terms.dtype).eps
+    return xp.all(whole & (terms <= tolerances.PLAIN_MULTIPLE), axis=(-2, -1)) | ~xp.any(
+        solution.aliased, axis=-1
+    )
+
+
+def pivoted(backend: Backend, source: Source, options: Options) -> tuple[Solution, Rows]:
+    """The fit that keeps the columns which pivoting chooses, and the rows that it chose from."""
+    xp, first = backend.xp, int(options.intercept)
+    sums, ridge = source if len(source) == 2 else (backend.exact_sums(source, options), source[3])
+    whole = _with_every_column(backend, sums, ridge, options)
+    factor = whole.factor[:, first:, first:]
+    found, lengths = choose_columns(backend, factor.mT, None, options.limits)
+    # A column that was not chosen goes before the first pivot that its own rounding would dwarf.
+    index = xp.arange(lengths.shape[-1], device=backend.device(lengths))
+    sizes = xp.where(
+        index[:, None] == found.chosen[:, None, :],
+        found.sizes[:, None, :],
+        xp.zeros_like(found.coef),
+    )
+    sizes = xp.max(sizes, axis=-1)
+    order = xp.argsort(-xp.where(sizes > 0, sizes, found.floors) * lengths, axis=-1, stable=True)
+
+    along = _reordering(backend, order)
+    hi, lo = (along(along(half, -1, 1), -2, 1) for half in sums[:2])
+    shift, scale = (along(values, -1, 1) for values in sums[2:4])
+    fit = backend.solve_sums(sums._replace(hi=hi, lo=lo, shift=shift, scale=scale), ridge, options)
+    back = _reordering(backend, xp.argsort(order, axis=-1))
+    fit = fit._replace(
+        coef=back(fit.coef, -2, first),
+        aliased=back(fit.aliased, -1, first),
+        origin=back(fit.origin, -1, 0),
+        null=back(back(fit.null, -1, first), -2, first),
+        root=each(lambda root: back(root, -2, first), fit.root),
+        factor=each(lambda factor: back(factor, -1, first), fit.factor),
+    )
+    noise = max(
+        tolerances.diagonal_lift(options.limits, sums.hi.shape[-2] - 1) ** 0.5,
+        options.limits.alias_cancelled,
+    )
+    return fit, Rows(factor, factor @ whole.coef[:, first:, :], whole.residual, lengths, noise)
+
+
+def through_rows(backend: Backend, K: Array, targets: Array) -> tuple[Array, Array]:
+    """The shortest z with `K @ z = targets`, and `(fits,)`: whether it converged.
+
+    K's rows are zero, and then passed over, or else far from dependent.
     """
     xp = backend.xp
-    first, k = int(options.intercept), solution.coef.shape[-1]
+    G = K @ K.mT
+    identity = xp.eye(G.shape[-1], dtype=G.dtype, device=backend.device(G))
+    G = xp.where(xp.all(xp.isfinite(G), axis=(-2, -1), keepdims=True), G, identity)
+    # A few roundings more on the diagonal keep it invertible whatever K is.
+    lift = xp.where(G == 0, xp.ones_like(G), G * (4 * xp.finfo(G.dtype).eps))
+    inverse = xp.linalg.inv(G + identity * lift)
+    z = K.mT @ (inverse @ targets)
+    step = K.mT @ (inverse @ (targets - K @ z))
+    # The step leaves an error of about its own square.
+    moved, size = (xp.max(xp.abs(a), axis=-2) for a in (step, z))
+    return z + step, ~xp.any(moved > xp.finfo(G.dtype).eps ** 0.4 * size, axis=-1)
 
-    def moved(old: Solution) -> Solution:
-        null: Array = old.null
-        null = xp.where(old.aliased[:, None, :], null, xp.zeros_like(null))
-        slopes = null[:, first:, :]
-        K = xp.where(old.aliased[:, first:, None], xp.zeros_like(slopes), slopes)
-        both = old.coef if old.root is None else xp.concat([old.coef, old.root], axis=-1)
-        ridge = Problem(K, -both[:, first:, :], None, xp.ones_like(null[:, 0, 0]))
-        t = backend.fit_columns(ridge, options._replace(intercept=False, detail=Detail.COEF)).coef
-        root = None if old.root is None else old.root + null @ t[..., k:]
-        if options.intercept:
-            null = xp.concat([null[:, :1, :] - old.origin[:, None, :] @ slopes, slopes], axis=-2)
-        return old._replace(coef=old.coef + null @ t[..., :k], root=root)
 
-    if solution.origin.shape[-1] == 0:
-        return solution
-    if backend.concrete(solution.status) and not backend.to_host(solution.status).any():
-        return solution
-    return backend.redo(xp.any(solution.aliased, axis=-1), moved, (solution,), solution)
+def at_least(xp: Any, status: Array, condition: Array, value: Status) -> Array:
+    """`status`, raised to `value` where `condition` holds."""
+    return xp.maximum(status, int(value) * xp.astype(condition, status.dtype))
+
+
+def either(xp: Any, condition: Array, chosen: Any, other: Any) -> Any:
+    """Of two records with the fits along axis 0, `chosen` where `condition` holds."""
+
+    def pick(a: Array, b: Array) -> Array:
+        return xp.where(xp.reshape(condition, (-1,) + (1,) * (a.ndim - 1)), a, b)
+
+    return each(pick, chosen, other)
+
+
+def norms(xp: Any, A: Array) -> Array:
+    """Those of the columns, free of overflow."""
+    return row_norms(xp, A.mT)
+
+
+def _with_every_column(
+    backend: Backend, sums: Sums, ridge: Array | None, options: Options
+) -> Solution:
+    """A fit whose factor is as accurate as QR's R, whatever the rank.
+
+    Elimination in any order is stable once the diagonal is raised by more than its rounding.
+    """
+    xp, limits = backend.xp, options.limits
+    q, m = sums.hi.shape[-2] - 1, sums.hi.shape[-1]
+    index = xp.arange(m + 1, device=backend.device(sums.hi))
+    rows = index[: q + 1, None]
+    diagonal = (rows == index[:m]) & (rows > 0) & (rows < q)
+    lift = xp.where(diagonal, sums.hi, xp.zeros_like(sums.hi)) * tolerances.diagonal_lift(limits, q)
+    hi, lo = DoubleDouble(sums.hi, sums.lo).plus(DoubleDouble.of(xp, lift))
+    keep_all = limits._replace(
+        alias_centred=0.0, alias_raw=0.0, alias_cancelled=0.0, exact_noise=0.0
+    )
+    options = options._replace(detail=Detail.FACTOR, limits=keep_all)
+    return backend.solve_sums(sums._replace(hi=hi, lo=lo), ridge, options)
+
+
+def _reordering(backend: Backend, order: Array) -> Callable[[Array, int, int], Array]:
+    """A function that puts an array's entries along `axis`, from `start` on, in this order."""
+    xp, (fits, p) = backend.xp, order.shape
+
+    def along(array: Array, axis: int, start: int) -> Array:
+        whole = xp.arange(array.shape[axis], dtype=order.dtype, device=backend.device(order))
+        whole = xp.broadcast_to(whole, (fits, whole.shape[0]))
+        rest = whole[:, : whole.shape[1] - start - p] + (start + p)
+        index = xp.concat([whole[:, :start], order + start, rest], axis=-1)
+        if array.ndim == 3:
+            index = xp.broadcast_to(xp.expand_dims(index, axis=-3 - axis), array.shape)
+        return xp.take_along_axis(array, index, axis=axis)
+
+    return along
+
+
+def _shortened(backend: Backend, old: Solution, options: Options) -> Solution:
+    """Move the slopes, and the root's, along the null space to where they are shortest."""
+    xp, first, k = backend.xp, int(options.intercept), old.coef.shape[-1]
+    null: Array = old.null
+    relations = null[:, first:, first:]
+    identity = xp.eye(relations.shape[-1], dtype=null.dtype, device=backend.device(null))
+    both = old.coef if old.root is None else xp.concat([old.coef, old.root], axis=-1)
+    slopes, converged = through_rows(backend, identity - relations, both[:, first:, :])
+    new = old._replace(status=at_least(xp, old.status, ~converged[:, None], Status.ILL_CONDITIONED))
+    if not options.intercept:
+        return new._replace(coef=slopes[..., :k], root=each(lambda _: slopes[..., k:], old.root))
+    # The move is null @ slopes, since each aliased slope was 0.
+    at_origin = null[:, :1, 1:] @ slopes
+    at_zero = (null[:, :1, 1:] - old.origin[:, None, :] @ relations) @ slopes
+    new = new._replace(
+        coef=xp.concat([old.coef[:, :1, :] + at_zero[..., :k], slopes[..., :k]], axis=-2),
+        level=old.level + at_origin[:, 0, :k],
+    )
+    if old.root is None:
+        return new
+    return new._replace(
+        root=xp.concat([old.root[:, :1, :] + at_origin[..., k:], slopes[..., k:]], axis=-2),
+        intercept_root=old.intercept_root + at_zero[:, 0, k:],
+    )

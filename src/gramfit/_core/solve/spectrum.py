@@ -2,50 +2,51 @@
 
 from __future__ import annotations
 
-from gramfit._core.records import Array, Detail, Options, Problem, Solution
+from gramfit._core.records import Array, Detail, Options, Problem, Spectral
 from gramfit._core.seam import Backend
+from gramfit._core.solve.fitting import with_one_batch_axis
 from gramfit._core.stats.inference import blank
 
 _ORDERS = 3  # of the derivatives of a truncated fit that are exact
 
 
-def lstsq_results(
-    backend: Backend,
-    inputs: tuple[Problem, Solution, Array],
-    choices: tuple[Options, float | None],
-) -> tuple[Array, Array, Array, Array]:
-    """Coefficients, RSS, rank and singular values of one fit whose minimum-norm answer is `x`.
+def lstsq(backend: Backend, problem: Problem, choices: tuple[Options, float | None]) -> Spectral:
+    """`Backend.lstsq`, in terms of `Backend.fit`. The signature is that of `backend.stage`."""
+    return with_one_batch_axis(
+        backend, lambda flat: _lstsq(backend, flat, *choices), problem, problem.X.shape[:-2]
+    )
 
-    The signature is that of `backend.stage`.
-    """
-    xp, (problem, solution, x), (options, rcond) = backend.xp, inputs, choices
-    n, p = problem.X.shape
-    rank = xp.astype(xp.count_nonzero(~solution.aliased), xp.int32)
-    residual: Array = solution.residual
+
+def _lstsq(backend: Backend, problem: Problem, options: Options, cutoff: float | None) -> Spectral:
+    xp, (_, n, p) = backend.xp, problem.X.shape
+    solution = backend.fit(
+        problem, options._replace(detail=Detail.FACTOR if n > p else Detail.COEF)
+    )
+    rank = xp.astype(xp.count_nonzero(~solution.aliased, axis=-1), xp.int32)
+    x, status = solution.coef, solution.status
+    rss = xp.square(solution.residual) if n > p else solution.level[:, :0]
     if min(n, p) == 0:
-        return xp.zeros_like(x), xp.square(residual), xp.zeros_like(rank), xp.sum(x, axis=-1)[:0]
+        return Spectral(xp.zeros_like(x), rss, xp.zeros_like(rank), solution.origin[:, :0], status)
     # The factor has X's singular values and right singular vectors.
     factor = solution.factor if n > p else xp.astype(problem.X, options.dtype, copy=False)
-    failed = ~xp.all(xp.isfinite(factor))
-    factor = xp.where(failed, xp.zeros_like(factor), factor)
+    failed = ~xp.all(xp.isfinite(factor), axis=(-2, -1))[:, None]
+    factor = xp.where(failed[..., None], xp.zeros_like(factor), factor)
     s = xp.linalg.svdvals(factor)
-    if rcond is not None:
-        # LAPACK's rule: a cutoff outside (0, 1) means machine precision.
-        cutoff = rcond if 0 < rcond < 1 else float(xp.finfo(options.dtype).eps) / 2
-        kept = s > cutoff * s[0]
-        count = xp.astype(xp.count_nonzero(kept), xp.int32)
+    whole = Spectral(x, rss, rank, blank(xp, failed, s), status)
+    if cutoff is None:
+        return whole
 
-        def truncated(X: Array, Y: Array, factor: Array, kept: Array) -> tuple[Array, Array]:
-            V = backend.derive(_directions, _turning_directions, (factor, kept), None)
-            rotated = Problem(xp.astype(X, options.dtype, copy=False) @ V, Y, None, None)
-            small = backend.fit(rotated, options._replace(detail=Detail.STATISTICS))
-            return V @ small.coef, small.residual
+    def truncated(X: Array, Y: Array, factor: Array, kept: Array, old: Spectral) -> Spectral:
+        V = backend.derive(_directions, _turning_directions, (factor, kept), None)
+        rotated = Problem(xp.astype(X, options.dtype, copy=False) @ V, Y, None, None)
+        small = backend.fit(rotated, options._replace(detail=Detail.STATISTICS, minimum_norm=False))
+        count = xp.astype(xp.count_nonzero(~small.aliased, axis=-1), xp.int32)
+        rss = xp.square(small.residual) if n > p else old.rss
+        return Spectral(V @ small.coef, rss, count, old.s, small.status)
 
-        given = tuple(a[None, ...] for a in (problem.X, problem.Y, factor, kept))
-        whole = x[None, ...], residual[None, ...]
-        chosen = backend.redo((count < rank)[None], truncated, given, whole)
-        x, residual, rank = chosen[0][0, ...], chosen[1][0, ...], xp.minimum(rank, count)
-    return x, xp.square(residual), rank, blank(xp, failed, s)
+    kept = s > cutoff * s[:, :1]
+    needed = (xp.count_nonzero(kept, axis=-1) < rank) & ~failed[:, 0]
+    return backend.redo(needed, truncated, (problem.X, problem.Y, factor, kept, whole), whole)
 
 
 def _directions(backend: Backend, inputs: tuple[Array, Array], _: None) -> Array:

@@ -97,6 +97,54 @@ def largest_inverse_eigenvalue(xp: Any, excess: Any) -> Any:
     return 1 + half + xp.sqrt(half) * xp.sqrt(half + 2)
 
 
+def for_minimum_norm(limits: Limits, size: int) -> Limits:
+    """`limits` for a fit that must be as good as an SVD's, of X whose longer side is `size`.
+
+    An SVD keeps every direction above eps·size, so a column is kept down to a quarter of that.
+    """
+    unit = UNIT[64 if limits.alias_centred < UNIT[32] else 32]
+    return limits._replace(alias_centred=min(limits.alias_centred, unit * max(8, size / 2)))
+
+
+# The largest whole multiple in a relation that needs no pivoting. Its square scales the rounding of
+# the minimum norm.
+PLAIN_MULTIPLE = 16
+
+# A product of matrices is within this many roundings of the root sum of squares of its terms.
+PRODUCT_ROUNDINGS = 4
+
+
+def diagonal_lift(limits: Limits, q: int) -> float:
+    """The share of their diagonal that makes exact sums of `q` columns positive definite.
+
+    Elimination leaves about √q·u² in each entry, and so 2q·u² in the eigenvalues. This is 4 times.
+    """
+    return limits.exact_noise * (1 + q / 4)
+
+
+def independent_rows(limits: Limits) -> float:
+    """The condition number up to which rows count as independent, however small some are.
+
+    It is the promise's limit, with room for rounding. Past it, fitting a tiny row could cost the
+    fit to the others.
+    """
+    return 1.01 * (1e9 if limits.alias_centred < UNIT[32] else 1e5)
+
+
+def result_unit(limits: Limits) -> float:
+    """The unit roundoff of the results."""
+    return UNIT[64 if limits.exact_fit < UNIT[64] ** 2 else 32]
+
+
+def clearly_worse(limits: Limits, best: Any, residual: Any, total: Any) -> Any:
+    """Whether a residual norm has used up half of what the promise allows beyond an SVD's.
+
+    That is half as much again as the `best`, and a share of ‖y‖, which is `total`.
+    """
+    share = 1e-7 if result_unit(limits) == UNIT[64] else 1e-4
+    return residual > 1.25 * best + share / 2 * total
+
+
 def is_wide(n: int, p: int) -> bool:
     """Whether the p × p Gram matrix would dwarf X, so that the fit goes by X's rows instead."""
     return p > max(2 * n, 512)
