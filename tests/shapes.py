@@ -10,7 +10,7 @@ _exact = np.vectorize(lambda value: Fraction(float(value)), otypes=[object])
 def exact_shortest(X, y, weights=None, ridge=0.0, intercept=False):
     """The ridge or minimum-norm coefficients of any design, in rational arithmetic."""
     w = _exact(np.ones(len(X)) if weights is None else weights)
-    X, y = _exact(X), _exact(y)
+    X, y, w = _exact(X)[w > 0], _exact(y)[w > 0], w[w > 0]
     x_mean, y_mean = (w @ a / w.sum() if intercept else 0 * a[0] for a in (X, y))
     X, y = X - x_mean, y - y_mean
     if ridge:

@@ -8,6 +8,8 @@ from numpy.testing import assert_allclose
 from scipy import fft
 
 import gramfit as gf
+from gramfit._core.records import Detail
+from gramfit._inputs.door import prepare
 from tests import shapes
 from tests.libraries import host
 from tests.shapes import exact_shortest, relative_error, share_of_svd_bound
@@ -129,13 +131,14 @@ def test_exactly_dependent_columns_keep_the_second_clause(dtype):
 @pytest.mark.parametrize("ridge", [0.0, 1e-9, 3.0])
 @pytest.mark.parametrize("p", [6, 9, 600])
 def test_an_intercept_is_outside_the_norm(p, ridge):
-    estimators = pytest.importorskip("gramfit.sklearn")
     rng = np.random.default_rng(p)
     X = shapes.independent_rows(rng, 6, p, 1e5, float) + rng.normal(size=p)
     y, w = rng.normal(size=6), np.array([1, 0, 2, 0.5, 30, 1])
-    model = estimators.LinearRegression(ridge=ridge).fit(X, y, sample_weight=w)
+    problem, backend, options, *_ = prepare(X, y, w, ridge, True, Detail.STATISTICS, True)
+    solution = backend.fit(problem, options)
     want = exact_shortest(X, y, w, ridge, intercept=True)
-    assert relative_error(np.r_[model.intercept_, model.coef_], want) < 1e-11
+    assert relative_error(solution.coef[:, 0], want) < 1e-11
+    assert_allclose(solution.residual, np.sqrt(w @ (y - want[0] - X @ want[1:]) ** 2), atol=1e-8)
 
 
 def test_every_library(lib):

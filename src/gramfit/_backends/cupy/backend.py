@@ -39,6 +39,10 @@ class Cuda(Generic):
     def to_host(self, array: Array) -> Any:
         return self.launcher.to_host(array)
 
+    def all_ok(self, status: Array) -> bool:
+        """The fit asks, and then its caller does, so the copy is kept."""
+        return not self.launcher.to_host(status, keep=True).any()
+
     def require_room(self, size: int, what: str, cure: str) -> None:
         if size > (room := self.launcher.driver.memory()) / 2:
             raise MemoryError(
@@ -79,11 +83,15 @@ class Launcher:
         arrays = self._run(Goal.SOLVE, Arrays(Problem(X, Y, None, ridge), out, sums), options)
         return arrays and arrays.out
 
-    def to_host(self, array: Array) -> Any:
+    def to_host(self, array: Array, *, keep: bool = False) -> Any:
         """A large fit has read its status to learn that it is finished, so that copy is used.
 
         The status array is held until then, so no other array can have its address.
         """
+        if keep:
+            copy = self.to_host(array)
+            self._last.status = (array, copy) if array.flags.c_contiguous else None
+            return copy
         known, self._last.status = getattr(self._last, "status", None), None
         if known is not None:
             held, status = known
