@@ -167,7 +167,7 @@ def test_an_error_is_one_line_with_its_cause(fit, arguments, cause):
 
 
 def test_an_endless_term_is_one_line_too(fit):
-    assert "too long" in fit.error("data.csv", f"y ~ I({'^'.join('x' * 1500)})")
+    assert "nested more" in fit.error("data.csv", f"y ~ I({'^'.join('x' * 1500)})")
 
 
 def test_reading_options_reach_both_files(fit):
