@@ -87,7 +87,7 @@ def ols(
         solution = backend.fit(problem, options)
     if not backend.all_ok(solution.status):
         announce(backend, solution, problem, names=inputs.names.columns, takes_missing=True)
-    return Fit(solution, layout, bits, None, *inputs.names)
+    return Fit(solution, layout, bits, None, *inputs.names, None, None, problem.ridge)
 
 
 def fit_of(inputs: Inputs) -> Fit:

@@ -20,10 +20,12 @@ from gramfit._core.records import (
     Sums,
     TripleSums,
 )
+from gramfit._core.row_records import Plane, RowResults, Wanted
 from gramfit._core.seam import Backend
 from gramfit._core.solve import adaptive, derivative, fitting, passes, pivoting, spectrum
 from gramfit._core.solve.estimate import estimate
 from gramfit._core.solve.report import report
+from gramfit._core.stats import row_pass
 
 
 class Generic(Backend):
@@ -63,6 +65,14 @@ class Generic(Backend):
     def reweight_sums(self, sums: TripleSums, factor: Array) -> TripleSums:
         with self.scope():
             return self.stage(triple_sums.reweighted, (sums, factor), None)
+
+    def row_pass(
+        self, problem: Problem, plane: Plane, labels: Array | None, wanted: Wanted
+    ) -> RowResults:
+        return row_pass.in_chunks(self, problem, plane, labels, wanted)
+
+    def add_by_label(self, values: Array, labels: Array, count: int) -> Array:
+        return row_pass.add_by_label(self, values, labels, count)
 
     def to_host(self, array: Array) -> Any:
         return np.from_dlpack(array, device="cpu")

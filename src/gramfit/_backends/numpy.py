@@ -12,6 +12,7 @@ import numpy as np
 from gramfit._backends.generic import Generic
 from gramfit._core.precision.double_double import DoubleDouble
 from gramfit._core.records import Array, Options, Problem, Solution, Sums, TripleSums, Windows
+from gramfit._core.row_records import Plane, RowResults, Wanted
 from gramfit._core.seam import each
 from gramfit._kernels import loader
 
@@ -93,6 +94,13 @@ class NumPy(PlainNumPy):
     def rolling(self, problem: Problem, windows: Windows, options: Options) -> Solution:
         fields, _unsettled = self.kernel.rolling(problem, windows, options)
         return Solution._make(fields)
+
+    def row_pass(
+        self, problem: Problem, plane: Plane, labels: Array | None, wanted: Wanted
+    ) -> RowResults:
+        if 0 in problem.X.shape[:2]:
+            return super().row_pass(problem, plane, labels, wanted)
+        return RowResults._make(self.kernel.row_pass(problem, plane, labels, wanted))
 
 
 def _triple(fields: tuple[Array, ...]) -> TripleSums:

@@ -25,6 +25,7 @@ from gramfit._core.records import (
     TripleSums,
     Windows,
 )
+from gramfit._core.row_records import Plane, RowResults, Wanted
 
 T = TypeVar("T")
 
@@ -134,6 +135,22 @@ class Backend(ABC):
     def describe(self) -> dict[str, str]:
         """What runs a fit on each kind of device, for `show_config`."""
         return {}
+
+    # After the fit.
+
+    @abstractmethod
+    def row_pass(
+        self, problem: Problem, plane: Plane, labels: Array | None, wanted: Wanted
+    ) -> RowResults:
+        """Read the rows of finished fits once. Y may be None, and the labels are NumPy's int64."""
+
+    @abstractmethod
+    def add_by_label(self, values: Array, labels: Array, count: int) -> Array:
+        """`(fits, count, m)` totals of `(fits, n, m)` values, by labels in `range(count)`."""
+
+    def statistic(self, function: Callable[..., Array], *inputs: Any) -> Array:
+        """A function of `_core/stats/inference.py`, which a kernel may know by name."""
+        return function(self.xp, *inputs)
 
     # Devices and values.
 

@@ -102,7 +102,7 @@ def checked_ridge(
         raise TypeError("ridge is complex; pass real numbers, zero or more")
     ridge = xp.astype(ridge, dtype)
     try:
-        batch = _common(tuple(ridge.shape), tuple(batch))
+        batch = common_shape(tuple(ridge.shape), tuple(batch))
     except ValueError:
         raise ValueError(
             f"ridge has shape {tuple(ridge.shape)}, which does not broadcast against the leading "
@@ -189,7 +189,7 @@ def _broadcast(
     shapes = [tuple(X.shape[:-2]), tuple(Y.shape[:-2])]
     shapes += [] if weights is None else [tuple(weights.shape[:-1])]
     try:
-        batch = _common(*shapes)
+        batch = common_shape(*shapes)
     except ValueError:
         raise _misshapen(*given, "their leading axes do not broadcast") from None
     ridge = checked_ridge(backend, ridge, X, batch, backend.widest_float(X))
@@ -200,7 +200,7 @@ def _broadcast(
     return Problem(X, Y, weights, ridge), one_response
 
 
-def _common(*shapes: tuple[int, ...]) -> tuple[int, ...]:
+def common_shape(*shapes: tuple[int, ...]) -> tuple[int, ...]:
     """`numpy.broadcast_shapes`, which would pin the symbolic sizes of a compiler."""
     common = []
     for sizes in zip_longest(*map(reversed, shapes), fillvalue=1):

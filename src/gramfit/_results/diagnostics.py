@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
-from gramfit._core.records import Array
-from gramfit._core.stats import inference, rowwise
-from gramfit._results import rows
+from gramfit._backends.named import host
+from gramfit._core.records import Array, ArrayLike, Problem, Status
+from gramfit._core.seam import Backend
+from gramfit._core.stats import inference, row_pass, rowwise, sandwich
+from gramfit._core.stats.own_rows import OwnRows
+from gramfit._inputs.door import common_shape
+from gramfit._inputs.keys import Keys, factorise
+from gramfit._inputs.labels import require_aligned
+from gramfit._results import estimators, predictions, rows
 from gramfit._results.display import Part
-from gramfit._results.robust import Robust, sandwich
-from gramfit._results.state import State
+from gramfit._results.estimators import Estimator, Kind
+from gramfit._results.faults import warn
+from gramfit._results.robust import Robust
+from gramfit._results.state import Layout, State
 
 _OTHER_ROWS = (
     "these are not the rows that were fitted; pass the same X, y and weights as to ols. "
@@ -22,11 +29,35 @@ _OTHER_ROWS = (
 )
 
 
+class AbsorbedRows(Protocol):
+    """The fitted rows less their absorbed effects, in the axes of the solution."""
+
+    @property
+    def factors(self) -> Sequence[Array]:
+        """Each factor's `(n,)` codes."""
+
+    @property
+    def residuals(self) -> Array | None:
+        """`(..., n, k)`, if those of `within` would fall short."""
+
+    def within(self) -> tuple[Array, Array]:
+        """X and Y."""
+
+    def explained(self) -> Array:
+        """`(..., n, k)`: the part of the fitted values that `within` lacks."""
+
+    def leverage(self) -> Array:
+        """`(..., n, 1)`: that of the dummies."""
+
+
 class Diagnostics:
     """Row-by-row statistics, from `Fit.diagnose`. Values are `(..., n)` or `(..., n, k)`, like y.
 
-    A row with a NaN or a zero weight counts for nothing, and has no leverage.
+    A row with a NaN or a zero weight counts for nothing, and has no leverage. X, y and the weights
+    are not copied, and are read again for each statistic.
 
+    Examples
+    --------
     >>> from gramfit import ols
     >>> X, y = [0, 1, 2, 3], [1.1, 2.9, 4.9, 7.1]
     >>> rows = ols(X, y).diagnose(X, y)
@@ -41,24 +72,31 @@ class Diagnostics:
         y: Any,
         weights: Any = None,
         *,
+        absorbed: AbsorbedRows | None = None,
         heading: Sequence[Part] = (),
-        factors: Sequence[Array] = (),
+        notes: Sequence[str] = (),
+        row_numbers: Callable[[], Any] | None = None,
     ) -> None:
-        """`heading` opens a robust summary. `factors` are the codes of absorbed effects."""
-        self.state, self._solution = state, state.within
-        self._heading, self._factors = heading, factors
-        self._given = X = rows.design(state, X)
-        Y, w = rows.responses(state, y, X), rows.weights(state, weights, X)
-        batch = np.broadcast_shapes(*(a.shape[:-2] for a in (X, Y, w)))
-        if batch != tuple(state.solution.nobs.shape):
-            raise ValueError(_OTHER_ROWS)
+        """`heading` and `notes` go in a robust summary. Messages call row i `row_numbers()[i]`."""
+        self.state = state = rows.beside(state, X)
+        self._absorbed, self._heading, self._notes = absorbed, heading, notes
+        self._row_numbers = row_numbers
+        self._given = {"X": X, "y": y, "weights": weights}
+        X, Y = absorbed.within() if absorbed else (rows.design(state, X), None)
+        Y = rows.responses(state, y, X) if Y is None else Y
+        w = rows.weights(state, weights, X)
+        apart = int(state.layout is Layout.SEPARATE)
+        self._axes = {"X": X.ndim - 2 - apart, "y": Y.ndim - 2 - apart}
+        self._axes["weights"] = 0 if w is None else w.ndim - 1 - apart
+        require_aligned(self._given, self._axes)
+        self._problem = problem = _broadcast(state, X, Y, w)
+        solution = state.solution
         with self._working() as xp:
-            lost = xp.any(xp.isnan(X), axis=-1, keepdims=True) | xp.isnan(w)
-            lost = lost | xp.all(xp.isnan(Y), axis=-1, keepdims=True) | (w == 0)
-            self._used = ~lost
-            self._w = xp.where(lost, xp.zeros_like(w), w)
-            self._residuals = e = rowwise.residuals(self._solution, X, Y)
-            self._weighted = xp.where(lost, xp.zeros_like(e), e * xp.sqrt(self._w))
+            if absorbed and absorbed.residuals is not None:
+                problem = problem._replace(Y=absorbed.residuals)
+                solution = solution._replace(coef=0 * solution.coef, total=solution.residual)
+            limits = state.limits(xp.finfo(X.dtype).bits)
+            self._rows = OwnRows(state.backend, solution, problem, state.penalties(), limits)
 
     @contextmanager
     def _working(self) -> Iterator[Any]:
@@ -66,104 +104,223 @@ class Diagnostics:
         with backend.scope():
             yield backend.xp
 
+    def require_own_rows(self) -> None:
+        """Other rows, or forgotten weights, would give plausible nonsense."""
+        other = self._rows.accuracy.other_rows
+        if self.state.backend.concrete(other) and host(other).any():
+            raise ValueError(_OTHER_ROWS)
+
+    def _used(self) -> Array:
+        return row_pass.counted(self.state.backend.xp, self._problem)
+
+    def _with_leverage(self) -> tuple[Array, Array, Array]:
+        e, h, room = self._rows.with_leverage()
+        if self._absorbed is None:
+            return e, h, room
+        room = room - self._absorbed.leverage()
+        alone = (
+            room
+            <= self._rows.limits.fast_noise * self._rows.accuracy.growth[..., None, None]
+            + self._rows.limits.fast_noise
+        )
+        return e, np.where(alone, 1.0, h + self._absorbed.leverage()), np.where(alone, 0.0, room)
+
+    def _by_leverage(self, function: Callable[..., Array], axes: int = 1) -> Array:
+        state, problem = self.state, self._problem
+        with self._working():
+            given = (
+                self._with_leverage(),
+                self._used(),
+                problem.weights,
+                state.within,
+                state.absorbed,
+            )
+            return state.shown(state.backend.stage(_applied, given, function), axes)
+
     @property
     def used(self) -> Array:
         """Whether each row counts: it has a positive weight and no NaN."""
         with self._working() as xp:
-            return self.state.shown(self._used | xp.zeros_like(self._residuals, dtype=xp.bool), 1)
-
-    def require_own_rows(self) -> None:
-        """Other rows, or forgotten weights, would give plausible nonsense."""
-        if self.state.backend.concrete(self._weighted):
-            with self._working() as xp:
-                if self._differs(xp):
-                    raise ValueError(_OTHER_ROWS)
-
-    def _differs(self, xp: Any) -> bool:
-        solution, limits = self.state.solution, self.state.limits()
-        count = xp.count_nonzero(self._used[..., 0], axis=-1)
-        gap = xp.abs(inference.row_norms(xp, self._weighted.mT) - solution.residual)
-        # Residuals in the working precision are good to a share of the terms that make them.
-        slopes = solution.coef[..., int(inference.has_intercept(solution)) :, :]
-        terms = xp.abs(self._X - solution.origin[..., None, :]) @ xp.abs(slopes)
-        terms = (terms + xp.abs(solution.level[..., None, :])) * xp.sqrt(self._w)
-        rounding = limits.fast_noise * inference.row_norms(xp, terms.mT)
-        residual: Array = solution.residual
-        off = gap > limits.statistics * residual + rounding
-        wrong_count = (count != solution.nobs)[..., None] & xp.isfinite(solution.residual)
-        return bool(xp.any(off | wrong_count))
-
-    @cached_property
-    def _X(self) -> Array:
-        """With harmless values in the rows that count for nothing."""
-        origin = self._solution.origin[..., None, :]
-        return self.state.backend.xp.where(self._used, self._given, origin)
-
-    @cached_property
-    def _leverage(self) -> Array:
-        with self._working() as xp:
-            return rowwise.leverage(xp, self._solution, self._X, self._w, self.state.limits())
-
-    def _standardized(self, xp: Any) -> Array:
-        scaled = self._weighted / inference.sigma(xp, self._solution)[..., None, :]
-        return inference.blank(xp, ~self._used, rowwise.inflate(xp, scaled, self._leverage, 0.5))
+            return self.state.shown(self._used() | xp.zeros_like(self._problem.Y, dtype=xp.bool), 1)
 
     @property
     def fitted(self) -> Array:
-        with self._working() as xp:
-            return self.state.shown(inference.predict(xp, self._solution, self._given), 1)
+        """The fitted values."""
+        with self._working():
+            values, _ = predictions.values(self.state, self._problem.X)
+            return self.state.shown(
+                values + self._absorbed.explained() if self._absorbed else values, 1
+            )
 
     @property
     def residuals(self) -> Array:
         """`y - fitted`, unweighted."""
-        return self.state.shown(self._residuals * 1, 1)  # a copy, which the caller may change
+        with self._working():
+            return self.state.shown(self._rows.residuals(), 1)
 
     @property
     def leverage(self) -> Array:
         """The diagonal of the hat matrix."""
-        with self._working() as xp:
-            return self.state.shown(self._leverage + xp.zeros_like(self._residuals), 1)
+        return self._by_leverage(rowwise.leverage)
 
     @property
     def std_residuals(self) -> Array:
         """Each residual over its own standard deviation, as R's `rstandard`."""
-        with self._working() as xp:
-            return self.state.shown(self._standardized(xp), 1)
+        return self._by_leverage(rowwise.std_residuals)
 
     @property
     def cooks_distance(self) -> Array:
-        with self._working() as xp:
-            h = self._leverage
-            rank = xp.astype(inference.rank(xp, self._solution), h.dtype)[..., None, :]
-            distance = rowwise.inflate(xp, xp.square(self._standardized(xp)) * h, h, 1) / rank
-            return self.state.shown(distance, 1)
+        """How far the fitted values move when each row is left out, as R's `cooks.distance`."""
+        return self._by_leverage(rowwise.cooks_distance)
 
     @property
     def loo_residuals(self) -> Array:
         """Each row's error when it is left out of the fit; NaN where its leverage is 1."""
-        with self._working() as xp:
-            return self.state.shown(rowwise.inflate(xp, self._residuals, self._leverage, 1), 1)
+        return self._by_leverage(rowwise.loo_residuals)
 
     @property
     def loo_mse(self) -> Array:
         """The weighted mean square of `loo_residuals`: `(...)` or `(..., k)`."""
-        with self._working() as xp:
-            errors = rowwise.inflate(xp, self._weighted, self._leverage, 1)
-            return self.state.shown(xp.sum(errors * errors, axis=-2) / xp.sum(self._w, axis=-2))
+        return self._by_leverage(rowwise.loo_mse, 0)
 
-    def robust(self, kind: str | None = None, *, cluster: Any = None) -> Robust:
-        """Sandwich errors, as R's `vcovHC` and `vcovCL`.
+    def robust(
+        self,
+        kind: Kind | None = None,
+        *,
+        cluster: Any = None,
+        lags: int | None = None,
+        time: ArrayLike | None = None,
+    ) -> Robust:
+        """Sandwich errors, as in R's sandwich package.
 
-        `kind` is "HC0" to "HC3" (the default). With `cluster`, `(n,)` labels of any type, it is
-        "HC0" or "HC1" (the default), and tests have one degree of freedom less than the clusters.
+        Parameters
+        ----------
+        kind : {"HC0", "HC1", "HC2", "HC3", "HAC"}, optional
+            By default "HC3"; "HC1" with clusters, which take no higher one, or with absorbed
+            effects; and "HAC" with `lags` or `time`.
+        cluster : (n,) labels, or two such, optional
+            Two ways come as a list, a dict or a table. Tests have one degree of freedom less
+            than the fewest clusters.
+        lags : int, optional
+            How far the Bartlett weights of "HAC" reach. By default ⌊4 (T/100)^(2/9)⌋ for T times.
+        time : (n,) labels, optional
+            The rows' times, in any order. If rows share one, the errors are Driscoll and Kraay's,
+            on T - 1 degrees of freedom. By default the rows are in the order of time.
+
+        Returns
+        -------
+        Robust
+
+        Examples
+        --------
+        >>> from gramfit import ols
+        >>> X, y = [0, 1, 2, 3, 4, 5], [1.1, 2.9, 4.9, 7.1, 9.4, 10.6]
+        >>> ols(X, y).diagnose(X, y).robust("HAC", lags=1).kind
+        'HAC (Newey-West, 1 lag)'
         """
-        kinds = ("HC0", "HC1", "HC2", "HC3") if cluster is None else ("HC0", "HC1")
-        kind = kinds[-1] if kind is None else kind
-        if not isinstance(kind, str) or kind not in kinds:
-            clustered = "" if cluster is None else " with clusters"
-            raise ValueError(f"kind must be one of {', '.join(kinds)}{clustered}, not {kind!r}")
+        estimator = self._estimator(kind, cluster, lags, time)
+        recipe, parameters = estimator.recipe, None
         with self._working() as xp:
-            e = self._weighted
-            if kind in ("HC2", "HC3"):
-                e = rowwise.inflate(xp, e, self._leverage, 0.5 if kind == "HC2" else 1)
-            return sandwich(self.state, self._X, self._w, e, kind, cluster, self._heading)
+            room = self._with_leverage()[2] if self._absorbed and recipe.power else None
+            found = sandwich.estimate(self._rows, recipe, room)
+            state = self.state._replace(
+                solution=self.state.solution._replace(
+                    root=found.solution.root, intercept_root=found.solution.intercept_root
+                )
+            )
+            if self._absorbed and estimator.clustered:
+                sets, used = recipe.ways[: len(estimator.counted)], self._used()[..., 0]
+                parameters = estimators.fixest_parameters(state, self._absorbed.factors, sets, used)
+            factor, df = estimators.small_sample(state, estimator, found.counts, parameters)
+            if recipe.power and found.room is not None:
+                alone = found.room[..., 0] == 0
+                self._warn_of_lone_rows(alone, estimator.kind)
+                factor = inference.blank(xp, xp.any(alone, axis=-1, keepdims=True), factor)
+            covariance = found.covariance._replace(scale=found.covariance.scale * xp.sqrt(factor))
+        counts = list(zip(estimator.counted, found.counts, strict=False))
+        robust = Robust(estimator.title, state, covariance, df, self._heading, self._notes, counts)
+        if len(recipe.ways) > 1 and state.backend.concrete(factor):
+            _warn_of_negative_variances(robust, host(state.shown(factor)))
+        return robust
+
+    def _estimator(self, kind: Any, cluster: Any, lags: Any, time: Any) -> Estimator:
+        timed, absorbed = lags is not None or time is not None, self._absorbed is not None
+        kind = estimators.checked_kind(
+            kind, clustered=cluster is not None, timed=timed, absorbed=absorbed
+        )
+        n, nobs = self._problem.X.shape[-2], self.state.solution.nobs
+        if cluster is not None:
+            return estimators.by_clusters(kind, estimators.ways(cluster, n), self._keys, absorbed)
+        if kind != "HAC":
+            return estimators.by_rows(kind)
+        count = int(host(nobs).max(initial=0)) if self.state.backend.concrete(nobs) else n
+        keys = None if time is None else self._keys(time, "time")
+        ordered = bool(getattr(getattr(time, "dtype", None), "ordered", False))
+        return estimators.over_time(lags, keys, count, ordered)
+
+    def _keys(self, labels: Any, name: str) -> Keys:
+        """A row that counts for nothing may lack its label."""
+        require_aligned(self._given | {name: labels}, self._axes)
+        n = self._problem.X.shape[-2]
+        keys = factorise(labels, n, name)
+        if keys.labels.min(initial=0) == 0:
+            return keys
+        absent, used = keys.labels < 0, self._used()
+        if self.state.backend.concrete(used):
+            absent &= host(used).reshape(-1, n).any(axis=0)
+        if absent.any():
+            raise ValueError(
+                f"{name} is missing at row {self._number(int(absent.argmax()))}; give such rows "
+                "a label, or leave them out of the fit"
+            )
+        return keys._replace(labels=np.maximum(keys.labels, 0))
+
+    def _number(self, row: int) -> int:
+        return row if self._row_numbers is None else int(self._row_numbers()[row])
+
+    def _warn_of_lone_rows(self, alone: Array, kind: str) -> None:
+        if not self.state.backend.concrete(alone) or not (found := host(alone)).any():
+            return
+        *fit, row = (int(i) for i in np.unravel_index(found.argmax(), found.shape))
+        place = f"row {self._number(row)}" + (f" of fit {', '.join(map(str, fit))}" if fit else "")
+        others = f", as have {found.sum() - 1:,} more" * bool(found.sum() > 1)
+        warn(
+            f"{kind} errors are NaN: {place} has leverage 1{others}, as when a level has one row; "
+            'use robust("HC1"), or leave such rows out'
+        )
+
+
+def _broadcast(state: State, X: Array, Y: Array, w: Array | None) -> Problem:
+    xp, batch = state.backend.xp, tuple(state.solution.nobs.shape)
+    shapes = [tuple(X.shape[:-2]), tuple(Y.shape[:-2]), () if w is None else tuple(w.shape[:-1])]
+    try:
+        common = common_shape(batch, *shapes)
+    except ValueError:
+        common = None
+    # Many fits of the same rows differ in their penalty, or else they are groups or windows.
+    if common != batch or (state.ridge is None and common_shape(*shapes) != batch):
+        raise ValueError(_OTHER_ROWS)
+    X, Y = (xp.broadcast_to(a, (*batch, *a.shape[-2:])) for a in (X, Y))
+    return Problem(X, Y, None if w is None else xp.broadcast_to(w, (*batch, w.shape[-1])), None)
+
+
+def _applied(backend: Backend, inputs: Any, function: Callable[..., Array]) -> Array:
+    xp, ((e, h, room), used, weights, solution, absorbed) = backend.xp, inputs
+    roots = row_pass.root_weights(xp, weights, used, e.dtype)
+    rank = inference.rank(xp, solution)
+    rank = rank if absorbed is None else rank + xp.asarray(absorbed.rank)[..., None]
+    values = function(xp, rowwise.Rows(e, h, room, roots, inference.sigma(xp, solution), rank))
+    failed = solution.status >= int(Status.NONFINITE)
+    return inference.blank(
+        xp, failed if values.ndim == failed.ndim else failed[..., None, :], values
+    )
+
+
+def _warn_of_negative_variances(robust: Robust, factor: Any) -> None:
+    axis = -2 if robust.state.has_responses else -1
+    lost = (np.isnan(host(robust.stderr)) & np.isfinite(host(robust.coef))).any(axis=axis)
+    if (lost & np.isfinite(factor)).any():
+        warn(
+            "the two-way covariance has a negative variance, as can happen with few clusters, "
+            "and that error is NaN; cluster one way"
+        )

@@ -84,6 +84,27 @@ def printable(text: str) -> str:
     )
 
 
+class _Label(str):
+    """Text that compares as it is and prints with its controls spelled out."""
+
+    __slots__ = ()
+
+    def __str__(self) -> str:
+        return printable(self[:])
+
+
+def index(labels: Any) -> Any:
+    """A pandas index of these labels, which sends no control character to a terminal."""
+    import pandas as pd
+
+    if getattr(labels, "dtype", np.dtype(object)).kind not in "OUT":
+        return pd.Index(labels)
+    labels = labels.tolist() if hasattr(labels, "tolist") else list(labels)
+    safe = [_Label(x) if isinstance(x, str) and not x.isprintable() else x for x in labels]
+    dtype = object if any(isinstance(x, _Label) for x in safe) else None
+    return pd.Index(safe, dtype=dtype, tupleize_cols=False)
+
+
 def _escape(text: str) -> str:
     return html.escape(printable(text))
 

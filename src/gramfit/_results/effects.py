@@ -103,7 +103,7 @@ def _design(state: State, X: Any) -> Floats:
     X = rows.design(state._replace(layout=Layout.ONE), X)
     if X.ndim > 2:
         raise ValueError(f"a fit with absorbed effects takes X of shape (n, p), not {X.shape}")
-    return X  # type: ignore[no-any-return]
+    return X.astype(np.float64, copy=False)  # type: ignore[no-any-return]
 
 
 def _factors(state: State, absorb: Any, X: Any, n: int, numbers: Numbers | None = None) -> Factors:
@@ -224,7 +224,7 @@ class WithinRows:
                 f"X has {len(design):,} rows, but the fit was given {levels.codes.shape[1]:,}; "
                 "pass the same rows as to ols, or their levels as absorb="
             )
-        Y = rows.responses(plain, y, design)
+        Y = rows.responses(plain, y, design).astype(np.float64, copy=False)
         w = None if weights is None else rows.weights(plain, weights, design)
         return cls(state, design, Y, w, levels)
 

@@ -7,14 +7,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from gramfit._backends import plain_coef, trees
-from gramfit._core.records import Array, Solution, Status
+from gramfit._core.records import Array, ArrayLike, Solution
 from gramfit._core.seam import Backend
-from gramfit._core.stats import inference, rowwise
+from gramfit._core.stats import inference
 from gramfit._core.stored import reduced, restored
-from gramfit._inputs.arrays import as_floats
-from gramfit._results import rows
+from gramfit._results import predictions
+from gramfit._results.contrasts import WaldTest, wald_test
 from gramfit._results.diagnostics import Diagnostics
 from gramfit._results.display import Summary
+from gramfit._results.predictions import Interval
 from gramfit._results.state import Layout, State
 from gramfit._results.summary import describe, frame
 
@@ -98,7 +99,7 @@ class Fit:
         """Two-sided p-values of `tvalues`."""
         state = self.state
         with state.backend.scope():
-            return state.shown(inference.pvalues(state.backend, state.within), 1)
+            return state.shown(state.backend.stage(inference.pvalues, state.within, None), 1)
 
     @property
     def rss(self) -> Array:
@@ -128,12 +129,12 @@ class Fit:
     @property
     def fvalue(self) -> Array:
         """F for the hypothesis that all coefficients but the intercept are zero."""
-        return self.state.statistic(inference.fvalue)
+        return self.state.f_test()
 
     @property
     def f_pvalue(self) -> Array:
         """The p-value of `fvalue`."""
-        return self.state.f_pvalue()
+        return self.state.f_test(tail=True)
 
     @property
     def loglik(self) -> Array:
@@ -183,52 +184,102 @@ class Fit:
             errors = inference.stderr(state.backend.xp, state.within)
             return state.interval(state.solution.coef, errors, None, level)
 
-    def predict(
-        self, X: Any, *, interval: str | None = None, level: float = 0.95, weights: Any = None
-    ) -> Array:
-        """Fitted values for the rows of X, `(..., n, p)`. Aliased columns count for nothing.
+    def test(self, R: ArrayLike | str, value: ArrayLike = 0) -> WaldTest:
+        """Test the linear hypotheses `R @ coef = value`, each alone and all together.
 
-        `interval="confidence"` (for the mean) or `"prediction"` (for a new observation, of weight
-        1 unless `weights` says otherwise) adds a last axis of (fitted, lower, upper).
+        Parameters
+        ----------
+        R : (m, q) or (q,) array, or str
+            A column for each coefficient. Or text in the names of `summary`, with commas between
+            the restrictions, as in `"a = b, 2*c = 1"`. It is parsed, and never evaluated.
+        value : float or (m,) array, default 0
+
+        Returns
+        -------
+        WaldTest
+
+        Raises
+        ------
+        ValueError
+            If a restriction depends on which columns were aliased. In a batch it is NaN instead.
+
+        Examples
+        --------
+        >>> from gramfit import ols
+        >>> test = ols([0, 1, 2, 3], [1.1, 2.9, 4.9, 7.1]).test("x0 = 1.8")
+        >>> test.estimate.round(3).tolist(), float(test.fvalue.round(3))
+        ([2.0], 10.0)
         """
-        if interval not in (None, "confidence", "prediction"):
-            raise ValueError(f'interval must be "confidence" or "prediction", not {interval!r}')
-        state = rows.beside(self.state, X)
-        backend, solution = state.backend, state.within
-        xp, X = backend.xp, rows.design(state, X)
-        with backend.scope():
-            fitted = inference.predict(xp, solution, X)
-            if interval is None:
-                return state.shown(fitted, 1)
-            noise = None
-            if interval == "prediction":
-                noise = 1 / xp.sqrt(rows.weights(state, weights, X))
-            errors = rowwise.prediction_error(xp, solution, X, noise)
-            ends = state.interval(fitted, errors, None, level)
-            return xp.concat([state.shown(fitted, 1)[..., None], ends], axis=-1)
+        return wald_test(self.state, R, value)
 
-    def estimable(self, X: Any) -> Array:
+    def predict(
+        self,
+        X: ArrayLike,
+        *,
+        interval: Interval | None = None,
+        level: float = 0.95,
+        weights: ArrayLike | None = None,
+    ) -> Array:
+        """Fitted values for the rows of X. Aliased columns count for nothing.
+
+        Parameters
+        ----------
+        X : (..., n, p) array
+            If it and the fit both have column names, they are matched by name.
+        interval : {"confidence", "prediction"}, optional
+            For the mean, or for a new observation.
+        level : float, default 0.95
+        weights : (..., n) array, optional
+            Those of the new observations, for a prediction interval. By default 1.
+
+        Returns
+        -------
+        (..., n) or (..., n, k) array
+            With an interval, a last axis holds the fitted value, the lower end and the upper.
+
+        Examples
+        --------
+        >>> from gramfit import ols
+        >>> ols([0, 1, 2, 3], [1.1, 2.9, 4.9, 7.1]).predict([10], interval="confidence").round(1)
+        array([[21. , 18.7, 23.3]])
+        """
+        return predictions.predict(self.state, X, interval, level, weights)
+
+    def estimable(self, X: ArrayLike) -> Array:
         """For each of `predict`'s values: False if it depends on which columns were aliased."""
-        state = self.state
-        backend, solution = state.backend, state.solution
-        xp, given = backend.xp, as_floats(backend, solution.coef, X, "X")
-        limits = state.limits(xp.finfo(given.dtype).bits)
-        with backend.scope():
-            sound = rowwise.estimable(xp, solution, rows.design(state, given), limits)[..., None]
-            return state.shown(sound & (solution.status[..., None, :] < int(Status.NONFINITE)), 1)
+        return predictions.estimable(self.state, X)
 
-    def diagnose(self, X: Any, y: Any, *, weights: Any = None) -> Diagnostics:
-        """Residuals, leverage, leave-one-out error and robust errors, from the rows of the fit."""
+    def diagnose(
+        self, X: ArrayLike, y: ArrayLike, *, weights: ArrayLike | None = None
+    ) -> Diagnostics:
+        """Residuals, leverage, leave-one-out errors and robust errors.
+
+        Parameters
+        ----------
+        X, y, weights : arrays
+            Those that were fitted, since a `Fit` holds no rows. Others are refused.
+
+        Returns
+        -------
+        Diagnostics
+
+        Examples
+        --------
+        >>> from gramfit import ols
+        >>> X, y = [0, 1, 2, 3], [1.1, 2.9, 4.9, 7.1]
+        >>> ols(X, y).diagnose(X, y).residuals.round(3).tolist()
+        [0.1, -0.1, -0.1, 0.1]
+        """
         diagnostics = Diagnostics(self.state, X, y, weights)
         diagnostics.require_own_rows()
         return diagnostics
 
     def summary(self, names: Sequence[str] | None = None) -> Summary:
-        """A report to print, which a notebook shows as HTML. `names` are those of X's columns."""
+        """A report to print, which a notebook shows as HTML. `names` rename X's columns."""
         return Summary.of(describe(self.state, self, names))
 
     def table(self, names: Sequence[str] | None = None) -> Any:
-        """Estimates, standard errors, t and p, as a pandas data frame."""
+        """Estimates, errors, t and p, as a pandas data frame. `names` rename X's columns."""
         return frame(self.state, self, names)
 
 

@@ -5,14 +5,17 @@ from __future__ import annotations
 from typing import Any
 
 from gramfit._backends import backend_of
+from gramfit._backends.containers import cells, opened
 from gramfit._core.records import Array
 from gramfit._core.seam import each
-from gramfit._inputs.arrays import as_floats
+from gramfit._inputs.arrays import as_floats, is_complex
+from gramfit._inputs.labels import column_names, match_columns
 from gramfit._results.state import Layout, State
 
 
 def beside(state: State, X: Any) -> State:
     """A fit made in NumPy moves to X's library and device."""
+    X = cells(X)
     backend = backend_of(state.solution.coef, X)
     if backend is state.backend:
         return state
@@ -25,42 +28,64 @@ def beside(state: State, X: Any) -> State:
     return state._replace(solution=each(moved, state.solution))
 
 
-def design(state: State, X: Any) -> Array:
-    """X as `(..., n, p)` in the working dtype."""
-    X, p = _floats(state, X, "X"), state.solution.origin.shape[-1]
+def floats(state: State, value: Any, name: str) -> Array:
+    """`value` as the door gives it, in the fit's library. Float32 stays float32."""
+    like, value = state.solution.coef, cells(value)
+    backend = backend_of(like, value)
+    array = as_floats(backend, like, value, name)
+    if is_complex(backend.xp, array):
+        raise TypeError(f"{name} is complex, but the fit is real; pass real numbers")
+    return array
+
+
+def design(state: State, given: Any) -> Array:
+    """X as `(..., n, p)`, with its columns in the fit's order."""
+    X, p = floats(state, given, "X"), state.solution.origin.shape[-1]
     shape = tuple(X.shape)
     if X.ndim == 1:
         X = X[:, None]
+    if state.columns is not None and X.ndim and (len(shape) > 1 or p == 1):
+        X = _by_name(state, X, match_columns(column_names(given), state.columns))
     if X.ndim == 0 or X.shape[-1] != p:
         raise ValueError(f"X has shape {shape}, but the fit has {p} columns; pass (..., n, {p})")
     return X[..., None, :, :] if state.layout is Layout.SEPARATE else X
 
 
-def responses(state: State, y: Any, X: Array) -> Array:
+def responses(state: State, given: Any, X: Array) -> Array:
     """y as `(..., n, k)`, to go with `design`."""
-    y, n = _floats(state, y, "y"), X.shape[-2]
+    y, n = floats(state, given, "y"), X.shape[-2]
     tail = (n, state.shape[-1]) if state.has_responses else (n,)
     if tuple(y.shape[-len(tail) :]) != tail:
         raise ValueError(f"y has shape {tuple(y.shape)}, but it must end in {tail}")
-    if state.layout is Layout.SHARED:
-        return y
-    return (y.mT if state.has_responses else y)[..., None]
+    if not state.has_responses:
+        return y[..., None]
+    if state.responses is not None:
+        y = _by_name(state, y, match_columns(column_names(given), state.responses, "y"))
+    return y if state.layout is Layout.SHARED else y.mT[..., None]
 
 
-def weights(state: State, given: Any, X: Array) -> Array:
-    """Weights as `(..., n, 1)`, to go with `design`."""
-    backend, n = state.backend, X.shape[-2]
+def weights(state: State, given: Any, X: Array) -> Array | None:
+    """Weights as `(..., n)`, to go with `design`."""
     if given is None:
-        return backend.xp.ones((n, 1), dtype=X.dtype, device=backend.device(X))
-    w = _floats(state, given, "weights")
+        return None
+    backend, n, w = state.backend, X.shape[-2], floats(state, given, "weights")
     if w.ndim == 0 or w.shape[-1] != n:
         raise ValueError(f"weights has shape {tuple(w.shape)}, but X has {n} rows")
     if backend.concrete(w) and bool(backend.xp.any(w < 0)):
         raise ValueError("weights has a negative value; pass numbers that are zero or more")
-    return w[..., None, :, None] if state.layout is Layout.SEPARATE else w[..., None]
+    return w[..., None, :] if state.layout is Layout.SEPARATE else w
 
 
-def _floats(state: State, value: Any, name: str) -> Array:
-    like = state.solution.coef
-    backend = backend_of(like, value)
-    return backend.xp.astype(as_floats(backend, like, value, name), like.dtype, copy=False)
+def index_names(series: Any) -> tuple[str, ...] | None:
+    """The index of a series, if that is text."""
+    container, series = opened(series)
+    index = next((axis.index for axis in container.axes(series)), None)
+    named = index is not None and all(isinstance(label, str) for label in index)
+    return tuple(index) if named else None  # type: ignore[arg-type]
+
+
+def _by_name(state: State, array: Array, order: list[int] | None) -> Array:
+    if order is None:
+        return array
+    backend = state.backend
+    return backend.xp.take(array, backend.xp.asarray(order, device=backend.device(array)), axis=-1)

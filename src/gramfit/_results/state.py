@@ -11,9 +11,10 @@ from gramfit._backends.named import host
 from gramfit._core.records import Array, Limits, Solution
 from gramfit._core.seam import Backend, each
 from gramfit._core.solve import tolerances
-from gramfit._core.stats import inference, tails
-from gramfit._core.stats.inference import Absorbed
+from gramfit._core.stats import inference, tails, wald
+from gramfit._core.stats.inference import Absorbed, Penalty
 from gramfit._core.stored import stored
+from gramfit._inputs.arrays import as_floats
 
 
 @stored
@@ -38,7 +39,7 @@ class State(NamedTuple):
     absorbed: Absorbed | None = None
     effects: Any = None  # the absorbed effects themselves
     # What was added to XᵀWX. Statistics that refine the fit must solve the same problem.
-    ridge: Array | float | None = None  # broadcasts to `solution.nobs`
+    ridge: Array | float | None = None  # with the first few of the solution's leading axes
     penalty: Array | None = None  # (p,) diagonal, or (p, p)
 
     @property
@@ -66,8 +67,30 @@ class State(NamedTuple):
         work = self.backend.xp.finfo(self.solution.coef.dtype).bits
         return tolerances.limits(min(design_bits, self.bits), self.bits, work)
 
+    def penalties(self) -> Penalty:
+        """`ridge` and `penalty` in the solution's library, with its leading axes."""
+        backend, origin = self.backend, self.solution.origin
+        xp, shape = backend.xp, tuple(origin.shape)
+
+        def moved(value: Any) -> Array:
+            return xp.astype(as_floats(backend, origin, value, "the penalty"), origin.dtype)
+
+        diagonal = matrix = None
+        if self.ridge is not None:
+            ridge = moved(self.ridge)
+            diagonal = xp.broadcast_to(ridge[(..., *[None] * (len(shape) - ridge.ndim))], shape)
+        if self.penalty is not None and self.penalty.ndim == 1:
+            own = xp.broadcast_to(moved(self.penalty), shape)
+            diagonal = own if diagonal is None else diagonal + own
+        elif self.penalty is not None:
+            matrix = xp.broadcast_to(moved(self.penalty), (*shape, shape[-1]))
+        return Penalty(diagonal, matrix)
+
     def on_host(self) -> State:
-        return self if self.backend is NUMPY else self._replace(solution=each(host, self.solution))
+        if self.backend is NUMPY:
+            return self
+        solution, ridge, penalty = each(host, (self.solution, self.ridge, self.penalty))
+        return self._replace(solution=solution, ridge=ridge, penalty=penalty)
 
     def shown(self, values: Array, axes: int = 0) -> Array:
         """`(..., *axes, k)` values in the caller's layout and dtype."""
@@ -103,9 +126,13 @@ class State(NamedTuple):
         with backend.scope():
             return self.shown(backend.stage(_applied, inputs, function), axes)
 
-    def f_pvalue(self) -> Array:
-        with self.backend.scope():
-            return self.shown(inference.f_pvalue(self.backend, self.within))
+    def f_test(self, *, tail: bool = False) -> Array:
+        """F for the slopes, or its p-value."""
+        backend, function = self.backend, wald.f_pvalue if tail else wald.fvalue
+        with backend.scope():
+            return self.shown(
+                backend.stage(function, (self.within, self.penalties()), self.limits())
+            )
 
     def interval(self, centre: Array, errors: Array, df: Array | None, level: float) -> Array:
         """Student's intervals for `(..., m, k)` values, with a last axis of (lower, upper)."""
@@ -114,9 +141,10 @@ class State(NamedTuple):
         backend = self.backend
         df = inference.df_resid(backend.xp, self.within) if df is None else df
         t = tails.t_quantile(backend, df, (1 - level) / 2, self.solution.coef)
-        ends = [self.shown(centre + sign * t[..., None, :] * errors, 1) for sign in (-1, 1)]
+        half = backend.xp.broadcast_to(t[..., None, :], errors.shape) * errors
+        ends = [self.shown(centre + sign * half, 1) for sign in (-1, 1)]
         return backend.xp.stack(ends, axis=-1)
 
 
 def _applied(backend: Backend, inputs: tuple[Any, ...], function: Callable[..., Array]) -> Array:
-    return function(backend.xp, *inputs)
+    return backend.statistic(function, *inputs)

@@ -12,7 +12,7 @@ import numpy as np
 from gramfit._backends.named import host
 from gramfit._core.records import Array, Status
 from gramfit._core.stats import inference
-from gramfit._results.display import Grid, Part, column, number, p_value
+from gramfit._results.display import Grid, Part, column, index, number, p_value
 from gramfit._results.state import State
 
 _HEADINGS = {
@@ -51,17 +51,18 @@ def describe(
     *,
     notes: Sequence[str] = (),
     df: Array | None = None,
+    counts: Sequence[tuple[str, Array]] = (),
 ) -> list[Part]:
     """A block for each fit or response, or one line each when they are many.
 
-    `df`, that of robust tests, takes the place of the classical statistics.
+    Robust tests give their `df`, and their `counts` of clusters, in place of classical statistics.
     """
-    names, count = _names(state, names), math.prod(state.shape)
+    names, count = coefficient_names(state, names), math.prod(state.shape)
     named = state.responses is not None and len(state.shape) == state.has_responses
     if not 0 < count <= (_NAMED_IN_FULL if named else _IN_FULL):
         return _listing(state, tests, names)
     values = _flattened(state, tests, _HEADINGS) | _overall_values(state)
-    values["f_pvalue"] = host(state.f_pvalue()).ravel()
+    values["f_pvalue"] = host(state.f_test(tail=True)).ravel()
     parts: list[Part] = []
     for i in range(count):
         one = SimpleNamespace(**{key: value[i] for key, value in values.items()})
@@ -72,24 +73,60 @@ def describe(
         if df is None:
             parts.append(_overall(one, state, notes))
         else:
-            tested = f"tests on {host(df).ravel()[i]:,} degrees of freedom"
-            parts.append([f"Rows: {one.nobs:,}; {tested}", *(f"  ({note})" for note in notes)])
+            sets = "".join(f"; {title}: {host(own).ravel()[i]:,}" for title, own in counts)
+            lines = [f"Rows: {one.nobs:,}{sets}", *(f"  ({note})" for note in notes)]
+            parts.append([*lines, f"Tests on {host(df).ravel()[i]:,} degrees of freedom"])
         if one.status in _TROUBLE:
             parts.append(f"Status {_TROUBLE[one.status]}")
     return parts
 
 
+def describe_test(state: State, test: Any, hypotheses: list[str]) -> list[Part]:
+    """A `WaldTest`, for the first few fits or responses."""
+    count, axis = math.prod(state.shape), -2 if state.has_responses else -1
+    keys = dict(zip(_HEADINGS, ("estimate", "stderr", "tvalues", "pvalues"), strict=True))
+    values = {
+        key: np.moveaxis(host(getattr(test, name)), axis, -1).reshape(count, len(hypotheses))
+        for key, name in keys.items()
+    }
+    f, p, df = (host(a).ravel() for a in (test.fvalue, test.f_pvalue, test.df))
+    parts: list[Part] = []
+    for i in range(min(count, _IN_FULL)):
+        one = SimpleNamespace(**{key: value[i] for key, value in values.items()})
+        parts += [f"{_label(state, i)}:"] if state.shape else []
+        parts.append(Grid("Hypotheses:", _tests(one, hypotheses)))
+        degrees = f"{test.df_model} and {df[i]} DF"
+        parts.append(f"F-statistic: {number(f[i])} on {degrees}, p-value: {p_value(p[i])}")
+    return [*parts, f"and {count - _IN_FULL:,} more" * (count > _IN_FULL)]
+
+
 def frame(state: State, tests: Tested, names: Sequence[str] | None = None) -> Any:
-    """One row for each coefficient, under its fit or response if there are several."""
+    """One row for each coefficient, under its fit, group and response if there are several."""
     import pandas as pd
 
-    index = pd.Index(_names(state, names))
-    if state.shape:
-        fits = [_label(state, i) for i in range(math.prod(state.shape))]
-        named = state.responses is not None and len(state.shape) == state.has_responses
-        index = pd.MultiIndex.from_product([state.responses if named else fits, index])
+    axes = [*_axes(state), [index(coefficient_names(state, names))]]
+    places = np.indices([len(levels[0]) for levels in axes]).reshape(len(axes), -1)
+    labels = [level.take(own) for levels, own in zip(axes, places, strict=True) for level in levels]
+    rows = pd.MultiIndex.from_arrays(labels) if len(labels) > 1 else labels[0]
     values = _flattened(state, tests, _HEADINGS)
-    return pd.DataFrame({title: values[key].ravel() for key, title in _HEADINGS.items()}, index)
+    return pd.DataFrame({title: values[key].ravel() for key, title in _HEADINGS.items()}, rows)
+
+
+def _axes(state: State) -> list[list[Any]]:
+    """The levels of a table's index, by the axis that they label. Keys of many parts have many."""
+    shape = state.shape
+    if state.groups is None or not shape:
+        if state.responses is not None and state.has_responses and len(shape) == 1:
+            return [[index(state.responses)]]
+        return [[index([_label(state, i) for i in range(math.prod(shape))])]] if shape else []
+    keys, outer = host(state.groups), shape[: -1 - state.has_responses]
+    parts = zip(*keys, strict=True) if len(keys) and isinstance(keys[0], tuple) else [keys]
+    axes = [[index(part) for part in parts]]
+    if outer:
+        axes.insert(0, [index([f"fit {', '.join(map(str, at))}" for at in np.ndindex(outer)])])
+    if state.has_responses:
+        axes.append([index(state.responses or [f"response {j}" for j in range(shape[-1])])])
+    return axes
 
 
 def column_labels(state: State) -> tuple[str, ...]:
@@ -97,7 +134,7 @@ def column_labels(state: State) -> tuple[str, ...]:
     return state.columns or tuple(f"x{j}" for j in range(state.solution.origin.shape[-1]))
 
 
-def _names(state: State, names: Sequence[str] | None) -> list[str]:
+def coefficient_names(state: State, names: Sequence[str] | None = None) -> list[str]:
     q, p = state.solution.coef.shape[-2], state.solution.origin.shape[-1]
     given = [str(name) for name in (column_labels(state) if names is None else names)]
     if len(given) not in (p, q):
@@ -119,38 +156,43 @@ def _overall_values(state: State) -> dict[str, Any]:
         "nobs": state.each_response(state.solution.nobs),
         "r2": state.overall(inference.r2),
         "adj_r2": state.overall(inference.adj_r2),
+        "fvalue": state.f_test(),
         "within_r2": state.statistic(inference.r2),
     }
-    for name in ("rank", "df_resid", "sigma", "fvalue"):
+    for name in ("rank", "df_resid", "sigma"):
         values[name] = state.statistic(getattr(inference, name))
     return {name: host(value).ravel() for name, value in values.items()}
 
 
 def _label(state: State, i: int) -> str:
-    index = [int(j) for j in np.unravel_index(i, state.shape)]
+    place = [int(j) for j in np.unravel_index(i, state.shape)]
     words = []
     if state.has_responses:
-        j = index.pop()
+        j = place.pop()
         words.append(f"response {state.responses[j] if state.responses else j}")
-    if state.groups is not None and index:
-        words.insert(0, f"group {host(state.groups)[index.pop()]}")
-    if index:
-        words.insert(0, f"fit {', '.join(map(str, index))}")
+    if state.groups is not None and place:
+        words.insert(0, f"group {host(state.groups)[place.pop()]}")
+    if place:
+        words.insert(0, f"fit {', '.join(map(str, place))}")
     return ", ".join(words)
+
+
+def _tests(one: Any, names: list[str]) -> list[list[str]]:
+    rows = [["", *_HEADINGS.values(), ""]]
+    columns = names, column(one.coef), column(one.stderr), one.tvalues, one.pvalues
+    for name, estimate, error, t, p in zip(*columns, strict=True):
+        stars = next((mark for level, mark in _STARS if p < level), "")
+        t_value = number(t, ".3f" if abs(t) < 1e5 else ".3e")
+        rows.append([name, estimate, error, t_value, p_value(p), stars])
+    return rows
 
 
 def _coefficients(one: Any, names: list[str]) -> Part:
     if not names:
         return "No coefficients"
-    aliased = np.isnan(one.coef) & (one.status < Status.NONFINITE)
-    rows = [["", *_HEADINGS.values(), ""]]
-    columns = zip(
-        names, column(one.coef), column(one.stderr), one.tvalues, one.pvalues, strict=True
-    )
-    for (name, estimate, error, t, p), absent in zip(columns, aliased, strict=True):
-        stars = next((mark for level, mark in _STARS if p < level), "")
-        tested = [estimate, error, number(t, ".3f" if abs(t) < 1e5 else ".3e"), p_value(p), stars]
-        rows.append([name, "aliased", "", "", "", ""] if absent else [name, *tested])
+    aliased, rows = np.isnan(one.coef) & (one.status < Status.NONFINITE), _tests(one, names)
+    for j in np.flatnonzero(aliased):
+        rows[1 + j][1:] = ["aliased", "", "", "", ""]
     note = f" ({aliased.sum()} not defined because of singularities)" if aliased.any() else ""
     return Grid(f"Coefficients:{note}", rows)
 

@@ -18,7 +18,9 @@ from jax.sharding import NamedSharding, PartitionSpec, auto_axes
 from gramfit._backends.generic import Generic
 from gramfit._backends.jax import ffi, primitive, rows, subnormals
 from gramfit._core.records import Array, Options, Problem, Solution, Sums, Windows
+from gramfit._core.row_records import Plane, RowResults, Wanted
 from gramfit._core.seam import Backend, each
+from gramfit._core.stats import row_pass
 
 T = TypeVar("T")
 
@@ -112,6 +114,17 @@ class Jax(Generic):
     def describe(self) -> dict[str, str]:
         refusal = ffi.refusal()
         return {"cpu": f"generic core ({refusal})" if refusal else "CPU kernel"}
+
+    def row_pass(
+        self, problem: Problem, plane: Plane, labels: Array | None, wanted: Wanted
+    ) -> RowResults:
+        if problem.Y is None:  # unstaged, predictions stay on the devices of their rows
+            return row_pass.whole(self, (problem, plane, labels), wanted)
+        return self.stage(row_pass.whole, (problem, plane, labels), wanted)
+
+    def add_by_label(self, values: Array, labels: Array, count: int) -> Array:
+        zeros = jnp.zeros((len(values), count, values.shape[2]), values.dtype)
+        return zeros.at[:, labels, :].add(values)
 
     def device(self, array: Array) -> Any:
         return None

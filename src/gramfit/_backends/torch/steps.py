@@ -16,6 +16,7 @@ from gramfit._backends.generic import Generic
 from gramfit._backends.torch import cuda, host
 from gramfit._backends.torch.tensors import followed, plain, readable, tracked
 from gramfit._core.records import Array, Options, Problem, Solution, Sums, Windows
+from gramfit._core.row_records import Plane, RowResults, Wanted
 from gramfit._core.seam import each
 
 T = TypeVar("T")
@@ -58,6 +59,17 @@ class Steps(Generic):
         if self._kernels(problem, options) is not _HOST:
             return None
         return _HOST.rolling(problem, windows, options)
+
+    def row_pass(
+        self, problem: Problem, plane: Plane, labels: Array | None, wanted: Wanted
+    ) -> RowResults:
+        tensors = (*problem, *plane)
+        if self.use_kernels and problem.X.is_cpu and plain(tensors) and not tracked(tensors):
+            return _HOST.row_pass(problem, plane, labels, wanted)  # type: ignore[no-any-return]
+        return super().row_pass(problem, plane, labels, wanted)
+
+    def add_by_label(self, values: Array, labels: Array, count: int) -> Array:
+        return values.new_zeros((len(values), count, values.shape[2])).index_add(1, labels, values)
 
     def describe(self) -> dict[str, str]:
         runs = {"cpu": "generic core" if numpy_backend.KERNEL is None else "CPU kernel"}

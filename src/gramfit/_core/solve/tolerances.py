@@ -198,3 +198,56 @@ def within_limits(limits: Limits) -> Limits:
     that still hold their effects, and may be far stricter than on the within ones.
     """
     return limits._replace(relative=limits.relative / 2, absolute=limits.absolute / 64)
+
+
+# After the fit. Statistics of rows are held to `statistics` too.
+
+
+def cancels_below(limits: Limits) -> float:
+    """A difference that is a smaller share of its terms, each within γ, lacks σ's digits.
+
+    The margin of 100 is for the terms' own errors, which are then the larger part.
+    """
+    return min(0.25, 100 * limits.fast_noise / limits.statistics)
+
+
+def fitted_slack(limits: Limits, size: Any, q: int) -> Any:
+    """How far the promise, and evaluating Xβ, let the fitted values move, in norm."""
+    return (2 * limits.relative + limits.absolute + limits.fast_noise) * q**0.5 * size
+
+
+def rows_fall_short(xp: Any, limits: Limits, growth: Any, h: Any, error: Any, sigma: Any) -> Any:
+    """`(..., k)`: whether a plain pass over rows of leverage up to `h` lacks σ's digits.
+
+    A residual is wrong by up to `error`·√h, and its own deviation is σ·√(1 - h). A leverage is
+    wrong by the root's share: γμ, or what the solver accepted if that is less; and by γ√μ/16 from
+    the root's rounding to the working precision. 1 - h magnifies that share by h/(1 - h).
+    """
+    room = xp.where(h < 1, 1 - h, 0.0)
+    solved = xp.clip(limits.fast_noise * growth, max=limits.statistics / 2)
+    share = solved + limits.fast_noise / 16 * xp.sqrt(growth)
+    leverage = share * xp.maximum(h, room) >= limits.statistics * room
+    residual = (
+        error * xp.sqrt(h)[..., None] > limits.statistics / 2 * sigma * xp.sqrt(room)[..., None]
+    )
+    return leverage[..., None] | residual
+
+
+def whitening_cancels(limits: Limits, growth: Any) -> Any:
+    """Whether D @ root, wrong by γ√μ/16 of itself, would spoil a 1 - h that is not far."""
+    return limits.fast_noise / 16 * growth**0.5 > limits.statistics * far_leverage(limits) / 2
+
+
+def far_leverage(limits: Limits) -> float:
+    """A row is far if 1 - h is less. The geometric mean of 1 and the least that could do shares
+    the margin between 1 - h and the whitening."""
+    return float((limits.fast_noise / limits.statistics) ** 0.5)
+
+
+def indicator_noise(limits: Limits, terms: Any, growth: Any) -> Any:
+    """The √(1 - h) below which a row counts as fitted alone.
+
+    Without the row a column would be aliased, by the rounding of the other rows' `terms`. Or the
+    result is our own noise: a start and a projection that are each within γ√μ.
+    """
+    return limits.fast_noise**2 * growth + 4 * limits.alias_cancelled * terms

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 
 from gramfit._core.records import Array, Solution, Status
 from gramfit._core.seam import Backend
-from gramfit._core.stats.tails import f_tail
-from gramfit._core.stats.tails import two_sided_p as two_sided_p
+from gramfit._core.stats.tails import two_sided_p
 from gramfit._core.stored import stored
 
 
@@ -20,9 +19,25 @@ class Absorbed(NamedTuple):
     total: Array  # (..., k): the centred, weighted norm of y before they were taken out
 
 
+class Penalty(NamedTuple):
+    """Λ, which was added to the slopes' part of XᵀWX: the sum of these, where they are not None."""
+
+    diagonal: Array | None  # (..., p)
+    matrix: Array | None  # (..., p, p)
+
+    def times(self, xp: Any, slopes: Array) -> Array:
+        product = xp.zeros_like(slopes) if self.matrix is None else self.matrix @ slopes
+        return product if self.diagonal is None else product + self.diagonal[..., None] * slopes
+
+    def spares(self, xp: Any, like: Array) -> Array:
+        """Which slopes are not penalised, in the shape `(..., p)` of `like`."""
+        sizes = xp.zeros_like(like) if self.matrix is None else xp.linalg.diagonal(self.matrix)
+        return (sizes if self.diagonal is None else sizes + self.diagonal) == 0
+
+
 def blank(xp: Any, undefined: Array, values: Array) -> Array:
     """`values`, with NaN where `undefined`."""
-    return xp.where(undefined, xp.full_like(values, xp.nan), values)
+    return xp.where(undefined, xp.nan, values)
 
 
 def _product(xp: Any, a: Array, b: Array) -> Array:
@@ -80,21 +95,8 @@ def adj_r2(xp: Any, solution: Solution, absorbed: Absorbed | None = None) -> Arr
     return blank(xp, solution.total == 0, 1 - unexplained)
 
 
-def _df_model(xp: Any, solution: Solution) -> Array:
+def df_model(xp: Any, solution: Solution) -> Array:
     return xp.astype(rank(xp, solution), solution.coef.dtype) - int(has_intercept(solution))
-
-
-def fvalue(xp: Any, solution: Solution) -> Array:
-    total: Array = solution.total
-    df, s = _df_model(xp, solution), sigma(xp, solution)
-    # (total² - residual²) / σ², in factors that cannot overflow.
-    gain = xp.maximum(total - solution.residual, xp.zeros_like(total))
-    return blank(xp, (df <= 0) | (total == 0), gain / s * ((total + solution.residual) / s) / df)
-
-
-def f_pvalue(backend: Backend, solution: Solution) -> Array:
-    xp = backend.xp
-    return f_tail(backend, fvalue(xp, solution), _df_model(xp, solution), df_resid(xp, solution))
 
 
 def _count(xp: Any, solution: Solution) -> Array:
@@ -173,12 +175,6 @@ def condition(backend: Backend, solution: Solution) -> Array:
     return blank(xp, failed, xp.maximum(ratio, xp.ones_like(ratio)))
 
 
-def predict(xp: Any, solution: Solution, X: Array) -> Array:
-    """`(..., n, k)` fitted values, measured from `origin` so that an offset does not cancel."""
-    slopes = solution.coef[..., int(has_intercept(solution)) :, :]
-    return (X - solution.origin[..., None, :]) @ slopes + solution.level[..., None, :]
-
-
-def pvalues(backend: Backend, solution: Solution) -> Array:
+def pvalues(backend: Backend, solution: Solution, _: None = None) -> Array:
     xp = backend.xp
     return two_sided_p(backend, tvalues(xp, solution), df_resid(xp, solution)[..., None, :])

@@ -1,61 +1,91 @@
-"""Statistics that need rows. X is `(..., n, p)`, Y is `(..., n, k)` and weights `(..., n, 1)`."""
+"""Statistics of rows, and of combinations of the coefficients."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from gramfit._core.records import Array, Limits, Solution
-from gramfit._core.stats.inference import blank, coef_root, has_intercept, row_norms, sigma
+from gramfit._core.stats.inference import blank, has_intercept, row_norms
 
 
-def _apply(solution: Solution, shifted: Array, M: Array) -> Array:
-    """`D @ M`, given `X - origin`: the column of ones is never formed."""
-    if has_intercept(solution):
-        return shifted @ M[..., 1:, :] + M[..., :1, :]
-    return shifted @ M
+class Rows(NamedTuple):
+    """A fit's own rows."""
+
+    residuals: Array  # (..., n, k), unweighted
+    leverage: Array  # (..., n, 1)
+    room: Array  # (..., n, 1): 1 - leverage, to its own digits
+    roots: Array  # (..., n, 1): of the weights, and 0 for a row that counts for nothing
+    sigma: Array  # (..., k)
+    rank: Array  # (..., k)
 
 
-def whitened(solution: Solution, X: Array) -> Array:
-    """Rows z with ‖z‖² = xᵀ(XᵀWX)⁻¹x."""
-    return _apply(solution, X - solution.origin[..., None, :], solution.root)
+def _inflated(xp: Any, e: Array, room: Array, power: float) -> Array:
+    """`e / (1 - h)**power`: undefined where the row alone determines its fitted value."""
+    return blank(xp, room <= 0, e / xp.where(room <= 0, 1.0, room) ** power)
 
 
-def residuals(solution: Solution, X: Array, Y: Array) -> Array:
-    slopes = solution.coef[..., int(has_intercept(solution)) :, :]
-    return (Y - solution.level[..., None, :]) - (X - solution.origin[..., None, :]) @ slopes
+def _weighted(xp: Any, rows: Rows) -> Array:
+    return xp.where(rows.roots > 0, rows.residuals, 0.0) * rows.roots
 
 
-def prediction_error(xp: Any, solution: Solution, X: Array, noise: Array | None) -> Array:
-    """`(..., n, k)` standard errors of fitted values, with `noise·σ` more for a new observation."""
-    size = row_norms(xp, whitened(solution, X))[..., None]
-    size = size if noise is None else xp.hypot(size, noise)
-    return size * sigma(xp, solution)[..., None, :]
+def leverage(xp: Any, rows: Rows) -> Array:
+    return rows.leverage + xp.zeros_like(rows.residuals)
 
 
-def leverage(xp: Any, solution: Solution, X: Array, w: Array, limits: Limits) -> Array:
-    """`(..., n, 1)`, and exactly 1 for a row that the fit cannot tell from being fitted alone."""
-    h = xp.sum(xp.square(whitened(solution, X) * xp.sqrt(w)), axis=-1, keepdims=True)
-    # h has the relative error of the inverse, γμ (see `tolerances`), and the scaled trace bounds μ.
-    root: Array = solution.root
-    columns = row_norms(xp, ((X - solution.origin[..., None, :]) * xp.sqrt(w)).mT)
-    sizes = columns * row_norms(xp, root[..., int(has_intercept(solution)) :, :])
-    error = limits.fast_noise * (1 + xp.sum(xp.square(sizes), axis=-1))[..., None, None]
-    return xp.where((1 - h <= error) & (1 - h <= limits.statistics), xp.ones_like(h), h)
+def std_residuals(xp: Any, rows: Rows) -> Array:
+    scaled = _weighted(xp, rows) / rows.sigma[..., None, :]
+    return blank(xp, rows.roots == 0, _inflated(xp, scaled, rows.room, 0.5))
+
+
+def cooks_distance(xp: Any, rows: Rows) -> Array:
+    distance = _inflated(xp, xp.square(std_residuals(xp, rows)) * rows.leverage, rows.room, 1)
+    return distance / xp.astype(rows.rank, distance.dtype)[..., None, :]
+
+
+def loo_residuals(xp: Any, rows: Rows) -> Array:
+    return _inflated(xp, rows.residuals, rows.room, 1)
+
+
+def loo_mse(xp: Any, rows: Rows) -> Array:
+    errors = _inflated(xp, _weighted(xp, rows), rows.room, 1)
+    return xp.square(row_norms(xp, errors.mT) / row_norms(xp, rows.roots.mT))
 
 
 def estimable(xp: Any, solution: Solution, X: Array, limits: Limits) -> Array:
     """`(..., n)`: whether a row obeys the relations that alias columns in the fitted rows."""
-    shifted = X - solution.origin[..., None, :]
+    return _obeys(xp, solution, 1 + xp.sum(X[..., :0], axis=-1, keepdims=True), X, limits)
+
+
+def estimable_combinations(
+    xp: Any, solution: Solution, R: Array, A: Array, limits: Limits
+) -> Array:
+    """Likewise for the rows of R `(..., m, q)`, whose products with the root are A."""
+    first = int(has_intercept(solution))
+    ones = xp.sum(R[..., :first], axis=-1, keepdims=True)
+    # The rounding in a relation leaks into the other coefficients, as noise in y would.
+    norms = row_norms(xp, solution.root)[..., None, :]
+    lengths = xp.where(norms > 0, 1 / xp.where(norms > 0, norms, 1.0), 0.0)[..., first:]
+    leak = limits.alias_centred * row_norms(xp, A)[..., None] * lengths
+    return _obeys(xp, solution, ones, R[..., first:], limits, leak)
+
+
+def _obeys(
+    xp: Any, solution: Solution, ones: Array, X: Array, limits: Limits, leak: Array | float = 0.0
+) -> Array:
+    """`ones` is each row's weight on the intercept."""
+    origin, first = ones * solution.origin[..., None, :], int(has_intercept(solution))
+    shifted, null = X - origin, solution.null
     known = xp.all(xp.isfinite(shifted), axis=-1)
-    if solution.null is None:  # a wide design keeps no relations, so nothing can be vouched for
+    if null is None:  # a wide design keeps no relations, so nothing can be vouched for
         return known & ~xp.any(solution.aliased, axis=-1, keepdims=True)
     # A relation is known to the statistics' precision, on terms no smaller than typical ones,
     # and holds no better than the stored values' rounding.
-    sizes = limits.statistics * (xp.abs(shifted) + _typical(xp, solution)[..., None, :])
-    sizes = sizes + limits.alias_raw * (xp.abs(X) + xp.abs(solution.origin[..., None, :]))
-    first = int(has_intercept(solution))
-    slack = sizes @ xp.abs(solution.null[..., first:, :])
-    return known & xp.all(xp.abs(_apply(solution, shifted, solution.null)) <= slack, axis=-1)
+    typical = xp.abs(ones) * _typical(xp, solution)[..., None, :]
+    sizes = limits.statistics * (xp.abs(shifted) + typical) + leak
+    sizes = sizes + limits.alias_raw * (xp.abs(X) + xp.abs(origin))
+    gaps = shifted @ null[..., first:, :]
+    gaps = gaps + ones * null[..., :1, :] if first else gaps
+    return known & xp.all(xp.abs(gaps) <= sizes @ xp.abs(null[..., first:, :]), axis=-1)
 
 
 def _typical(xp: Any, solution: Solution) -> Array:
@@ -65,30 +95,6 @@ def _typical(xp: Any, solution: Solution) -> Array:
     norms = row_norms(xp, solution.root)
     slopes = norms[..., 1:]
     return xp.where(slopes > 0, norms[..., :1] / slopes, xp.zeros_like(slopes))
-
-
-def inflate(xp: Any, e: Array, h: Array, power: float) -> Array:
-    """`e / (1 - h)**power`: undefined where the row alone determines its fitted value."""
-    return blank(xp, h == 1, e / xp.where(h == 1, xp.ones_like(h), 1 - h) ** power)
-
-
-def influence(xp: Any, solution: Solution, X: Array, w: Array) -> tuple[Array, Array]:
-    """Each row's pull on each coefficient, `(XᵀWX)⁻¹x√w`, as unit columns and their lengths."""
-    root = coef_root(solution, xp)
-    lengths = row_norms(xp, root)[..., None]
-    unit = root / xp.where(lengths == 0, xp.ones_like(lengths), lengths)
-    return (whitened(solution, X) * xp.sqrt(w)) @ unit.mT, lengths
-
-
-def cluster_totals(xp: Any, values: Array, order: Array, ends: Array) -> Array:
-    """Sums of `(..., n, a)` over clusters, whose rows lie together in `order` and stop at `ends`.
-
-    The Array API has no scatter. Differences of a running sum lose digits only against the
-    largest totals, which is harmless where all the totals are then squared and added.
-    """
-    running = xp.cumulative_sum(xp.take(values, order, axis=-2), axis=-2)
-    at_ends = xp.take(running, ends, axis=-2)
-    return xp.concat([at_ends[..., :1, :], at_ends[..., 1:, :] - at_ends[..., :-1, :]], axis=-2)
 
 
 def effects(xp: Any, solution: Solution) -> Array:

@@ -72,14 +72,15 @@ class _LogF(NamedTuple):
         growth = xp.expm1(xp.minimum(start, xp.full_like(start, _FAR)))
         slope = a * xp.abs(growth / (1 + a / b + growth))
         length, top = 1 / (slope + 1 / xp.sqrt(1 / a + 1 / b)), self.height(start)
-        device = backend.device(z)
+        device, nodes = backend.device(z), self._replace(a=a[None, ...], b=b[None, ...])
         # All the nodes at once, or four at a time where that would take much memory.
         turns = 1 if math.prod(top.shape) * len(_TAUS) <= backend.chunk else len(_TAUS) // 4
         rule = xp.asarray([_DISTANCES, _WEIGHTS], dtype=z.dtype, device=device)
         rule = xp.reshape(rule, (2, turns, -1) + (1,) * top.ndim)
 
         def add(i: Any, total: Array) -> Array:
-            density = xp.exp(self.height(z + sign * length * rule[0, i, ...]) - top)
+            points = z[None, ...] + (sign * length)[None, ...] * rule[0, i, ...]
+            density = xp.exp(nodes.height(points) - top[None, ...])
             return total + xp.sum(density * rule[1, i, ...], axis=0)
 
         total = xp.zeros_like(top)
@@ -91,7 +92,7 @@ class _LogF(NamedTuple):
         xp = self.backend.xp
         zero, one = xp.zeros_like(z), xp.ones_like(z)
         starts, signs = xp.stack([z, zero, zero]), xp.stack([xp.where(z < 0, -one, one), one, -one])
-        parts = self.beyond(starts, signs)
+        parts = self._replace(a=self.a[None, ...], b=self.b[None, ...]).beyond(starts, signs)
         whole = xp.logaddexp(parts[1, ...], parts[2, ...])
         share = parts[0, ...] - whole
         return xp.where(z < 0, xp.log1p(-xp.exp(share)), share), whole

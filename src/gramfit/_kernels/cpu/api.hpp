@@ -59,6 +59,7 @@ struct Demeaning {
     bool exact;
 };
 
+struct RowPass;
 struct SumsKernel;
 
 struct Kernel {
@@ -73,6 +74,7 @@ struct Kernel {
     // Returns how many windows were not settled by plain sums.
     Index (*rolling)(const Problem&, const Windows&, const Spec&, const Solutions&, int threads);
     void (*demean)(const Demeaning&, int threads);
+    void (*row_pass)(const RowPass&, int threads);
 };
 
 // The kernels that this CPU can run, best first, ending in null.

@@ -2,6 +2,7 @@
 #include "arrays.hpp"
 #include "demean_call.hpp"
 #include "released.hpp"
+#include "row_binding.hpp"
 #include "small_call.hpp"
 #include "sums_call.hpp"
 #include "xla.hpp"
@@ -108,6 +109,7 @@ NB_MODULE(_cpu, module) {
         .def("xla_handler", [](const Kernel& kernel) { return nb::capsule(xla_handler(kernel)); })
         .def_static("packed_spec", &packed_spec)
         .def("demean", &demean)
+        .def("row_pass", &row_pass, arg, arg, any, arg)
         .def("fit_small", &fit_small);
     module.def("from_list", &from_list);
     module.def("recognise", &recognise, any, any, any, any, any, arg, any);

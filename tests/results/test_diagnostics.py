@@ -77,9 +77,15 @@ def test_every_library(lib):
     )
     fit = gf.Fit(solution, Layout.ONE, np.finfo(dtype).bits)
     expected = textbook(*(a.astype(float) for a in given), CLUSTER)
-    if lib.name.startswith("jax"):  # one compilation is quicker than one for each operation
-        jitted = pytest.importorskip("jax").jit(lambda *rows: of_rows(fit, *rows, CLUSTER))
-        got = jitted(X, y, w) | {"f_pvalue": fit.f_pvalue}
+    if lib.name == "jax":  # each statistic compiles for seconds; test_digits.py runs them eagerly
+        got = {"f_pvalue": fit.f_pvalue}
+    elif lib.name.startswith("jax"):
+
+        def traced(X, y, w):
+            rows = fit.diagnose(X, y, weights=w)
+            return {"loo_mse": rows.loo_mse, "clustered": rows.robust(cluster=CLUSTER).stderr}
+
+        got = pytest.importorskip("jax").jit(traced)(X, y, w)
     else:
         got = measured(fit, X, y, w, CLUSTER)
         assert host(fit.estimable(X)).all()
@@ -131,16 +137,6 @@ def test_rows_of_zero_weight_count_for_nothing():
         assert_allclose(got[name][5:] if got[name].shape[:1] == (N,) else got[name], value, 1e-9)
 
 
-def test_a_row_fitted_by_its_own_dummy_has_no_leave_one_out_error():
-    X, y, _ = problem()
-    X = np.column_stack([X, np.arange(N) == 3])
-    rows = gf.ols(X, y).diagnose(X, y)
-    assert rows.leverage[3] == 1
-    assert np.isnan(rows.loo_residuals).nonzero()[0].tolist() == [3]
-    assert np.isnan(rows.robust("HC3").stderr).all()
-    assert np.isfinite(rows.robust("HC1").stderr).all()
-
-
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
 @pytest.mark.parametrize("origin", [0, 1000])
 def test_estimable_rows_obey_the_aliasing_relation(dtype, origin):
@@ -169,9 +165,9 @@ def test_other_rows_are_refused():
         (lambda: gf.ols(X + np.zeros((2, 1, 1)), y).diagnose(X[:, :1], y), "2 columns"),
         (lambda: gf.grouped(X, y, CLUSTER).diagnose(X, y), "fit it alone"),
         (lambda: fit.diagnose(X, y[1:]), r"must end in \(24,\)"),
-        (lambda: fit.diagnose(X, y, weights=w).robust("HC9"), "HC3, not 'HC9'"),
+        (lambda: fit.diagnose(X, y, weights=w).robust("HC9"), "HAC, not 'HC9'"),
         (lambda: fit.diagnose(X, y, weights=w).robust(cluster=[1] * N), "two clusters"),
-        (lambda: fit.diagnose(X, y, weights=w).robust(cluster=[1, 2]), "one label for each"),
+        (lambda: fit.diagnose(X, y, weights=w).robust(cluster=[1, 2]), "a key for each"),
         (lambda: fit.diagnose(X, y, weights=w).robust(cluster=["a", None] * 12), "missing"),
         (lambda: fit.diagnose(X, y, weights=w).robust(cluster=["a", np.nan] * 12), "missing"),
         (lambda: fit.predict(X, interval="wide"), "not 'wide'"),

@@ -1,0 +1,48 @@
+"""The records of `Backend.row_pass`, the pass over the rows of finished fits.
+
+`_core/stats/row_pass.py` defines the terms. Shapes are as in `records`, and the root has r columns.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from gramfit._core.records import Array
+
+
+class Plane(NamedTuple):
+    """A fit as the pass needs it, in the working dtype."""
+
+    origin: Array  # (..., p)
+    level: Array  # (..., k)
+    slopes: Array  # (..., p, k)
+    units: Array = None  # (..., k): powers of two that multiply the residuals in every sum
+    basis: Array = None  # (..., 1 + p, r): the root, with a row for the ones even if it is 0
+    scales: Array = None  # (..., 1 + p): they multiply the columns in a survey
+
+
+class Wanted(NamedTuple):
+    """What to find. Hashable, so jit can key on it."""
+
+    values: bool = False
+    exact: bool = False  # the values alone, in double-double and rounded once
+    single: bool = False  # the values as float32
+    spread: bool = False
+    survey: bool = False
+    meat: bool = False
+    clusters: int = 0  # how many `totals`: without labels, one for each row
+    power: float = 0  # of 1 - h, in the scores: 0, ½ or 1
+
+
+class RowResults(NamedTuple):
+    """None for what was not wanted. Sums are weighted, need Y, and add across chunks of rows."""
+
+    values: Array  # (..., n, k): the residuals, or without Y the fitted values
+    spread: Array  # (..., n): ‖z‖, the root of the leverage
+    count: Array  # (...): the rows that count
+    highest: Array  # (...): the largest leverage, if any z was formed
+    squares: Array  # (..., k): of the residuals
+    lengths: Array  # (..., 1 + p): a survey's sums of squares of the scaled columns
+    gradient: Array  # (..., 1 + p, k): and their products with the residuals
+    meat: Array  # (..., k, r, r): Σ score scoreᵀ
+    totals: Array  # (..., clusters, k·r + 1): each one's scores, and its count of rows

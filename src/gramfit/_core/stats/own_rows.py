@@ -1,0 +1,167 @@
+"""A fit beside the rows that made it. Each statistic takes the plain pass if that is accurate
+enough, and is refined if not."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import NamedTuple
+
+from gramfit._core.precision.double_double import power_of_two
+from gramfit._core.records import Array, Limits, Problem, Solution, Status
+from gramfit._core.row_records import Plane, RowResults, Wanted
+from gramfit._core.seam import Backend, each
+from gramfit._core.solve import tolerances
+from gramfit._core.solve.fitting import with_one_batch_axis
+from gramfit._core.stats import refinement, row_pass
+from gramfit._core.stats.inference import Penalty, df_resid, row_norms
+from gramfit._core.stats.refinement import Explicit
+
+
+class Accuracy(NamedTuple):
+    """What a first pass says of the plain pass. Lengths are in the plane's units."""
+
+    other_rows: Array  # (..., k): the rows' count or RSS is not the fit's
+    refinable: Array  # (...): the fit solves the normal equations of these rows
+    growth: Array  # (...): μ
+    error: Array  # (..., k): the norm of the weighted residuals' error
+    sigma: Array  # (..., k)
+
+
+def measured_plane(backend: Backend, solution: Solution, _: None = None) -> Plane:
+    """The plane with its basis, and with units and scales that keep every sum in range."""
+    xp, plane = backend.xp, row_pass.plane_of(backend, solution, basis=True)
+    residual, total, basis, slopes = each(
+        backend.hold, (solution.residual, solution.total, plane.basis, plane.slopes)
+    )
+    units = 1 / power_of_two(xp, xp.maximum(residual, total * xp.finfo(total.dtype).eps))
+    scales = row_norms(xp, basis)
+    # A fit with no root still needs its columns' lengths, to recognise its rows.
+    terms = xp.concat([backend.hold(plane.level)[..., None, :], slopes], axis=-2)
+    scales = xp.where(xp.isnan(scales), row_norms(xp, terms * units[..., None, :]), scales)
+    return plane._replace(units=units, scales=scales)
+
+
+def accuracy(
+    backend: Backend, inputs: tuple[Solution, Plane, Penalty, RowResults], limits: Limits
+) -> Accuracy:
+    """From the sums of a survey."""
+    xp, (solution, plane, penalty, sums) = backend.xp, each(backend.hold, inputs)
+    units, basis, scales, lengths = plane.units, plane.basis, plane.scales, sums.lengths
+    coef = xp.concat([plane.level[..., None, :], plane.slopes], axis=-2) * units[..., None, :]
+    scales = xp.where(scales > 0, scales, 1.0)[..., None]
+    terms = coef / scales * xp.sqrt(lengths)[..., None]
+    size = xp.hypot(row_norms(xp, terms.mT), solution.total * units)
+    # What the columns still explain of the residuals is the coefficients' error.
+    paid = basis[..., 1:, :].mT @ penalty.times(xp, coef[..., 1:, :])
+    misfit = row_norms(xp, ((basis / scales).mT @ sums.gradient - paid).mT)
+    growth, residual = xp.sum(lengths, axis=-1), solution.residual * units
+    slack = tolerances.fitted_slack(limits, size, basis.shape[-2])
+    live = solution.status < int(Status.NONFINITE)
+    same = xp.abs(xp.sqrt(sums.squares) - residual) <= limits.statistics * residual + slack
+    same = same & (xp.astype(sums.count, solution.nobs.dtype) == solution.nobs)[..., None]
+    solved = misfit <= (slack + limits.statistics * residual) * xp.sqrt(1 + growth)[..., None]
+    refinable = xp.all((same & solved) | ~live, axis=-1) & xp.any(live, axis=-1)
+    df = xp.astype(df_resid(xp, solution), size.dtype)
+    error = misfit + xp.finfo(size.dtype).eps * size
+    sigma = residual / xp.sqrt(xp.where(df > 0, df, 1.0))
+    return Accuracy(live & ~same, refinable, growth, error, sigma)
+
+
+class OwnRows:
+    """All arrays have the solution's leading axes. The rows are read again for each statistic."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        solution: Solution,
+        problem: Problem,
+        penalty: Penalty,
+        limits: Limits,
+    ) -> None:
+        self.backend, self.solution, self.problem, self.limits = backend, solution, problem, limits
+        self._penalty = penalty
+        self.plane = backend.stage(measured_plane, solution, None)
+        self._survey = row_pass.run(backend, problem, self.plane, Wanted(survey=True))
+        self.accuracy = backend.stage(
+            accuracy, (solution, self.plane, penalty, self._survey), limits
+        )
+        self._stored: tuple[Array, Explicit] | None = None
+
+    def changed(self, results: RowResults) -> bool:
+        """Whether a pass over all the rows is known to have found others than the first did."""
+        xp, first, now = self.backend.xp, self._survey.squares, results.squares
+        if not self.backend.concrete(now):
+            return False
+        error = self.accuracy.error
+        slack = self.limits.statistics * first + 4 * error * (xp.sqrt(first) + error)
+        return bool(xp.any(xp.abs(now - first) > slack))
+
+    def run(self, wanted: Wanted, labels: Array | None = None) -> RowResults:
+        results = row_pass.run(self.backend, self.problem, self.plane, wanted, labels)
+        if self.changed(results):
+            raise ValueError(
+                "X, y or weights changed after the fit was shown them; they are read again for "
+                "each statistic, so pass copies if you reuse the arrays"
+            )
+        return results
+
+    def possibly(self, flags: Array) -> bool:
+        return not self.backend.concrete(flags) or bool(self.backend.xp.any(flags))
+
+    def inexact(self, highest: Array, noise: Array | None = None) -> Array:
+        """`(...)`: whether the plain pass falls short, given the highest leverage.
+
+        `noise` `(..., k)` is the smallest standard deviation that a result rests on.
+        """
+        xp, known = self.backend.xp, self.accuracy
+        h = self.backend.hold(highest)
+        short = tolerances.rows_fall_short(
+            xp, self.limits, known.growth, h, known.error, known.sigma
+        )
+        if noise is not None:
+            short = short | (known.error > self.limits.statistics / 2 * noise)
+        return known.refinable & xp.any(short, axis=-1)
+
+    def explicit(self, needed: Array) -> Explicit:
+        """Stored rows, which are refined in the fits where that is `needed`."""
+        backend, known = self.backend, self.backend.concrete(needed)
+        if known and self._stored and bool(backend.xp.all(self._stored[0] == needed)):
+            return self._stored[1]
+        given = refinement.Given(
+            self.problem,
+            self.plane,
+            self.solution.intercept_root,
+            self._penalty,
+            self.accuracy.growth,
+        )
+        rows: Explicit = with_one_batch_axis(
+            backend,
+            lambda inputs: backend.stage(refinement.explicit, inputs, self.limits),
+            (needed, given),
+            tuple(needed.shape),
+        )
+        if known and backend.concrete(rows.residuals):
+            self._stored = needed, rows
+        return rows
+
+    def residuals(self) -> Array:
+        """`(..., n, k)`, to σ's digits."""
+        known = self.accuracy
+        if self.possibly(known.error > self.limits.statistics / 2 * known.sigma):
+            return self.with_leverage()[0]
+        return self.run(Wanted(values=True)).values
+
+    def with_leverage(self) -> tuple[Array, Array, Array]:
+        """The residuals, each to the digits of its own deviation; h; and 1 - h."""
+        plain = self.run(Wanted(values=True, spread=True))
+        needed = self.inexact(plain.highest)
+        if self.possibly(needed):
+            rows = self.explicit(needed)
+            return rows.residuals * 1, rows.leverage, rows.room  # a copy, for the caller to keep
+        h = self.backend.xp.square(plain.spread)[..., None]
+        return plain.values, h, 1 - h
+
+    @cached_property
+    def complete(self) -> bool:
+        """Whether every row is known to count."""
+        return not self.possibly(self._survey.count != self.problem.X.shape[-2])

@@ -1,0 +1,163 @@
+"""Errors and tests of linear combinations of the coefficients.
+
+The coefficients are `root` times whitened ones, so a combination is a row `A` of the same kind. Its
+variance is a form in A, which never squares the design's condition number.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from gramfit._core.records import Array, Limits, Solution
+from gramfit._core.seam import Backend
+from gramfit._core.solve import tolerances
+from gramfit._core.solve.fitting import with_one_batch_axis
+from gramfit._core.stats import inference, tails
+from gramfit._core.stats.inference import Penalty, blank, has_intercept, row_norms
+
+
+class Covariance(NamedTuple):
+    """That of the whitened coefficients: `scale² · turn @ meat @ turnᵀ`. None is the identity."""
+
+    scale: Array  # (..., k)
+    meat: Array | None = None  # (..., k, r, r)
+    turn: Array | None = None  # (..., k, r, r)
+
+
+def _unit_rows(xp: Any, A: Array) -> tuple[Array, Array]:
+    lengths = row_norms(xp, A)[..., None]
+    return A / xp.where(lengths == 0, 1.0, lengths), lengths
+
+
+def _turned(A: Array, covariance: Covariance) -> Array:
+    """`(..., k or 1, m, r)`."""
+    return A[..., None, :, :] if covariance.turn is None else A[..., None, :, :] @ covariance.turn
+
+
+def errors(xp: Any, A: Array, covariance: Covariance) -> Array:
+    """`(..., m, k)` standard errors for A `(..., m, r)`; NaN where the variance is negative."""
+    A, lengths = _unit_rows(xp, A)
+    sizes = lengths * covariance.scale[..., None, :]
+    if covariance.meat is None:
+        return sizes
+    A = _turned(A, covariance)
+    variances = xp.sum((A @ covariance.meat) * A, axis=-1)
+    terms = xp.sum((xp.abs(A) @ xp.abs(covariance.meat)) * xp.abs(A), axis=-1)
+    negative = variances < -A.shape[-1] * xp.finfo(A.dtype).eps * terms
+    deviations = xp.where(variances <= 0, 0.0, xp.sqrt(xp.where(variances <= 0, 1.0, variances)))
+    return blank(xp, negative, deviations).mT * sizes
+
+
+def matrix(xp: Any, A: Array, covariance: Covariance) -> Array:
+    """`(..., m, m, k)`: the combinations' covariance, from a meat."""
+    A, lengths = _unit_rows(xp, A)
+    A, sizes = _turned(A, covariance), lengths * covariance.scale[..., None, :]
+    forms = xp.moveaxis(A @ covariance.meat @ A.mT, -3, -1)
+    return (forms + xp.moveaxis(forms, -2, -3)) / 2 * sizes[..., None, :] * sizes[..., None, :, :]
+
+
+def combinations(xp: Any, solution: Solution, R: Array) -> tuple[Array, Array]:
+    """R β, `(..., m, k)`, and its rows A, for R `(..., m, q)`."""
+    root: Array = solution.root
+    direct = R @ solution.coef, R @ inference.coef_root(solution, xp)
+    if not has_intercept(solution):
+        return direct
+    # Near the data the intercept cancels the slopes, so measure from `origin` if that is nearer.
+    ones, slopes = R[..., :1], centred(solution, R)
+    estimate = ones * solution.level[..., None, :] + slopes @ solution.coef[..., 1:, :]
+    A = ones * root[..., :1, :] + slopes @ root[..., 1:, :]
+    lengths = row_norms(xp, root[..., 1:, :])[..., None]
+    nearer = xp.abs(slopes) @ lengths < xp.abs(R[..., 1:]) @ lengths
+    return xp.where(nearer, estimate, direct[0]), xp.where(nearer, A, direct[1])
+
+
+def centred(solution: Solution, R: Array) -> Array:
+    """R's weights on the slopes, once its weight on the intercept is put on `level`."""
+    if not has_intercept(solution):
+        return R
+    return R[..., 1:] - R[..., :1] * solution.origin[..., None, :]
+
+
+def joint(backend: Backend, A: Array, gaps: Array, covariance: Covariance, limits: Limits) -> Array:
+    """`(..., k)`: gapsᵀ V⁻¹ gaps, for the covariance V of A's rows; NaN unless V is definite."""
+    xp, gaps = backend.xp, gaps / covariance.scale[..., None, :]
+    if covariance.meat is None:
+        whitened, _ = _whitened(backend, A, gaps, limits)
+        return xp.sum(whitened * whitened, axis=-2)
+    spreads = xp.sqrt(xp.abs(backend.hold(xp.linalg.diagonal(covariance.meat))))[..., None, :]
+    unit = xp.where(spreads > 0, spreads, 1.0)
+    A, lengths = _unit_rows(xp, A)
+    B, gaps = _turned(A, covariance) * spreads, (gaps / lengths).mT[..., None]
+    whitened, Q = _whitened(backend, B, gaps, limits)
+    middle = Q.mT @ (covariance.meat / unit / unit.mT) @ Q
+    identity = _identity_like(backend, middle)
+    middle = xp.where(xp.isfinite(middle), middle, 0.0)
+    definite = xp.min(xp.linalg.eigvalsh(backend.hold(middle)), axis=-1) > limits.fast_noise
+    solved = xp.linalg.solve(xp.where(definite[..., None, None], middle, identity), whitened)
+    return blank(xp, ~definite, xp.sum(whitened * solved, axis=(-2, -1)))
+
+
+def _identity_like(backend: Backend, like: Array) -> Array:
+    identity = backend.xp.eye(like.shape[-1], dtype=like.dtype, device=backend.device(like))
+    return backend.xp.broadcast_to(identity, like.shape)
+
+
+def _whitened(backend: Backend, A: Array, gaps: Array, limits: Limits) -> tuple[Array, Array]:
+    """T⁻ᵀ gaps and Q, where Aᵀ = Q T."""
+    xp = backend.xp
+    A, lengths = _unit_rows(xp, A)
+    Q, T = xp.linalg.qr(xp.where(xp.isfinite(A), A, 0.0).mT)
+    sound = xp.all(xp.abs(xp.linalg.diagonal(T)) > limits.fast_noise, axis=-1)[..., None, None]
+    T = xp.where(sound, T, _identity_like(backend, T))
+    gaps = gaps / xp.where(lengths == 0, 1.0, lengths)
+    known = xp.all(xp.isfinite(gaps), axis=-2, keepdims=True)
+    solved = xp.linalg.solve(T.mT, xp.where(known, gaps, 0.0))
+    return blank(xp, ~(sound & known), solved), Q
+
+
+def fvalue(backend: Backend, inputs: tuple[Solution, Penalty], limits: Limits) -> Array:
+    """`(..., k)`: F for all the slopes."""
+    xp, (solution, penalty) = backend.xp, inputs
+    total: Array = solution.total
+    df, sigma = inference.df_model(xp, solution), inference.sigma(xp, solution)
+    # (total² - residual²) / σ², in factors that cannot overflow.
+    gain = xp.maximum(total - solution.residual, xp.zeros_like(total))
+    explained = gain / sigma * ((total + solution.residual) / sigma)
+    # That cancels when the slopes explain little, and Wald's form of it does not.
+    weak = (gain < tolerances.cancels_below(limits) * total) & (df > 0) & (sigma > 0)
+
+    def redone(inputs: Any) -> Array:
+        solution, penalty, sigma, weak, explained = inputs
+        better = backend.redo(
+            xp.any(weak, axis=-1),
+            lambda *inputs: _explained(backend, *inputs, limits),
+            (solution, penalty, sigma),
+            explained,
+        )
+        return xp.where(weak & xp.isfinite(better), better, explained)
+
+    q, r = solution.root.shape[-2:]  # type: ignore[union-attr]
+    if q == r > has_intercept(solution) and (not backend.concrete(weak) or bool(xp.any(weak))):
+        everything = solution, penalty, sigma, weak, explained
+        explained = with_one_batch_axis(backend, redone, everything, tuple(weak.shape[:-1]))
+    return blank(xp, (df <= 0) | (total == 0), explained / df)
+
+
+def f_pvalue(backend: Backend, inputs: tuple[Solution, Penalty], limits: Limits) -> Array:
+    xp, solution = backend.xp, inputs[0]
+    degrees = inference.df_model(xp, solution), inference.df_resid(xp, solution)
+    return tails.f_tail(backend, fvalue(backend, inputs, limits), *degrees)
+
+
+def _explained(
+    backend: Backend, solution: Solution, penalty: Penalty, sigma: Array, limits: Limits
+) -> Array:
+    """βᵀ(XᵀWX + 2Λ)β / σ², over the slopes and the centred columns."""
+    xp, first = backend.xp, int(has_intercept(solution))
+    slopes, A = solution.coef[:, first:, :], solution.root[:, first:, :]  # type: ignore[index]
+    # An aliased slope is 0, and gets a direction of its own.
+    absent = xp.astype(solution.aliased[:, first:, None], A.dtype)
+    A = xp.concat([A, _identity_like(backend, A[..., first:]) * absent], axis=-1)
+    scaled = slopes / sigma[:, None, :]
+    paid = xp.sum(scaled * penalty.times(xp, scaled), axis=1)
+    return joint(backend, A, slopes, Covariance(sigma), limits) + paid

@@ -1,0 +1,176 @@
+"""From the arguments of `robust` to a recipe for the meat, and its small-sample rule."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from numbers import Integral
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+from gramfit._backends.containers import opened
+from gramfit._backends.named import host
+from gramfit._core.records import Array
+from gramfit._core.stats import inference
+from gramfit._core.stats.sandwich import Recipe, Way
+from gramfit._inputs.keys import Keys, factorise
+from gramfit._inputs.labels import column_names
+from gramfit._results.state import State
+
+Kind: TypeAlias = Literal["HC0", "HC1", "HC2", "HC3", "HAC"]
+
+_POWERS = {"HC0": 0.0, "HC1": 0.0, "HC2": 0.5, "HC3": 1.0, "HAC": 0.0}
+
+
+class Estimator(NamedTuple):
+    kind: str
+    title: str
+    recipe: Recipe
+    counted: tuple[str, ...] = ()  # what a summary calls the sets of the recipe's first ways
+
+    @property
+    def clustered(self) -> bool:
+        return self.recipe.adjust is not None
+
+
+def ways(cluster: Any, n: int) -> dict[str | int, Any]:
+    """Each way's labels, under its name or else its number.
+
+    A table, a dict and a list of columns give a way for each column.
+    """
+    container, value = opened(cluster)
+    if isinstance(cluster, Mapping):
+        return dict(cluster)
+    if len(getattr(value, "shape", ())) == 2 and value.shape[0] == n:
+        columns, names = container.columns(value), column_names(value)
+    elif (
+        isinstance(cluster, list | tuple)
+        and len(cluster) != n
+        and cluster
+        and all(isinstance(way, str) or hasattr(way, "__len__") for way in cluster)
+        and len(cluster) <= 8
+    ):
+        columns, names = list(cluster), None
+    else:
+        columns, names = [cluster], None
+    names = names or [c if isinstance(c, str) else (column_names(c) or [None])[0] for c in columns]  # type: ignore[assignment]
+    distinct = all(names) and len(set(names)) == len(names)  # type: ignore[arg-type]
+    return dict(zip(names if distinct else range(len(columns)), columns, strict=True))  # type: ignore[arg-type]
+
+
+def checked_kind(kind: Any, *, clustered: bool, timed: bool, absorbed: bool) -> str:
+    if timed and clustered:
+        raise ValueError("pass cluster, or else lags and time, but not both")
+    kinds = ("HAC",) if timed else ("HC0", "HC1") if clustered else tuple(_POWERS)
+    if kind is None:
+        return "HAC" if timed else "HC1" if clustered or absorbed else "HC3"
+    if not isinstance(kind, str) or kind not in kinds:
+        given = " with lags or time" if timed else " with clusters" if clustered else ""
+        raise ValueError(f"kind must be one of {', '.join(kinds)}{given}, not {kind!r}")
+    return kind
+
+
+def by_rows(kind: str) -> Estimator:
+    return Estimator(kind, kind, Recipe(power=_POWERS[kind]))
+
+
+def by_clusters(
+    kind: str, given: Mapping[str | int, Any], numbered: Callable[[Any, str], Keys], absorbed: bool
+) -> Estimator:
+    """`numbered(labels, argument)` factorises the labels of the rows."""
+    if len(given) not in (1, 2):
+        raise ValueError(f"clusters go one way or two, not {len(given)}")
+    keys = [numbered(labels, "cluster") for labels in given.values()]
+    sets = [Way(own.labels, own.distinct.shape[0]) for own in keys]
+    if min(way.count for way in sets) < 2:
+        raise ValueError("clustered errors need at least two clusters")
+    if len(sets) == 2:
+        n = len(keys[0].labels)
+        cells = factorise(keys[0].labels * sets[1].count + keys[1].labels, n)
+        count = len(cells.distinct)
+        sets.append(Way(sign=-1) if count == n else Way(cells.labels, count, -1))
+    names = [name for name in given if isinstance(name, str)]
+    by = (
+        f" by {' and '.join(names)}" if len(names) == len(given) else " two ways" * (len(given) - 1)
+    )
+    counted = tuple(f"clusters of {name}" if name in names else "clusters" for name in given)
+    recipe = Recipe(tuple(sets), adjust="least" if absorbed else "own")
+    return Estimator(kind, f"clustered{by} ({kind})", recipe, counted)
+
+
+def over_time(lags: Any, time: Keys | None, rows: int, ordered: bool) -> Estimator:
+    """`rows` is the number that count. Text is no time unless it is `ordered` or sorts as time."""
+    count = rows if time is None else time.distinct.shape[0]
+    if time is not None and not ordered:
+        _require_sortable(host(time.distinct))
+    if lags is None:  # the rule of Newey and West (1994)
+        lags = min(int(4 * (count / 100) ** (2 / 9)), max(count - 1, 0))
+    if (
+        isinstance(lags, bool)
+        or not isinstance(lags, Integral)
+        or not 0 <= int(lags) < max(count, 1)
+    ):
+        raise ValueError(f"lags must be a whole number from 0 to {count - 1}, not {lags!r}")
+    name = "Driscoll-Kraay" if count < rows else "Newey-West"
+    title = f"HAC ({name}, {lags} lag{'s' * (lags != 1)})"
+    if time is None:
+        return Estimator("HAC", title, Recipe(lags=int(lags)))
+    return Estimator("HAC", title, Recipe((Way(time.labels, count),), lags=int(lags)), ("times",))
+
+
+def _require_sortable(times: Any) -> None:
+    if not (len(times) and isinstance(times[0], str)):
+        return
+    texts = times.tolist()
+    if texts == sorted(texts) and not all(
+        len(text) == len(texts[0]) and re.match(r"\d{4}", text) for text in texts
+    ):
+        raise ValueError(
+            f"time holds text, such as {texts[0]!r}, whose alphabetical order need not be its "
+            "order in time; pass dates, numbers or an ordered category"
+        )
+
+
+def small_sample(
+    state: State, estimator: Estimator, counts: Sequence[Array], parameters: Array | None
+) -> tuple[Array, Array]:
+    """`(..., k)`: the covariance's factor, NaN if there is no estimate; and the tests' df.
+
+    `parameters` takes the place of the count that `df_resid` subtracts.
+    """
+    xp, dtype = state.backend.xp, state.solution.coef.dtype
+    n, df = state.solution.nobs[..., None], inference.df_resid(xp, state.within)
+    spare = xp.astype(df if parameters is None else n - parameters, dtype)
+    undefined, factor = df == 0, xp.ones_like(spare)
+    if estimator.kind == "HC1":
+        factor = (xp.astype(n, dtype) - int(estimator.clustered)) / xp.where(undefined, 1.0, spare)
+    if estimator.counted:
+        sets = xp.min(xp.stack(list(counts[: len(estimator.counted)])), axis=0)[..., None]
+        df = xp.where((sets < n) | estimator.clustered, xp.where(sets > 0, sets - 1, 0), df)
+    return inference.blank(xp, undefined | (df == 0), factor), df
+
+
+def fixest_parameters(state: State, factors: Sequence[Any], sets: Sequence[Way], used: Any) -> Any:
+    """`(..., k)`, by fixest's default rule: effects that are nested in clusters are not counted.
+
+    `used` `(..., n)` marks the rows that count.
+    """
+    assert state.absorbed is not None
+    effects = np.broadcast_to(state.absorbed.rank, used.shape[:-1]).copy()
+    for fit in np.ndindex(effects.shape):
+        rows = slice(None) if used[fit].all() else used[fit]
+        free = [
+            np.count_nonzero(np.bincount(codes[rows])) - 1
+            for codes in factors
+            if not any(_nested(codes[rows], way.labels[rows]) for way in sets)  # type: ignore[index]
+        ]
+        if len(free) < len(factors):
+            effects[fit] = 1 + sum(free)
+    return inference.rank(np, state.solution) + effects[..., None]
+
+
+def _nested(codes: Any, clusters: Any) -> bool:
+    owner = np.empty(codes.max(initial=0) + 1, clusters.dtype)
+    owner[codes] = clusters
+    return bool((owner[codes] == clusters).all())

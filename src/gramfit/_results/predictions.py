@@ -1,0 +1,85 @@
+"""What a fit says of new rows."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Literal, TypeAlias
+
+from gramfit._core.records import Array, Problem, Status
+from gramfit._core.row_records import Wanted
+from gramfit._core.seam import each
+from gramfit._core.stats import inference, row_pass, rowwise
+from gramfit._inputs.door import common_shape
+from gramfit._inputs.labels import require_aligned
+from gramfit._results import rows
+from gramfit._results.state import Layout, State
+
+Interval: TypeAlias = Literal["confidence", "prediction"]
+
+# With fewer rows a fit, or fewer numbers in all, the plain formula is quicker than the pass.
+_FEW_ROWS, _FEW_NUMBERS = 16, 4096
+
+
+def predict(
+    state: State, given: Any, interval: Interval | None, level: float, weights: Any
+) -> Array:
+    """`Fit.predict`."""
+    if interval not in (None, "confidence", "prediction"):
+        raise ValueError(f'interval must be "confidence" or "prediction", not {interval!r}')
+    state = rows.beside(state, given)
+    backend, X = state.backend, rows.design(state, given)
+    xp = backend.xp
+    with backend.scope():
+        fitted, spread = values(state, X, spread=interval is not None)
+        if spread is None:
+            return state.shown(fitted, 1)
+        if interval == "prediction":
+            w = rows.weights(state, weights, X)
+            if w is not None:
+                apart = int(state.layout is Layout.SEPARATE)
+                axes = {"X": X.ndim - 2 - apart, "weights": w.ndim - 1 - apart}
+                require_aligned({"X": given, "weights": weights}, axes)
+            noise = xp.ones_like(spread) if w is None else 1 / xp.sqrt(xp.astype(w, spread.dtype))
+            spread = xp.hypot(*xp.broadcast_arrays(spread, noise))
+        sigma = inference.sigma(xp, state.within)[..., None, :]
+        spread, sigma, fitted = xp.broadcast_arrays(spread[..., None], sigma, fitted)
+        ends = state.interval(fitted, spread * sigma, None, level)
+        return xp.concat([state.shown(fitted, 1)[..., None], ends], axis=-1)
+
+
+def values(state: State, X: Array, *, spread: bool = False) -> tuple[Array, Array | None]:
+    """`(..., n, k)` fitted values; and if asked, their `(..., n)` standard errors over σ."""
+    backend, solution = state.backend, state.solution
+    xp, plane = backend.xp, row_pass.plane_of(backend, solution, basis=spread)
+    own, given = tuple(solution.origin.shape[:-1]), tuple(X.shape[:-2])
+    batch, (n, p) = own if own == given else _common_axes(own, given), X.shape[-2:]
+    if batch != own:
+        plane = each(lambda a: xp.broadcast_to(a, (*batch, *a.shape[len(own) :])), plane)
+    if batch != given:
+        X = xp.broadcast_to(X, (*batch, n, p))
+    if not spread and (n < _FEW_ROWS or math.prod(X.shape) < _FEW_NUMBERS):
+        return row_pass.fitted(plane, xp.astype(X, plane.level.dtype, copy=False)), None
+    wanted = Wanted(values=True, spread=spread, single=state.bits == 32 and not spread)
+    results = row_pass.run(backend, Problem(X, None, None, None), plane, wanted)
+    return results.values, results.spread
+
+
+def _common_axes(own: tuple[int, ...], given: tuple[int, ...]) -> tuple[int, ...]:
+    try:
+        return common_shape(own, given)
+    except ValueError:
+        raise ValueError(
+            f"the leading axes of X, {given}, do not broadcast against those of the fits, {own}"
+        ) from None
+
+
+def estimable(state: State, given: Any) -> Array:
+    """`Fit.estimable`."""
+    state = rows.beside(state, given)
+    backend, solution, X = state.backend, state.solution, rows.design(state, given)
+    xp = backend.xp
+    limits = state.limits(xp.finfo(X.dtype).bits)
+    with backend.scope():
+        X = xp.astype(X, solution.coef.dtype, copy=False)
+        sound = rowwise.estimable(xp, solution, X, limits)[..., None]
+        return state.shown(sound & (solution.status[..., None, :] < int(Status.NONFINITE)), 1)
