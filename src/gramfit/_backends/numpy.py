@@ -11,12 +11,24 @@ import numpy as np
 
 from gramfit._backends.generic import Generic
 from gramfit._core.precision.double_double import DoubleDouble
-from gramfit._core.records import Array, Options, Problem, Solution, Sums, TripleSums, Windows
+from gramfit._core.records import (
+    Array,
+    Options,
+    Pivots,
+    Problem,
+    Solution,
+    Spectral,
+    Sums,
+    TripleSums,
+    Windows,
+)
 from gramfit._core.row_records import Plane, RowResults, Wanted
 from gramfit._core.seam import each
 from gramfit._kernels import loader
 
 _BLANK = Solution._make(None for _ in Solution._fields)
+_NO_SPECTRUM = Spectral._make(None for _ in Spectral._fields)
+_SMALL_CELLS = 2**18  # in a larger X, Python's share of a fit hardly shows
 _ONE_OK = bytes(4)  # a single int32 status, compared in a tenth of the time of `any`
 
 
@@ -44,7 +56,29 @@ class NumPy(PlainNumPy):
 
     def fit(self, problem: Problem, options: Options) -> Solution:
         small: Solution | None = self.kernel.fit_small(problem, options, _BLANK)
+        if small is None and problem.X.ndim == 2 and problem.X.size <= _SMALL_CELLS:
+            small = self.fit_rows(problem, options)
         return small or super().fit(problem, options)
+
+    def lstsq(self, problem: Problem, options: Options, cutoff: float | None) -> Spectral:
+        easy: Spectral | None = self.kernel.lstsq(problem, options, cutoff or 0.0, _NO_SPECTRUM)
+        if easy is not None and easy.s.ndim == 2:  # a matrix that is better left to LAPACK
+            s = np.linalg.svd(easy.s, compute_uv=False)
+            easy = None if cutoff and s[-1] <= cutoff * s[0] else Spectral(*easy[:3], s, easy[4])
+        return easy or super().lstsq(problem, options, cutoff)
+
+    def fit_rows(self, problem: Problem, options: Options) -> Solution | None:
+        solution: Solution | None = self.kernel.fit_rows(problem, options, _BLANK)
+        return solution
+
+    def pivots(self, columns: Array, lengths: Array, floors: Array, cancelled: float) -> Pivots:
+        arrays = map(np.ascontiguousarray, (columns, lengths, floors))
+        return Pivots._make(self.kernel.pivots(*arrays, cancelled))
+
+    def singular_values(self, matrices: Array) -> Array:
+        small = matrices.shape[-1] == matrices.shape[-2]
+        s = self.kernel.singular_values(np.ascontiguousarray(matrices)) if small else None
+        return super().singular_values(matrices) if s is None else s
 
     def fit_columns(self, problem: Problem, options: Options) -> Solution:
         fields, _passes = self.kernel.fit(problem, options)

@@ -70,6 +70,14 @@ class Backend(ABC):
     def solve_sums(self, sums: Sums, ridge: Array | None, options: Options) -> Solution:
         """`fit_columns` from exact sums, which have no shift unless there is an intercept."""
 
+    def fit_rows(self, problem: Problem, options: Options) -> Solution | None:
+        """`wide.fit`, but ILL_CONDITIONED where a fit is not easy; None if there is no kernel."""
+        return None
+
+    def singular_values(self, matrices: Array) -> Array:
+        """Of finite matrices, largest first."""
+        return self.xp.linalg.svdvals(matrices)
+
     @abstractmethod
     def pivots(self, columns: Array, lengths: Array, floors: Array, cancelled: float) -> Pivots:
         """Pivot among `columns`, `(fits, p, rows)`, which were divided by their `lengths`.

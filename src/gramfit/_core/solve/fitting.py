@@ -43,7 +43,11 @@ def fit(backend: Backend, problem: Problem, options: Options) -> Solution:
 
 def _by_rows(backend: Backend, problem: Problem, options: Options) -> Solution:
     if options.minimum_norm or problem.ridge is not None:
-        return wide.fit(backend, problem, options)
+        easy = backend.fit_rows(problem, options)
+        if easy is None:
+            return wide.fit(backend, problem, options)
+        hard = backend.xp.any(easy.status == int(Status.ILL_CONDITIONED), axis=-1)
+        return backend.redo(hard, lambda rest: wide.fit(backend, rest, options), (problem,), easy)
     return in_order.audited(
         backend, problem, in_order.fit_wide(backend, problem, options), options, wide.best_fit
     )

@@ -31,7 +31,7 @@ def _lstsq(backend: Backend, problem: Problem, options: Options, cutoff: float |
     factor = solution.factor if n > p else xp.astype(problem.X, options.dtype, copy=False)
     failed = ~xp.all(xp.isfinite(factor), axis=(-2, -1))[:, None]
     factor = xp.where(failed[..., None], xp.zeros_like(factor), factor)
-    s = xp.linalg.svdvals(factor)
+    s = backend.singular_values(factor)
     whole = Spectral(x, rss, rank, blank(xp, failed, s), status)
     if cutoff is None:
         return whole

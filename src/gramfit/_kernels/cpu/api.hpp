@@ -59,6 +59,7 @@ struct Demeaning {
     bool exact;
 };
 
+struct RankKernel;
 struct RowPass;
 struct SumsKernel;
 
@@ -69,6 +70,7 @@ struct Kernel {
     void (*solve_sums)(const SumsBatch&, Index fits, const View& ridge, const Spec&,
                        const Solutions&, int threads);
     const SumsKernel* of_sums;
+    const RankKernel* of_rank;
     // These two give each of the Problem's fits a run of Solutions: one a group, or one a row.
     void (*grouped)(const Problem&, const Groups&, const Spec&, const Solutions&, int threads);
     // Returns how many windows were not settled by plain sums.

@@ -4,6 +4,7 @@
 #include "demean.hpp"
 #include "gram.hpp"
 #include "grouped.hpp"
+#include "rank.hpp"
 #include "rolling.hpp"
 #include "row_pass.hpp"
 #include "sums_api.hpp"
@@ -89,8 +90,8 @@ constexpr SumsKernel OF_SUMS{triple_pass,  merge_all,  reweight_all, solve_colum
 
 #define GF_TABLE(target)                 \
     extern const Kernel kernel_##target{ \
-        #target, fit, sums, solve_sums<DoubleDouble<double>>, &OF_SUMS, grouped, rolling, demean, \
-        row_pass};
+        #target, fit, sums, solve_sums<DoubleDouble<double>>, &OF_SUMS, &OF_RANK, grouped, \
+        rolling, demean, row_pass};
 #define GF_EXPANDED_TABLE(target) GF_TABLE(target)
 GF_EXPANDED_TABLE(GF_TARGET)
 

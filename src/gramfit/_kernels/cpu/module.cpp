@@ -1,6 +1,7 @@
 // The Python module: the CPU kernel for each instruction set that this machine has.
 #include "arrays.hpp"
 #include "demean_call.hpp"
+#include "rank_call.hpp"
 #include "released.hpp"
 #include "row_binding.hpp"
 #include "small_call.hpp"
@@ -100,6 +101,7 @@ NB_MODULE(_cpu, module) {
     const auto threads = nb::arg("threads") = ANY_THREADS;
     nb::class_<Kernel> methods(module, "Kernel");
     define_sums(methods);
+    define_rank(methods);
     methods.def_ro("name", &Kernel::name)
         .def("fit", &fit, arg, arg, threads)
         .def("sums", &sums, arg, arg, arg, threads)

@@ -9,6 +9,11 @@ namespace gramfit {
 // Fits too small for a second thread. On larger ones Python's share hardly shows.
 constexpr Index SMALL_COLUMNS = 128, SMALL_WORK = 8000000;
 
+inline bool is_small(Index n, Index p, Index k) {
+    return p <= SMALL_COLUMNS && k <= SMALL_COLUMNS &&
+           double(n) * double((p + 1 + k) * (p / 2 + 9 + k)) <= SMALL_WORK;
+}
+
 inline nb::handle item(nb::handle tuple, Py_ssize_t i) { return PyTuple_GET_ITEM(tuple.ptr(), i); }
 
 // A copy of the NamedTuple `blank`, with each of `fields` that is not null in its place.
@@ -142,9 +147,7 @@ inline nb::object fit_small(const Kernel& kernel, nb::tuple given, nb::tuple opt
     const nb::handle X = item(given, 0), Y = item(given, 1);
     if (plain_axes(X) != 2) return nb::none();
     const Index n = extent(X, 0), p = extent(X, 1), k = extent(Y, 1);
-    if (n <= p || p < 1 || k < 1 || p > SMALL_COLUMNS || k > SMALL_COLUMNS ||
-        double(n) * double((p + 1 + k) * (p / 2 + 9 + k)) > SMALL_WORK)
-        return nb::none();
+    if (n < p || p < 1 || k < 1 || !is_small(n, p, k)) return nb::none();
     const Problem problem{unbatched_view(X, {n, p}),
                           unbatched_view(Y, {n, k}),
                           unbatched_view(item(given, 2), {n}),

@@ -1,0 +1,79 @@
+// Products of a matrix in the caller's layout with a vector.
+#pragma once
+
+#include "pack.hpp"
+
+namespace gramfit {
+inline namespace GF_TARGET {
+
+GF_INLINE View transposed(const View& view) {
+    return {view.data, view.fit_stride, view.column_stride, view.row_stride, view.single};
+}
+
+GF_INLINE double lane_total(Vec values) { return lane_sums<1>(&values)[0]; }
+
+// Of `count` neighbouring values of type T with x, in short chains of additions.
+template <class T>
+GF_INLINE double inner(const char* values, const double* x, Index count) {
+    constexpr Index STEP = 2 * LANES, BLOCK = 32 * STEP;
+    const auto at = [&](Index i) GF_LAMBDA { return values + i * Index(sizeof(T)); };
+    Vec total{};
+    Index i = 0;
+    while (i + STEP <= count) {
+        Vec even{}, odd{};
+        for (const Index end = least(count, i + BLOCK); i + STEP <= end; i += STEP) {
+            even = fused(load_as<T>(at(i)), load(x + i), even);
+            odd = fused(load_as<T>(at(i + LANES)), load(x + i + LANES), odd);
+        }
+        total += even + odd;
+    }
+    double rest = 0;
+    for (; i < count; ++i) rest = fused(double(read<T>(at(i))), x[i], rest);
+    return lane_total(total) + rest;
+}
+
+// out += factor · values.
+template <class T>
+GF_INLINE void add_multiple(double* out, double factor, const char* values, Index count) {
+    Index i = 0;
+    for (; i + LANES <= count; i += LANES)
+        store(out + i, fused(load_as<T>(values + i * sizeof(T)), splat(factor), load(out + i)));
+    for (; i < count; ++i) out[i] = fused(double(read<T>(values + i * sizeof(T))), factor, out[i]);
+}
+
+template <class T>
+inline void multiply_as(const View& A, Index rows, Index columns, const double* x, double* out) {
+    if (A.column_stride == sizeof(T)) {
+        for (Index i = 0; i < rows; ++i) out[i] = inner<T>(A.data + i * A.row_stride, x, columns);
+        return;
+    }
+    constexpr Index BLOCK = 128;
+    const Buffer<double> part(rows);
+    fill(out, rows, 0.0);
+    for (Index left = 0; left < columns; left += BLOCK) {
+        fill<double>(part, rows, 0.0);
+        for (Index j = left; j < least(columns, left + BLOCK); ++j) {
+            if (A.row_stride == sizeof(T))
+                add_multiple<T>(part, x[j], A.data + j * A.column_stride, rows);
+            else
+                for (Index i = 0; i < rows; ++i) part[i] = fused(value_at(A, i, j), x[j], part[i]);
+        }
+        for (Index i = 0; i < rows; ++i) out[i] += part[i];
+    }
+}
+
+// out = A x.
+inline void multiply(const View& A, Index rows, Index columns, const double* x, double* out) {
+    (A.single ? multiply_as<float> : multiply_as<double>)(A, rows, columns, x, out);
+}
+
+GF_INLINE const char* bytes_of(const double* values) {
+    return reinterpret_cast<const char*>(values);
+}
+
+GF_INLINE double inner(const double* a, const double* b, Index count) {
+    return inner<double>(bytes_of(a), b, count);
+}
+
+}  // namespace GF_TARGET
+}  // namespace gramfit

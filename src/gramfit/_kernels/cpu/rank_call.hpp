@@ -1,0 +1,154 @@
+// The Python side of rank_api.hpp, and `lstsq` for one easy problem.
+#pragma once
+
+#include <vector>
+
+#include "rank_api.hpp"
+#include "released.hpp"
+#include "small_call.hpp"
+
+namespace gramfit {
+
+// Runs `work` with the GIL released, unless it would take less time than that.
+template <class Work>
+void sharing_if_large(double size, const Work& work) {
+    if (size <= SMALL_WORK) return work(1);
+    const Released released;
+    work(ANY_THREADS);
+}
+
+inline double work_by_rows(const Problem& problem, const Spec& spec) {
+    const double n = double(problem.n);
+    return double(problem.fits) * n * double(spec.p) * (n / 2 + 9 + 4 * double(spec.k));
+}
+
+// One problem with no batch axis, or a batch.
+inline Problem any_problem(nb::tuple given) {
+    const nb::handle X = item(given, 0), Y = item(given, 1);
+    if (plain_axes(X) == 3) return problem_of(given);
+    const Index n = extent(X, 0);
+    return {unbatched_view(X, {n, extent(X, 1)}),
+            unbatched_view(Y, {n, extent(Y, 1)}),
+            unbatched_view(item(given, 2), {n}),
+            unbatched_view(item(given, 3), {}),
+            1,
+            n};
+}
+
+// `Backend.fit_rows`, as a copy of the Solution `blank`. For one problem with no batch axis, it is
+// None unless the fit is done.
+inline nb::object fit_rows(const Kernel& kernel, nb::tuple given, nb::tuple options,
+                           nb::tuple blank) {
+    const int axes = plain_axes(item(given, 0));
+    if (axes != 2 && axes != 3) return nb::none();
+    const Problem problem = any_problem(given);
+    const Index p = extent(item(given, 0), axes - 1), k = extent(item(given, 1), axes - 1);
+    const Spec spec = model_of(p, k, options);
+    if (problem.n < 1 || problem.n >= p || k < 1 || problem.weights.data || spec.intercept ||
+        spec.detail != COEF || item(options, 4).ptr() != Py_True)
+        return nb::none();
+    Results arrays(axes == 3 ? problem.fits : -1, 6);
+    Solutions out{};
+    out.coef = arrays.add<double>({p, k}), out.status = arrays.add<int>({k});
+    out.aliased = arrays.add<bool>({p}), out.nobs = arrays.add<Index>({});
+    out.origin = arrays.add<double>({p}), out.level = arrays.add<double>({k});
+    sharing_if_large(work_by_rows(problem, spec),
+                     [&](int threads) { kernel.of_rank->fit_rows(problem, spec, out, threads); });
+    if (axes == 2 && out.status[0] == ILL_CONDITIONED) return nb::none();
+    const nb::handle all = arrays.tuple();
+    return filled(blank, {item(all, 0), item(all, 1), item(all, 2), item(all, 3), item(all, 4),
+                          item(all, 5)});
+}
+
+// `Backend.lstsq` for one problem of full rank, as a record of the type of `blank`; else None.
+// Past JACOBI_SIZE, `s` is a square matrix that has those singular values, and no cutoff is made.
+inline nb::object lstsq(const Kernel& kernel, nb::tuple given, nb::tuple options, double cutoff,
+                        nb::tuple blank) {
+    if (plain_axes(item(given, 0)) != 2) return nb::none();
+    const Problem problem = any_problem(given);
+    const Index n = problem.n, p = extent(item(given, 0), 1), k = extent(item(given, 1), 1);
+    const Index size = n < p ? n : p;
+    if (size < 1 || k < 1 || (n >= p && !is_small(n, p, k))) return nb::none();
+    Spec spec = model_of(p, k, options);
+    spec.detail = n > p ? FACTOR : COEF;
+
+    Results arrays(-1, 5, Py_TYPE(blank.ptr()));
+    std::vector<double> scratch(size * size + (n > p ? p * p + p : 0) + 2 * p + 2 * k);
+    Index nobs;
+    Solutions out{};
+    out.coef = arrays.add<double>({p, k});
+    double* rss = arrays.add<double>({n > p ? k : 0});
+    *arrays.add<int>({}) = int(size);
+    double* s = size <= JACOBI_SIZE ? arrays.add<double>({size}) : arrays.add<double>({size, size});
+    double* square = size <= JACOBI_SIZE ? scratch.data() : s;
+    out.status = arrays.add<int>({k}), out.nobs = &nobs;
+    out.origin = scratch.data() + size * size, out.level = out.origin + p,
+    out.total = out.level + k;
+    out.aliased = reinterpret_cast<bool*>(out.total + k);
+    if (n > p)
+        out.root = out.total + k + p, out.intercept_root = out.root + p * p, out.residual = rss;
+    if (n != p) out.factor = square;
+    if (n < p) {
+        sharing_if_large(work_by_rows(problem, spec), [&](int threads) {
+            kernel.of_rank->fit_rows(problem, spec, out, threads);
+        });
+        if (out.status[0] == ILL_CONDITIONED) return nb::none();
+    } else {
+        kernel.fit(problem, spec, out, 1);
+        if (!all_ok(out.status, k)) return nb::none();
+    }
+    for (Index r = 0; n > p && r < k; ++r) rss[r] *= rss[r];
+    for (Index c = 0; n == p && c < n * n; ++c) {
+        const char* at =
+            problem.X.data + c / n * problem.X.row_stride + c % n * problem.X.column_stride;
+        float single;
+        __builtin_memcpy(problem.X.single ? (void*)&single : square + c, at,
+                         problem.X.single ? 4 : 8);
+        if (problem.X.single) square[c] = single;
+    }
+    if (size > JACOBI_SIZE) return arrays.tuple();
+    kernel.of_rank->singular_values(square, 1, size, s);
+    return s[size - 1] > cutoff * s[0] ? arrays.tuple() : nb::none();
+}
+
+inline nb::object pivots(const Kernel& kernel, nb::handle columns, nb::handle lengths,
+                         nb::handle floors, double cancelled) {
+    const Index fits = extent(columns, 0), p = extent(columns, 1), rows = extent(columns, 2);
+    const Index steps = p < rows ? p : rows;
+    Results arrays(fits, 4);
+    const Pivoting job{data_of<double>(columns, {fits, p, rows}),
+                       data_of<double>(lengths, {fits, p}),
+                       data_of<double>(floors, {fits, p}),
+                       cancelled,
+                       fits,
+                       p,
+                       rows,
+                       arrays.add<Index>({steps}, true, true),
+                       arrays.add<double>({steps}, true, true),
+                       arrays.add<double>({p, steps}, true, true),
+                       arrays.add<double>({p})};
+    {
+        const Released released;
+        kernel.of_rank->pivots(job, ANY_THREADS);
+    }
+    return arrays.tuple();
+}
+
+// Of a batch of finite matrices; None unless they are small and square.
+inline nb::object singular_values(const Kernel& kernel, nb::handle matrices) {
+    const Index count = extent(matrices, 0), size = extent(matrices, 1);
+    if (size > JACOBI_SIZE || extent(matrices, 2) != size) return nb::none();
+    const double* given = data_of<double>(matrices, {count, size, size});
+    Results arrays(count, 1);
+    double* out = arrays.add<double>({size});
+    sharing_if_large(16.0 * double(count * size * size * size),
+                     [&](int) { kernel.of_rank->singular_values(given, count, size, out); });
+    return nb::borrow(item(arrays.tuple(), 0));
+}
+
+inline void define_rank(nb::class_<Kernel>& methods) {
+    methods.def("fit_rows", &fit_rows).def("lstsq", &lstsq).def("pivots", &pivots);
+    methods.def("singular_values", &singular_values);
+}
+
+}  // namespace gramfit
