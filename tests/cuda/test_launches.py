@@ -9,6 +9,8 @@ from gramfit._backends.cupy import launch
 from gramfit._backends.cupy.backend import Launcher
 from gramfit._backends.cupy.job import JOB
 from gramfit._backends.cupy.plan import plan
+from gramfit._core.records import Detail, Options, Problem
+from gramfit._core.solve import tolerances
 from tests.cuda import emulator
 from tests.promise import assert_promise
 
@@ -122,3 +124,19 @@ def test_arguments_are_checked_against_the_signature(device):
     job["passes"] = device.address(np.zeros(3, np.int32))
     with pytest.raises(TypeError, match="Job::passes"):
         device.launch("advance", 1, 32, 0, job, 0)
+
+
+@pytest.mark.parametrize(
+    "shape", [(1, 5_000_000, 100), (1, 100_000, 2048), (10**7, 32, 4), (5000, 2000, 300)], ids=str
+)
+def test_no_launch_is_given_seconds_of_work(shape):
+    """By the count of multiply-adds in the exact pass, at the rate of a consumer card."""
+    (fits, n, p), tuning, device = shape, emulator.Tuning(), Accountant()
+    launches = []
+    device.launch = lambda name, *rest, **options: launches.append((name, *rest))
+    device.xp.empty = lambda shape, dtype=float: np.broadcast_to(np.zeros((), dtype), shape)
+    X, Y = (np.broadcast_to(1.0, (fits, n, width)) for width in (p, 1))
+    options = Options(True, Detail.COEF, tolerances.limits(64, 64, 64), np.float64)
+    Launcher(device, tuning, check=False).exact_sums(Problem(X, Y, None, None), options)
+    working = [rest for name, *rest in launches if name == "exact_pass"] or launches
+    assert fits * n * p * p / 2 * 25 / len(working) < 2**38

@@ -33,10 +33,12 @@ def python(sanitizer, *arguments):
 
 @pytest.mark.parametrize("sanitizer", RUNTIMES)
 def test_the_kernels_are_clean(sanitizer):
-    tests = ["tests/cuda/test_routes.py", "tests/kernels/test_contract.py"]
+    tests = [f"tests/cuda/test_{name}.py" for name in ("routes", "selfcheck", "tiny")]
+    tests += ["tests/kernels/test_contract.py"]
     options = ["--backend=emulated", "-xqs", "--assert=plain", "-p", "no:cacheprovider"]
     # These are slow, and reach no layout, barrier or shape that the others do not.
     left_out = "not every_layout and not repeated_values and not twice_the_digits"
+    left_out += " and not does_nothing and not every_tiny"
     done = python(sanitizer, "-m", "pytest", *tests, *options, "-k", left_out)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "skipped" not in done.stdout
