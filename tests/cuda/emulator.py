@@ -18,7 +18,7 @@ from types import SimpleNamespace
 import numpy as np
 from scipy.linalg import blas, lapack
 
-from gramfit._backends.cupy import plan
+from gramfit._backends.cupy import plan, results
 from gramfit._backends.cupy.backend import Cuda, Launcher
 from gramfit._backends.cupy.job import JOB
 from gramfit._backends.cupy.plan import MOST_THREADS, Tuning
@@ -75,6 +75,7 @@ def program():
             *SHAPE,
             kernels,
             *(f"EXPORT({name})" for name in kernel_names(kernels)),
+            f"static_assert(2 * Change::WORDS == {results.MERGE_WORDS});",
             f'extern "C" const int job_fields[][2] = {{{", ".join(fields)}}};',
             *(f"static_assert({name} == {getattr(plan, name)});" for name in CONSTANTS),
         ]

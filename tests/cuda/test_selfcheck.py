@@ -18,6 +18,7 @@ HOMES = {
     **dict.fromkeys(["fast_pass", "exact_pass", "residual_pass", "survey_pass", "gather"], FUSED),
     **dict.fromkeys(["pack", "collect", "write_system", "read_factor"], WIDE),
     **dict.fromkeys(["eliminate_panel", "subtract_panel"], WIDE),
+    **dict.fromkeys(["merge_sums", "standard_errors"], None),
 }
 
 
@@ -26,7 +27,9 @@ def device(emulate):
     return emulator.Emulator()
 
 
-@pytest.mark.parametrize("route", [WHOLE, FUSED, WIDE, FUSED._replace(grid_factor=True)], ids=str)
+@pytest.mark.parametrize(
+    "route", [*dict.fromkeys(HOMES.values()), WIDE._replace(cublas=False)], ids=str
+)
 def test_sound_kernels_pass(device, route):
     selfcheck.verify(device, route)
     assert {name for name, home in HOMES.items() if home == route} <= set(device.log)

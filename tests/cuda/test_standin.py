@@ -24,6 +24,12 @@ for n in (1000, 17_000):
         standin.DEVICE.log.clear()
         call(X, y)
         costs.append(list(standin.DEVICE.log))
+fit, gram = gramfit.ols(X, y), gramfit.Gram.of(X[:9], y[:9])
+for call in (lambda: fit.stderr, lambda: gram + gram):
+    call()
+    standin.DEVICE.log.clear()
+    call()
+    costs.append(list(standin.DEVICE.log))
 print(json.dumps(costs))
 """
 
@@ -44,5 +50,6 @@ def test_every_entry_point():
 def test_a_fit_waits_once_and_does_nothing_besides_its_kernels():
     costs = json.loads(python("-c", COSTS))
     assert costs[:2] == [["advance", "read"]] * 2
-    for log in costs[2:]:
+    assert costs[4:] == [["standard_errors"], ["merge_sums"]]
+    for log in costs[2:4]:
         assert (len(log), log.count("read"), "array operation" in log) == (11, 1, False)

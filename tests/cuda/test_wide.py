@@ -39,7 +39,7 @@ def test_the_widest_designs_take_the_generic_core(emulate):
     rng = np.random.default_rng(0)
     X, y = rng.normal(size=(400, 3)), rng.normal(size=400)
     assert_allclose(gf.solve(X, y), np.linalg.lstsq(X, y)[0], rtol=1e-11)
-    assert log == ["read"]
+    assert set(log) == {"read"}
 
 
 def awkward(rng, fits, n, p):

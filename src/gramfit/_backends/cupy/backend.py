@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from gramfit._backends.cupy import selfcheck
+from gramfit._backends.cupy import results, selfcheck
 from gramfit._backends.cupy.driver import Driver
 from gramfit._backends.cupy.job import Goal
 from gramfit._backends.cupy.launch import Arrays, Launches, new_solution
 from gramfit._backends.cupy.plan import Tuning, fits_at_once, takes
 from gramfit._backends.generic import Generic
-from gramfit._core.records import Array, Options, Problem, Solution, Sums
+from gramfit._core.records import Array, Options, Problem, Solution, Sums, TripleSums
 from gramfit._core.seam import each
+from gramfit._core.stats import inference
 
+T = TypeVar("T")
 _TUNING = Tuning()
 
 
@@ -36,12 +39,20 @@ class Cuda(Generic):
         found = self.launcher.solve_sums(sums, ridge, options)
         return found or super().solve_sums(sums, ridge, options)
 
+    def merge_sums(self, a: TripleSums, b: TripleSums) -> TripleSums:
+        return self.launcher.on_results(results.merge, a, b) or super().merge_sums(a, b)
+
+    def statistic(self, function: Callable[..., Array], *inputs: Any) -> Array:
+        if function in (inference.stderr, inference.tvalues) and len(inputs) == 1:
+            errors = self.launcher.on_results(results.standard_errors, *inputs)
+            if errors is not None:
+                return (
+                    errors if function is inference.stderr else function(self.xp, *inputs, errors)
+                )
+        return super().statistic(function, *inputs)
+
     def to_host(self, array: Array) -> Any:
         return self.launcher.to_host(array)
-
-    def all_ok(self, status: Array) -> bool:
-        """The fit asks, and then its caller does, so the copy is kept."""
-        return not self.launcher.to_host(status, keep=True).any()
 
     def require_room(self, size: int, what: str, cure: str) -> None:
         if size > (room := self.launcher.driver.memory()) / 2:
@@ -57,7 +68,7 @@ class Launcher:
 
     def __init__(self, driver: Driver, tuning: Tuning = _TUNING, *, check: bool = True) -> None:
         self.driver, self.tuning, self.check = driver, tuning, check
-        self._checked: set[tuple[int, selfcheck.Route]] = set()
+        self._checked: set[tuple[int, selfcheck.Route | None]] = set()
         self._last = threading.local()
 
     def fit(
@@ -77,29 +88,34 @@ class Launcher:
     ) -> Solution | None:
         (fits, rows, m), xp = sums.hi.shape, self.driver.xp
         with self.driver.on(self.driver.device_of(list(sums))):
-            nobs = xp.ascontiguousarray(sums.nobs, np.int64)
-            sums = each(xp.ascontiguousarray, sums._replace(nobs=nobs))
+            floats = [xp.ascontiguousarray(field, np.float64) for field in sums[:-1]]
+            sums = Sums._make([*floats, xp.ascontiguousarray(sums.nobs, np.int64)])
             X, Y = xp.empty((fits, 0, rows - 2)), xp.empty((fits, 0, m - rows + 1))
         arrays = self._run(Goal.SOLVE, Arrays(Problem(X, Y, None, ridge), out, sums), options)
         return arrays and arrays.out
 
-    def to_host(self, array: Array, *, keep: bool = False) -> Any:
-        """A large fit has read its status to learn that it is finished, so that copy is used.
+    def on_results(self, operation: Callable[..., T], *records: Any) -> T:
+        """An operation of the module `results`, on the records' device."""
+        arrays: list[Array] = []
+        each(arrays.append, records)
+        with self.driver.on(device := self.driver.device_of(arrays)):
+            self._check(device, None)
+            return operation(self.driver, *records)
 
-        The status array is held until then, so no other array can have its address.
+    def to_host(self, array: Array) -> Any:
+        """The last fit's status is read once at most, since each read waits for the GPU.
+
+        Its array is held meanwhile, so no other can have its address, and nothing writes to it.
         """
-        if keep:
-            copy = self.to_host(array)
-            self._last.status = (array, copy) if array.flags.c_contiguous else None
-            return copy
-        known, self._last.status = getattr(self._last, "status", None), None
-        if known is not None:
-            held, status = known
-            same = array.dtype == held.dtype and array.size == held.size
-            address = self.driver.address
-            if same and array.flags.c_contiguous and address(array) == address(held):
-                return status.reshape(array.shape)
-        return self.driver.read(array)
+        held, status = getattr(self._last, "status", (None, None))
+        same = held is not None and (array.dtype, array.size) == (held.dtype, held.size)
+        address = self.driver.address
+        if not (same and array.flags.c_contiguous and address(array) == address(held)):
+            return self.driver.read(array)
+        if status is None:
+            status = self.driver.read(held)
+            self._last.status = held, status
+        return status.reshape(array.shape).copy()
 
     def _run(self, goal: Goal, arrays: Arrays, options: Options) -> Arrays | None:
         shape = arrays.shape
@@ -113,7 +129,7 @@ class Launcher:
             if step >= shape.fits:
                 status = self._launch(device, goal, arrays, options)
                 # Another library may change or free its own arrays unseen.
-                if own and status is not None and arrays.out:
+                if own and arrays.out:
                     self._last.status = arrays.out.status, status
                 return arrays
             for start in range(0, shape.fits, step):
@@ -122,11 +138,13 @@ class Launcher:
 
     def _launch(self, device: int, goal: Goal, arrays: Arrays, options: Options) -> Any:
         launches = Launches(self.driver, self.tuning, goal, arrays, options)
-        route = selfcheck.Route.of(launches.plan, launches.shape, options)
+        self._check(device, selfcheck.Route.of(launches.plan, launches.shape, options))
+        return launches.run()
+
+    def _check(self, device: int, route: selfcheck.Route | None) -> None:
         if self.check and (device, route) not in self._checked:
             selfcheck.verify(self.driver, route)
             self._checked.add((device, route))
-        return launches.run()
 
     def _with_results(self, goal: Goal, arrays: Arrays, options: Options) -> Arrays:
         (fits, _, p, k, _), empty = arrays.shape, self.driver.xp.empty

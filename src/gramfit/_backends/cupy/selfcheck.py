@@ -11,12 +11,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gramfit._backends.cupy import results
 from gramfit._backends.cupy.driver import Driver
 from gramfit._backends.cupy.job import Goal
 from gramfit._backends.cupy.launch import Arrays, Launches, new_solution
 from gramfit._backends.cupy.plan import Plan, Shape, Tuning
-from gramfit._core.records import Detail, Options, Problem
+from gramfit._core.records import Detail, Options, Problem, Solution, Sums, TripleSums
 from gramfit._core.solve import tolerances
+
+_LIMITS = tolerances.limits(64, 64, 64)._replace(polish_cells=0)
 
 
 class Route(NamedTuple):
@@ -53,24 +56,57 @@ class _Case(NamedTuple):
     passes: list[int]  # fast, residual and exact: a later pass must not hide an earlier one's fault
 
 
-def verify(driver: Driver, route: Route) -> None:
-    """Raise RuntimeError unless the current device gets every case right by this route."""
+def verify(driver: Driver, route: Route | None) -> None:
+    """Raise RuntimeError unless the current device is right by this route, or without one in the
+    operations on results."""
+    for name, got, wanted in _fits(driver, route) if route else _operations(driver):
+        if not np.allclose(got, wanted, rtol=_LIMITS.relative, atol=0):
+            raise RuntimeError(
+                f"gramfit's CUDA kernels failed their check on this GPU, so they were not used: "
+                f"{name} came out as {np.ravel(got).tolist()}, not {np.ravel(wanted).tolist()}. Fit "
+                "NumPy arrays instead, and report this with the output of gramfit.show_config()"
+            )
+
+
+def _fits(driver: Driver, route: Route) -> Iterator[tuple[str, Any, Any]]:
     p, k, intercept = route.tiny or (3, 1, True)
-    limits = tolerances.limits(64, 64, 64)._replace(polish_cells=0)
-    options = Options(intercept, Detail.STATISTICS, limits, np.float64)
+    options = Options(intercept, Detail.STATISTICS, _LIMITS, np.float64)
     for case in _cases(p, k, intercept):
         X, Y = driver.xp.asarray(case.X[None]), driver.xp.asarray(case.Y[None])
         out = new_solution(driver, 1, X.shape[-1], k, options)
         arrays = Arrays(Problem(X, Y, None, None), out, None, driver.xp.empty((1, 3), np.int64))
         Launches(driver, route.tuning(), Goal.FIT, arrays, options).run()
-        coef, passes = driver.read(out.coef)[0], driver.read(arrays.passes)[0].tolist()
-        if passes != case.passes or not np.allclose(coef, case.coef, limits.relative, 0):
-            raise RuntimeError(
-                f"gramfit's CUDA kernels failed their check on this GPU, so no fit was made: for "
-                f"{case.name}, {route} gave {coef.ravel().tolist()} in {passes} passes, not "
-                f"{case.coef.ravel().tolist()} in {case.passes}. Fit NumPy arrays instead, and "
-                "report this with the output of gramfit.show_config()"
-            )
+        yield f"{case.name} by {route}", driver.read(out.coef)[0], case.coef
+        yield f"the passes of {case.name} by {route}", driver.read(arrays.passes)[0], case.passes
+
+
+def _operations(driver: Driver) -> Iterator[tuple[str, Any, Any]]:
+    def put(value: Any, dtype: Any = np.float64) -> Any:
+        return driver.xp.asarray(np.array(value, dtype))
+
+    def two_rows(mean: int) -> TripleSums:
+        """The responses `mean` - 1 and `mean` + 1, with no columns."""
+        zeros = put([[0, 0], [0, 0]])
+        sums = put([[2, 0], [2, 2]]), zeros, put([0, mean]), put([1, 1]), put(1), put(2, np.int64)
+        return TripleSums(Sums._make(sums), zeros, put([0, 0]))
+
+    merged: Any = results.merge(driver, two_rows(2), two_rows(6))
+    hi, _, shift, scale, row_scale, nobs = map(driver.read, merged.sums)
+    with np.errstate(all="ignore"):
+        moments = shift[1] / scale[1], hi[1, 1] / (scale[1] * row_scale) ** 2, nobs
+    yield "the mean, squares and count of 1, 3, 5 and 7", moments, (4, 20, 4)
+
+    fit = Solution._make([None] * len(Solution._fields))._replace(
+        coef=put([[0], [0]]),
+        status=put([0], np.int32),
+        aliased=put([0, 0], np.bool_),
+        nobs=put(11, np.int64),
+        origin=put([0]),
+        root=put([[1, 0], [3, 4]]),
+        intercept_root=put([5, 12]),
+        residual=put([6]),
+    )
+    yield "two standard errors", driver.read(results.standard_errors(driver, fit)), [[26], [10]]
 
 
 def _cases(p: int, k: int, intercept: bool) -> Iterator[_Case]:

@@ -15,6 +15,7 @@ _KERNELS = {
     "passes.cu": ("fast_pass", "exact_pass", "residual_pass", "survey_pass", "gather"),
     "cublas.cu": ("pack", "collect"),
     "factor.cu": ("write_system", "read_factor", "eliminate_panel", "subtract_panel"),
+    "results.cu": ("merge_sums", "standard_errors"),
 }
 FILES = {kernel: file for file, kernels in _KERNELS.items() for kernel in kernels}
 
