@@ -64,7 +64,8 @@ class AdaptiveFit {
         }
         if (next == Next::RESTART || next == Next::RESHIFT)
             reset_shift(workers, fit, spec(), now.row_scale);
-        if (next == Next::SURVEY) GF_SHARE(j, fit.m()) fit.peaks()[j] = 0;
+        if (next == Next::SURVEY)
+            GF_SHARE(j, fit.m()) fit.peaks()[j] = 0;
         if (next <= Next::RESUM && workers.rank == 0) *fit.live_rows() = 0;
         now.step = next == Next::END      ? DONE
                    : next == Next::SURVEY ? SURVEY
@@ -147,9 +148,12 @@ class AdaptiveFit {
     template <class Number>
     GF_INLINE void start_factor(const Spec& spec, const Sums<double>& sums, Estimate<Number>& e) {
         using A = Arithmetic<Number>;
-        if (A::exact || !job.grid_factor) return load(workers, spec, sums, fit.ridge(), e);
-        GF_SHARE(j, e.q) e.pivot_rows[j * e.m + j] = A::of(sums.hi[j * e.m + j]);
-        load_diagonal(workers, spec, sums, fit.ridge(), e);
+        if (!A::exact && job.grid_factor) {
+            GF_SHARE(j, e.q) e.pivot_rows[j * e.m + j] = A::of(sums.hi[j * e.m + j]);
+            load_diagonal(workers, spec, sums, fit.ridge(), e);
+        } else {
+            load(workers, spec, sums, fit.ridge(), e);
+        }
     }
 
     GF_INLINE Next go_exact() {
@@ -164,9 +168,9 @@ class AdaptiveFit {
         const SumsBatch& from = job.sums;
         const Index entries = fit.entries(), m = fit.m(), i = fit.index;
         GF_SHARE(at, entries)
-        fit.target(EXACT).set(at, {from.hi[i * entries + at], from.lo[i * entries + at]});
+            fit.target(EXACT).set(at, {from.hi[i * entries + at], from.lo[i * entries + at]});
         GF_SHARE(j, m)
-        fit.shift()[j] = from.shift[i * m + j], fit.scale()[j] = from.scale[i * m + j];
+            fit.shift()[j] = from.shift[i * m + j], fit.scale()[j] = from.scale[i * m + j];
         if (workers.rank == 0) *fit.live_rows() = Bits(from.nobs[i]);
         now.row_scale = from.row_scale[i];
         workers.sync();

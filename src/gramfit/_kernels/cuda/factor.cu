@@ -78,7 +78,7 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS)
         const bool good = is_complete(workers, spec, L + i * q, i, e.pivot_rows[i * m + i]);
         const double root = good && is_factored(fit, spec, e, i) ? L[i * q + i] : 0;
         GF_SHARE(j, m)
-        e.pivot_rows[i * m + j] = j < i ? 0 : root * (j < q ? L[j * q + i] : solved[j * q + i]);
+            e.pivot_rows[i * m + j] = j < i ? 0 : root * (j < q ? L[j * q + i] : solved[j * q + i]);
         GF_SHARE(j, q) e.directions[i * q + j] = j < i ? root * solved[j * q + i] : double(j == i);
         workers.sync();
         invert_pivot(workers, spec, fit.ridge(), e, i);

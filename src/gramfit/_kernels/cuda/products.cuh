@@ -103,11 +103,11 @@ class Loader {
         mine_ = pieces(count - row_, step);
         if (!next_) return;
         if (single_) {
-            GF_UNROLL for (int u = 0; u < T::DEPTH; ++u) if (u < mine_) raw_[u].x =
-                __ldg(reinterpret_cast<const int*>(take()));
+            GF_UNROLL for (int u = 0; u < T::DEPTH; ++u)
+                if (u < mine_) raw_[u].x = __ldg(reinterpret_cast<const int*>(take()));
         } else {
-            GF_UNROLL for (int u = 0; u < T::DEPTH; ++u) if (u < mine_) raw_[u] =
-                __ldg(reinterpret_cast<const int2*>(take()));
+            GF_UNROLL for (int u = 0; u < T::DEPTH; ++u)
+                if (u < mine_) raw_[u] = __ldg(reinterpret_cast<const int2*>(take()));
         }
     }
 
@@ -116,10 +116,8 @@ class Loader {
         Number* to = stage + afresh(row_ * stride + place_);
         int live = 0;
         if (place_ == T::SIDE) {
-            GF_UNROLL for (int u = 0; u < T::DEPTH;
-                           ++u, to += step * stride) if (u < mine_)* to =
-                A::of(scaled_weight(value(u), scale_)),
-                                                                     live += value(u) != 0;
+            GF_UNROLL for (int u = 0; u < T::DEPTH; ++u, to += step * stride)
+                if (u < mine_) *to = A::of(scaled_weight(value(u), scale_)), live += value(u) != 0;
         } else {
             GF_UNROLL for (int u = 0; u < T::DEPTH; ++u, to += step * stride) {
                 const DoubleDouble<double> z = two_sum(value(u) * scale_, -shift_);
@@ -160,10 +158,8 @@ GF_INLINE void add_row(Number (&sums)[COUNT], const Number* row, int left, int r
         const Number b = row[right + j];
         GF_UNROLL for (int i = 0; i < SIDE; ++i) {
             Number& sum = sums[i * SIDE + j];
-            if constexpr (Tile<Number>::exact)
-                sum = sum + a[i] * b;
-            else
-                sum = fused(a[i], b, sum);
+            if constexpr (Tile<Number>::exact) sum = sum + a[i] * b;
+            else sum = fused(a[i], b, sum);
         }
     }
 }
@@ -178,10 +174,11 @@ GF_INLINE void commit(Number (&sums)[COUNT], int top, int left, int q, int m, Ta
         const int end = row < q ? m : least(m, row + 1);
         const Index at = Index(least(row, q)) * m + left;
         DoubleDouble<double> old[SIDE] = {};  // read together, so that their latencies overlap
-        GF_UNROLL for (int j = 0; j < SIDE; ++j) if (!fresh && left + j >= row && left + j < end)
-            old[j] = to.get(at + j);
-        GF_UNROLL for (int j = 0; j < SIDE; ++j) if (left + j >= row && left + j < end)
-            to.set(at + j, old[j] + Arithmetic<Number>::widened(sums[j]));
+        GF_UNROLL for (int j = 0; j < SIDE; ++j)
+            if (!fresh && left + j >= row && left + j < end) old[j] = to.get(at + j);
+        GF_UNROLL for (int j = 0; j < SIDE; ++j)
+            if (left + j >= row && left + j < end)
+                to.set(at + j, old[j] + Arithmetic<Number>::widened(sums[j]));
         // Registers cannot be indexed, so the next row moves up.
         GF_UNROLL for (int c = SIDE; c < COUNT; ++c) sums[c - SIDE] = sums[c];
     }

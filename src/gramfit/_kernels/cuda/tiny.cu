@@ -72,6 +72,7 @@ struct TinyFit {
         GF_UNROLL for (int j = 0; j < m; ++j) scale[j] = 1;
         const Sums<double> sums{hi, hi, shift, scale, 1, nobs};
         const double ridge = job.ridge.data ? column_of(job.ridge, index, 0)[0] : 0;
+        if (Estimate<double>::size(spec) > Index(sizeof memory / sizeof(double))) __trap();
         Estimate<double> e(spec, memory);
         estimate(Thread{}, spec, sums, ridge, e);
         bool plain = is_settled(sums, e);

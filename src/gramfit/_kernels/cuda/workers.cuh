@@ -62,10 +62,8 @@ struct Split {
     int items, lanes, item, lane;
 
     GF_INLINE Split(const Block& workers, int count, Index most_lanes)
-        : items(count),
-          lanes(int(least<Index>(workers.size / count, most_lanes))),
-          item(workers.rank % count),
-          lane(workers.rank / count) {}
+        : items(count), lanes(int(least<Index>(workers.size / count, most_lanes))),
+          item(workers.rank % count), lane(workers.rank / count) {}
     GF_INLINE bool works() const { return lane < lanes; }
 };
 
@@ -83,8 +81,8 @@ GF_INLINE void add_lanes(const Block& workers, const Split& split, Number (&valu
         }
         workers.sync();
         if (split.lane + half < live) {
-            GF_UNROLL for (int i = 0; i < COUNT; ++i) values[i] =
-                values[i] + scratch[workers.rank * PITCH + i];
+            GF_UNROLL for (int i = 0; i < COUNT; ++i)
+                values[i] = values[i] + scratch[workers.rank * PITCH + i];
         }
         live = half;
     }
