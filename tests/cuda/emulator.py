@@ -217,6 +217,9 @@ def launcher(route="whole"):
 class Emulated(Cuda):
     """CuPy's arrays are aligned, so others are copied as it would."""
 
+    def fit(self, problem, options):
+        return super().fit(self._aligned(problem), options)
+
     def fit_columns(self, problem, options):
         return super().fit_columns(self._aligned(problem), options)
 

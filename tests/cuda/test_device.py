@@ -134,7 +134,7 @@ def test_other_libraries_buffers_are_fitted_in_place(cupy, declined, monkeypatch
     tuning = launcher.tuning._replace(block_work=0, largest_solve=0 if declined else 999)
     monkeypatch.setattr(launcher, "tuning", tuning)
     inputs = prepare(cupy.asarray(X.T[None]).mT, cupy.asarray(y[None]), intercept=True)
-    out = new_solution(launcher.driver, 1, 3, 1, inputs.options)
+    out = new_solution(launcher.driver, (1,), 3, 1, inputs.options)
     plain = cupy.zeros(2**20, np.uint8)
 
     def allocate(size):

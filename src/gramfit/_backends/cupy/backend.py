@@ -17,10 +17,12 @@ from gramfit._backends.cupy.plan import Tuning, fits_at_once, takes
 from gramfit._backends.generic import Generic
 from gramfit._core.records import Array, Options, Problem, Solution, Sums, TripleSums
 from gramfit._core.seam import each
+from gramfit._core.solve.fitting import by_rows
 from gramfit._core.stats import inference
 
 T = TypeVar("T")
 _TUNING = Tuning()
+_SMALL = 2**16  # numbers in X and Y; to fit so few again, for the minimum norm, costs little
 
 
 @dataclass(eq=False, kw_only=True)
@@ -28,6 +30,16 @@ class Cuda(Generic):
     """A library on the CUDA kernels, and on the core for the shapes that they decline."""
 
     launcher: Launcher
+
+    def fit(self, problem: Problem, options: Options) -> Solution:
+        """One small fit goes as it is, since adding and removing a batch axis doubles its cost."""
+        X, ridged = problem.X, problem.ridge is not None
+        small = X.ndim == 2 and len(X) > 0 and X.size + problem.Y.size <= _SMALL
+        if small and not by_rows(X.shape[0], X.shape[1], options, ridged=ridged):
+            solution = self.launcher.fit(problem, options)
+            if solution and (not options.minimum_norm or self.all_ok(solution.status)):
+                return solution
+        return super().fit(problem, options)
 
     def fit_columns(self, problem: Problem, options: Options) -> Solution:
         return self.launcher.fit(problem, options) or super().fit_columns(problem, options)
@@ -149,7 +161,8 @@ class Launcher:
     def _with_results(self, goal: Goal, arrays: Arrays, options: Options) -> Arrays:
         (fits, _, p, k, _), empty = arrays.shape, self.driver.xp.empty
         if goal is not Goal.SUM:
-            return arrays._replace(out=new_solution(self.driver, fits, p, k, options))
+            batch = arrays.problem.X.shape[:-2]
+            return arrays._replace(out=new_solution(self.driver, batch, p, k, options))
         m = 1 + p + k
         shapes = (fits, p + 2, m), (fits, p + 2, m), (fits, m), (fits, m), (fits,)
         fields = [empty(shape, np.float64) for shape in shapes]

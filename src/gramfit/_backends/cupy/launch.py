@@ -31,7 +31,7 @@ _NO_SOLUTION, _NO_SUMS = (None,) * len(Solution._fields), (None,) * len(Sums._fi
 
 
 class Arrays(NamedTuple):
-    """What a job reads and writes. Each has the fits along its first axis."""
+    """What a job reads and writes. All have the fits along axis 0, or for one fit none has."""
 
     problem: Problem
     out: Solution | None = None
@@ -41,18 +41,23 @@ class Arrays(NamedTuple):
     @property
     def shape(self) -> Shape:
         X = self.problem.X
-        return Shape(*X.shape, self.problem.Y.shape[-1], X.dtype.itemsize)  # type: ignore[call-arg]
+        fits, n, p = (1, *X.shape)[-3:]
+        return Shape(fits, n, p, self.problem.Y.shape[-1], X.dtype.itemsize)
 
 
 @lru_cache(maxsize=256)
-def _layout(fits: int, p: int, k: int, options: Options) -> list[tuple[Any, Any] | None]:
+def _layout(
+    batch: tuple[int, ...], p: int, k: int, options: Options
+) -> list[tuple[Any, Any] | None]:
     fields = solution_layout(p, k, options)
-    return [field and ((fits, *field[0]), np.dtype(field[1])) for field in fields]
+    return [field and ((*batch, *field[0]), np.dtype(field[1])) for field in fields]
 
 
-def new_solution(driver: Driver, fits: int, p: int, k: int, options: Options) -> Solution:
+def new_solution(
+    driver: Driver, batch: tuple[int, ...], p: int, k: int, options: Options
+) -> Solution:
     empty = driver.xp.empty
-    return Solution._make([field and empty(*field) for field in _layout(fits, p, k, options)])
+    return Solution._make([field and empty(*field) for field in _layout(batch, p, k, options)])
 
 
 @lru_cache(maxsize=256)
@@ -87,8 +92,9 @@ class Launches:
         self.scratch: Array = empty((self._scratch_size(),), np.float64) if segments else None
         self.waiting = out.status if out else empty((fits, k), np.int32)
         words: list[int] = []
+        alone = (0,) * (3 - problem.X.ndim)
         for array in problem.X, problem.Y, problem.weights, problem.ridge:
-            words += _NO_VIEW if array is None else self._view(array)
+            words += _NO_VIEW if array is None else self._view(array, alone)
         pointed = *(out or _NO_SOLUTION), *(sums or _NO_SUMS), passes
         for array in (*pointed, self.work, self.scratch, self.waiting):
             words.append(0 if array is None else driver.address(array))
@@ -107,7 +113,7 @@ class Launches:
                 self._make(step)
                 self._advance(step)
             status = self.driver.read(self.waiting)
-            steps = [Step(-code) for code in sorted(set(status[:, 0].tolist())) if code < 0]
+            steps = [Step(-code) for code in np.unique(status[..., 0]).tolist() if code < 0]
         return status
 
     def _usual_steps(self) -> list[Step]:
@@ -202,5 +208,7 @@ class Launches:
         blocks, shared = min(blocks, 32 * self.tuning.wave), SCRATCH_BYTES * MOST_THREADS
         self.driver.launch(name, blocks, MOST_THREADS, shared, self.record, *arguments)
 
-    def _view(self, array: Array) -> tuple[int, ...]:
-        return self.driver.address(array), *(*array.strides, 0, 0)[:3], array.dtype.itemsize == 4
+    def _view(self, array: Array, alone: tuple[int, ...]) -> tuple[int, ...]:
+        """`alone` holds the stride from fit to fit, if the array has no such axis."""
+        strides = (*alone, *array.strides, 0, 0)[:3]
+        return self.driver.address(array), *strides, array.dtype.itemsize == 4

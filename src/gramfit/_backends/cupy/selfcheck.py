@@ -62,9 +62,9 @@ def verify(driver: Driver, route: Route | None) -> None:
     for name, got, wanted in _fits(driver, route) if route else _operations(driver):
         if not np.allclose(got, wanted, rtol=_LIMITS.relative, atol=0):
             raise RuntimeError(
-                f"gramfit's CUDA kernels failed their check on this GPU, so they were not used: "
-                f"{name} came out as {np.ravel(got).tolist()}, not {np.ravel(wanted).tolist()}. Fit "
-                "NumPy arrays instead, and report this with the output of gramfit.show_config()"
+                "gramfit's CUDA kernels failed their check on this GPU, so they were not used: "
+                f"{name} came out as {np.ravel(got)}, not {np.ravel(wanted)}. Fit NumPy arrays "
+                "instead, and report this with the output of gramfit.show_config()"
             )
 
 
@@ -73,7 +73,7 @@ def _fits(driver: Driver, route: Route) -> Iterator[tuple[str, Any, Any]]:
     options = Options(intercept, Detail.STATISTICS, _LIMITS, np.float64)
     for case in _cases(p, k, intercept):
         X, Y = driver.xp.asarray(case.X[None]), driver.xp.asarray(case.Y[None])
-        out = new_solution(driver, 1, X.shape[-1], k, options)
+        out = new_solution(driver, (1,), X.shape[-1], k, options)
         arrays = Arrays(Problem(X, Y, None, None), out, None, driver.xp.empty((1, 3), np.int64))
         Launches(driver, route.tuning(), Goal.FIT, arrays, options).run()
         yield f"{case.name} by {route}", driver.read(out.coef)[0], case.coef
