@@ -1,5 +1,8 @@
 """What a call costs the device, and what the kernels are given."""
 
+import math
+import mmap
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -85,7 +88,11 @@ def test_four_gigabytes_take_under_five_percent_more(emulate, p, dtype):
 
 
 def sparse_file(path, shape, order="C"):
-    return np.asarray(np.memmap(path, np.float32, "w+", shape=shape, order=order))
+    with path.open("w+b") as file:
+        file.truncate(4 * math.prod(shape))
+        memory = mmap.mmap(file.fileno(), 0)
+    memory.madvise(mmap.MADV_RANDOM)  # reading ahead of each sampled row would take seconds
+    return np.ndarray(shape, np.float32, memory, order=order)
 
 
 @pytest.mark.parametrize("route", emulator.ALL_ROUTES)
