@@ -5,17 +5,18 @@ import io
 import os
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from bench import machine, report
 from bench.backends import BACKENDS, activate
-from bench.problems import Unavailable
+from bench.contests import Contest
+from bench.problems import Sizes, Unavailable
 from bench.remote import R_SOLVERS
 from bench.results import Results, Row, is_gramfit
-from bench.run import run_probe, run_workload, runs_on
+from bench.run import run_contest, run_probe, run_workload, runs_on
 from bench.solvers import SOLVERS
-from bench.workloads import Entry, Probe, Sizes, catalogue, select
+from bench.workloads import Entry, Probe, Workload, catalogue, select
 
 COMMANDS = ("run", "list", "report", "compare", "plot")
 
@@ -59,6 +60,7 @@ def _parser() -> argparse.ArgumentParser:
     option("--budget", type=_positive, default=0.5, help="seconds for each solver on large data")
     option("--scale", type=_positive, default=1.0, help="multiplies the sizes, for a quick check")
     option("--stream-rows", type=_positive, default=1e9, help="rows of the stream workload")
+    option("--seed", type=int, default=0, help="of the calls in the suite `random`")
     data = os.environ.get("GRAMFIT_TEST_DATA") or None
     option("--data", type=Path, default=data, help="the folder of prostate.data and nist/")
 
@@ -76,7 +78,7 @@ def _parser() -> argparse.ArgumentParser:
     compare.add_argument("after", type=Path)
     compare.add_argument("--tolerance", type=_positive, default=0.1, help="0.1 allows 10%% more")
 
-    plot = commands.add_parser("plot", help="draw the two pictures")
+    plot = commands.add_parser("plot", help="draw the pictures")
     plot.set_defaults(command=_plot)
     plot.add_argument("file", type=Path)
     plot.add_argument("--out", type=Path, help="a folder; by default that of the file")
@@ -86,7 +88,8 @@ def _parser() -> argparse.ArgumentParser:
 def _run(args: argparse.Namespace) -> int:
     if args.data and not (args.data / "prostate.data").is_file():
         raise ValueError(f"{args.data} holds no prostate.data; correct --data or GRAMFIT_TEST_DATA")
-    known = catalogue(Sizes(args.scale, int(args.stream_rows), args.data))
+    args.sizes = Sizes(args.scale, int(args.stream_rows), args.data, args.seed)
+    known = catalogue(args.sizes)
     skipped = select(known, args.skip)
     entries = [entry for entry in select(known, args.names) if entry not in skipped]
     results = _open(args.out, args.merge, args.scale)
@@ -101,7 +104,12 @@ def _run(args: argparse.Namespace) -> int:
             results.add(rows)
             results.save(args.out)
             print(report.measurements(rows), end="\n\n", flush=True)
-    parts = [report.hardware(results), f"Written to {args.out}", report.by_backend(results)]
+    parts = [
+        report.hardware(results),
+        f"Written to {args.out}",
+        report.random(results),
+        report.by_backend(results),
+    ]
     print(*filter(None, parts), sep="\n\n")
     if failures:
         print(f"bench: gramfit failed in {failures} cases", file=sys.stderr)
@@ -126,7 +134,7 @@ def _plan(
     pairs = [
         (entry, name)
         for entry in entries
-        for name in (["numpy"] if isinstance(entry, Probe) else asked or entry.cases)
+        for name in _backends(entry, asked)
         if not asked or name in asked
     ]
     for name in asked or dict.fromkeys(name for _, name in pairs):
@@ -140,6 +148,12 @@ def _plan(
     return [(entry, name) for entry, name in pairs if name not in results.absent]
 
 
+def _backends(entry: Entry, asked: list[str] | None) -> Iterable[str]:
+    if isinstance(entry, Workload):
+        return asked or entry.cases
+    return [entry.backend if isinstance(entry, Contest) else "numpy"]
+
+
 def _measure(
     entry: Entry, name: str, args: argparse.Namespace, results: Results, measured: set[str]
 ) -> list[Row]:
@@ -147,6 +161,8 @@ def _measure(
     if isinstance(entry, Probe):
         return run_probe(entry)
     backend = activate(name)
+    if isinstance(entry, Contest):
+        return run_contest(entry, args.sizes, backend, args.budget)
     if backend.device not in measured:
         measured.add(backend.device)
         tool = activate("numpy") if backend.device == "cpu" else backend
@@ -166,7 +182,11 @@ def _list(args: argparse.Namespace) -> int:
 def _report(args: argparse.Namespace) -> int:
     results = Results.load(args.file)
     parts = [report.hardware(results), report.targets(results, args.missed)]
-    parts += [] if args.missed else [report.nist(results), report.by_backend(results)]
+    parts += (
+        []
+        if args.missed
+        else [report.nist(results), report.random(results), report.by_backend(results)]
+    )
     parts += [report.details(results)] if args.details else []
     print(*filter(None, parts), sep="\n\n")
     return 0

@@ -1,12 +1,15 @@
-"""The two pictures: time against size by backend, and time against correct digits by solver."""
+"""The pictures: time by size, time by correct digits, and the random calls' speed by shape."""
 
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
+from bench.ratios import Ratio, ratios
 from bench.report import seconds
 from bench.results import Results, Row, is_gramfit
 
@@ -26,15 +29,20 @@ def draw(results: Results, folder: Path) -> list[Path]:
     sweep = [row for row in timed if row["workload"].startswith(("sweep-", "tall-", "gpu-"))]
     accuracy = [row for row in timed if row["workload"].startswith("cond-")]
     paths = []
-    for name, picture, rows in (("size", _by_size, sweep), ("digits", _by_digits, accuracy)):
+    pictures: list[tuple[str, Any, Any]] = [
+        ("time-by-size", _by_size, sweep),
+        ("time-by-digits", _by_digits, accuracy),
+        ("speed-by-shape", _by_shape, ratios(results, "one-liner")),
+    ]
+    for name, picture, rows in pictures:
         if rows:
             figure = picture(rows)
             figure.supxlabel(f"{results.machine['cpu']}, {results.machine['cores']} cores", size=8)
             folder.mkdir(parents=True, exist_ok=True)
-            paths.append(folder / f"time-by-{name}.png")
+            paths.append(folder / f"{name}.png")
             figure.savefig(paths[-1], dpi=110)
     if not paths:
-        raise ValueError("nothing to draw; run the suites `sweep` and `accuracy` first")
+        raise ValueError("nothing to draw; run the suites `sweep`, `accuracy` or `random` first")
     return paths
 
 
@@ -98,4 +106,40 @@ def _by_digits(rows: list[Row]) -> Figure:
         panel.plot(row["digits"], row["median"], marker, ms=size, c=f"C{index}", label=_label(row))
         panel.set(xlim=(-0.8, 16), xticks=range(0, 16, 3))
     _legend(figure)
+    return figure
+
+
+def _by_shape(found: list[Ratio]) -> Figure:
+    """The worst calls are drawn last, so that none is hidden."""
+    libraries = sorted({ratio.draw["library"] for ratio in found}, key=list(COLOURS).index)
+    figure = Figure(figsize=(1.5 + 3.4 * len(libraries), 4), layout="constrained")
+    panels = figure.subplots(1, len(libraries), sharex=True, sharey=True, squeeze=False)[0]
+    style: Any = {
+        "cmap": "RdBu",
+        "norm": LogNorm(1 / 8, 8),
+        "s": 55,
+        "edgecolors": "0.3",
+        "lw": 0.5,
+    }
+    for panel, library in zip(panels, libraries, strict=True):
+        for well, marker, label in ((True, "o", "well-conditioned"), (False, "^", "harder data")):
+            own = [
+                r
+                for r in found[::-1]
+                if (r.draw["library"], r.draw["conditioning"] == "well") == (library, well)
+            ]
+            n, p = ([r.draw[axis] for r in own] for axis in "np")
+            dots = panel.scatter(
+                n, p, c=[r.speed for r in own], marker=marker, label=label, **style
+            )
+        panel.set(title=library, xlabel="rows", xscale="log", yscale="log")
+        panel.spines[["top", "right"]].set_visible(False)
+    panels[0].set_ylabel("columns")
+    keys = [Line2D([], [], ls="", marker=marker, c="0.5") for marker in "o^"]
+    panels[0].legend(keys, panels[0].get_legend_handles_labels()[1], frameon=False, fontsize=8)
+    bar = figure.colorbar(
+        dots, ax=panels, label="speed over the library's one-liner", extend="both"
+    )
+    bar.set_ticks([1 / 8, 1 / 4, 1 / 2, 1, 2, 4, 8], labels=["⅛", "¼", "½", "1", "2", "4", "8"])
+    bar.minorticks_off()
     return figure

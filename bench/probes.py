@@ -1,5 +1,6 @@
 """Figures that need a fresh process: import time, extra memory, and the long stream."""
 
+import io
 import json
 import os
 import re
@@ -9,6 +10,8 @@ import sys
 import time
 import warnings
 from collections.abc import Callable
+from contextlib import redirect_stdout
+from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -37,6 +40,7 @@ MEMORY_PROBLEMS: dict[str, Callable[[int, int], Problem]] = {
     "strided": problems.strided,
     "aliased": lambda n, p: problems.aliased(problems.tall(n, p)),
     "wide": problems.wide,
+    "clusters": problems.clusters,
 }
 
 
@@ -58,6 +62,28 @@ def extra_memory(solver: str, kind: str, n: int, p: int) -> Facts:
 def stream(n: int, p: int) -> Facts:
     """Feed `Gram` n generated rows; the peak is that of the whole process."""
     return _in_child("stream", n, p)
+
+
+def command(n: int) -> Facts:
+    """`gramfit fit` on a CSV of ten columns, in turns with pyarrow's own streaming read of it."""
+    import pyarrow as pa
+    from pyarrow import csv
+
+    rows = min(n, STREAM_CHUNK)
+    block = pa.table(list(problems.normals(10, rows)), names=[*"abcdefghi", "y"])
+    with TemporaryDirectory() as folder:
+        path = Path(folder, "data.csv")
+        with csv.CSVWriter(path, block.schema) as writer:
+            for _ in range(n // rows):
+                writer.write(block)
+        turns = [[_in_child(reader, str(path)) for reader in ("command", "read")] for _ in range(2)]
+        (ours, theirs), size = zip(*turns, strict=True), path.stat().st_size
+    return {
+        "x_bytes": size,
+        "seconds": min(turn["seconds"] for turn in ours),
+        "read_seconds": min(turn["seconds"] for turn in theirs),
+        "peak_bytes": max(turn["peak_bytes"] for turn in ours),
+    }
 
 
 def _in_child(*arguments: str | int, **env: str) -> Facts:
@@ -91,7 +117,7 @@ def peak_rise(call: Callable[[], object]) -> int:
 
 def _memory(solver: str, kind: str, n: int, p: int) -> Facts:
     make, adapter = MEMORY_PROBLEMS[kind], SOLVERS[solver].adapter
-    tiny = adapter(make(8, 4), np)
+    tiny = adapter(make(100, 4), np)
     tiny.function(*tiny.arrays)  # loads the code, which is not the fit's memory
     problem = make(n, p)
     job = adapter(problem, np)
@@ -123,7 +149,22 @@ def _stream(n: int, p: int) -> Facts:
     }
 
 
+def _command(path: str) -> Facts:
+    """The clock takes in the imports of the command, as it does pyarrow's in `_read`."""
+    sys.argv[1:] = "fit", path, "y ~ ."
+    with redirect_stdout(io.StringIO()):
+        seconds, status = clock(lambda: import_module("gramfit._cli").main())
+    if status:
+        sys.exit(status)
+    return {"seconds": seconds, "peak_bytes": _status("VmHWM")}
+
+
+def _read(path: str) -> Facts:
+    return {"seconds": clock(lambda: sum(map(len, import_module("pyarrow.csv").open_csv(path))))[0]}
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     name, *rest = json.loads(sys.argv[1])
-    print(json.dumps(_memory(*rest) if name == "memory" else _stream(*rest)))
+    child: Any = {"memory": _memory, "stream": _stream, "command": _command, "read": _read}[name]
+    print(json.dumps(child(*rest)))

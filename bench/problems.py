@@ -1,5 +1,6 @@
 """The data to be fitted, each set with a way to count an answer's correct digits."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -20,6 +21,23 @@ WINDOW = 250
 
 class Unavailable(Exception):
     """A backend, peer or data set is absent; the message says why."""
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """`scale` shrinks the rows of every large workload, for a quick check of the harness."""
+
+    scale: float = 1.0
+    stream_rows: int = 1_000_000_000
+    data: Path | None = None
+    seed: int = 0  # of the random suite
+
+    def rows(self, n: int, p: int = 1) -> int:
+        return max(int(n * self.scale), min(n, 4 * p))
+
+    def both(self, n: int, p: int) -> tuple[int, int]:
+        shrink = math.sqrt(self.scale)
+        return max(4, int(n * shrink)), max(4, int(p * shrink))
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,6 +146,11 @@ def wide(n: int, p: int) -> Problem:
         return reference.digits(1 + np.abs(error).max() / np.abs(problem.y).max(), 1.0)
 
     return replace(problem, score=score, note="digits of the fitted values")
+
+
+def clusters(n: int, p: int) -> Problem:
+    """Fifty rows to a key, shuffled."""
+    return replace(tall(n, p), keys=np.random.default_rng(9).permutation(n) // 50)
 
 
 def strided(n: int, p: int) -> Problem:

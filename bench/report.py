@@ -4,14 +4,18 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 
+from bench.draws import LIBRARIES
+from bench.ratios import median, percent_faster, ratios
 from bench.results import Results, Row, excuse, is_gramfit, key
 from bench.targets import TARGETS, NotMeasured, Target
 
 LOST_DIGITS = 1.0  # a drop beyond this is a regression
+WORST_CALLS = 10
 PROBED = {
     "seconds": "time",
     "first_fit": "first fit",
     "gram_seconds": "of which in Gram",
+    "read_seconds": "pyarrow's read",
     "growth": "late chunks' time over early",
     "x_bytes": "X",
     "extra_bytes": "extra memory",
@@ -45,7 +49,10 @@ def measurements(rows: Sequence[Row]) -> str:
     parts = []
     if good and "shape" in good[0]:
         title += ": " + " × ".join(f"{size:,}" for size in good[0]["shape"])
-    if good and "median" in good[0]:
+    if good and "median" in good[0] and "limit" not in good[0]:
+        title += f": {good[0]['note']}"
+        parts.append(_contest(good))
+    elif good and "median" in good[0]:
         title += f" ({good[0]['note']})" if good[0]["note"] else ""
         parts.append(_timings(good))
         if good[0]["coef"]:
@@ -71,6 +78,44 @@ def _timings(rows: Sequence[Row]) -> str:
         for row in rows
     ]
     return table(["solver", "digits", *clocks, "calls", "over limit"], lines)
+
+
+def _contest(rows: Sequence[Row]) -> str:
+    lines = [
+        [
+            row["case"],
+            *(seconds(row[name]) for name in ("median", "spread")),
+            number(row["median"] / rows[0]["median"]) + "×",
+            f"{row['digits']:.1f}" if "digits" in row else "",
+        ]
+        for row in rows
+    ]
+    return table(["solver", "median", "spread", "over the first", "digits shared with gf"], lines)
+
+
+def random(results: Results) -> str:
+    """The random suite's medians and extremes, and its worst calls; empty if it was not run."""
+    groups = [
+        ("numpy, well-conditioned", "numpy", True),
+        *((name, name, False) for name in LIBRARIES),
+    ]
+    lines = [
+        [label, peer, str(len(found)), f"{percent_faster(found):.0f}%"]
+        + [number(speed) + "×" for speed in (found[0].speed, median(found), found[-1].speed)]
+        for peer in ("one-liner", "lstsq")
+        for label, library, well in groups
+        if (found := ratios(results, peer, library, well))
+    ]
+    worst = [
+        [r.workload, r.draw["library"], r.meaning, seconds(r.seconds), number(r.speed) + "×"]
+        for r in ratios(results, "one-liner")[:WORST_CALLS]
+    ]
+    parts = [
+        "### Speed of `gf.solve` on the random calls",
+        table(["calls", "over", "count", "at 1× or more", "worst", "median", "best"], lines),
+        table(["worst calls", "library", "data", "time", "over the one-liner"], worst),
+    ]
+    return "\n\n".join(parts) if lines else ""
 
 
 def _probed(row: Row) -> Iterator[str]:
@@ -154,7 +199,7 @@ def targets(results: Results, only_missed: bool = False) -> str:
     parts, tally = [], Counter[str]()
     for title, group in TARGETS.items():
         lines = [
-            (t.work, t.meaning, f"{t.relation} {t.bound:g}{t.unit}", *verdict(t, results))
+            (t.work, t.meaning, f"{t.relation} {number(t.bound)}{t.unit}", *verdict(t, results))
             for t in group
         ]
         tally.update(line[-1] if line[-2] else "not measured" for line in lines)

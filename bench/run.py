@@ -7,9 +7,12 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cache, partial
 
+import numpy as np
+
 from bench import machine, problems, remote, timing
 from bench.backends import Backend
-from bench.problems import Problem, Unavailable
+from bench.contests import Calls, Contest, agreement
+from bench.problems import Problem, Sizes, Unavailable
 from bench.results import Row, excuse
 from bench.solvers import SOLVERS
 from bench.workloads import Probe, Workload
@@ -74,6 +77,30 @@ def run_workload(
                 row["limit"] = machine.least_seconds(problem, rates) * workload.copies
                 runners[case] = replace(runner, burst=partial(_burst, runner, row))
         samples = timing.interleave(runners, budget * workload.effort, workload.repeats)
+    return [
+        row if excuse(row) else row | timing.summarise(samples[case]) for case, row in rows.items()
+    ]
+
+
+def run_contest(contest: Contest, sizes: Sizes, backend: Backend, budget: float) -> list[Row]:
+    """Its `digits` are those on which each answer agrees with gramfit's."""
+    about = {"workload": contest.name, "backend": backend.name, "note": contest.meaning}
+    rows: dict[str, Row] = {"gf": {**about, **contest.facts, "case": "gf"}}
+    calls: Calls = {}
+    runners = {}
+    with warnings.catch_warnings(action="ignore"):
+        with _recording(rows["gf"]):
+            calls = contest.make(sizes, backend)
+        for case, call in calls.items():
+            row = rows.setdefault(case, {**about, "case": case})
+            with _recording(row):
+                first, answer = timing.clock(call)
+                answer = backend.get(answer) if contest.same_answer else np.empty(0)
+                runner = timing.Runner(first, answer, partial(timing.burst, call))
+                runners[case] = replace(runner, burst=partial(_burst, runner, row))
+                if contest.same_answer and case != "gf" and "gf" in runners:
+                    row["digits"] = agreement(runners["gf"].coef, answer)
+        samples = timing.interleave(runners, budget * contest.effort)
     return [
         row if excuse(row) else row | timing.summarise(samples[case]) for case, row in rows.items()
     ]

@@ -113,6 +113,11 @@ def _ols_with_t(d: Problem, xp: Any) -> Job:
     return Job(fit_and_test, (d.X, d.y), lambda result: result[0])
 
 
+@_solver("gf.clustered")
+def _clustered(d: Problem, xp: Any) -> Job:
+    return Job(lambda X, y: gf.ols(X, y).diagnose(X, y).robust(cluster=d.keys).coef, (d.X, d.y))
+
+
 @_everywhere("gf.grouped")
 def _grouped(d: Problem, xp: Any) -> Job:
     return Job(lambda X, y: gf.grouped(X, y, d.keys).coef, (d.X, d.y))

@@ -4,8 +4,9 @@ import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from bench.ratios import Ratio, percent_faster, ratios
 from bench.results import Results, Row, excuse
-from bench.workloads import GPU_COLUMNS, SWEEP, TALL
+from bench.workloads import CONTESTS, GPU_COLUMNS, SWEEP, TALL
 
 Figure = Callable[[Results], float]
 
@@ -58,7 +59,7 @@ def _times(workload: str, top: str, bottom: str, on: str) -> Figure:
 
 
 def _faster(workload: str, case: str, peer: str, bound: float, on: str = "numpy") -> Target:
-    meaning = f"speed of `{case}` over `{peer}`"
+    meaning = f"speed of `{case}` over `{peer}`" + f" on {on}" * (on == "torch" or on == "jax")
     return Target(workload, meaning, _times(workload, peer, case, on), "≥", bound)
 
 
@@ -144,6 +145,12 @@ def _resources() -> Iterator[Target]:
     yield Target("import", "time added to NumPy's import", added, "<", 50, " ms")
     extra = _field("memory-strided", "gf.ols", "extra_bytes", unit=1e6)
     yield Target("memory-strided", "extra memory of `gf.ols`", extra, "<", 32, " MB")
+    extra = _field("memory-clustered", "gf.clustered", "extra_bytes", unit=1e6)
+    yield Target("memory-clustered", "extra memory of clustered errors", extra, "<", 100, " MB")
+    reading = _over(*(_field("csv", "gf", name) for name in ("seconds", "read_seconds")))
+    yield Target("csv", "time of `gramfit fit` over pyarrow's read", reading, "≤", 1.5)
+    peak = _field("csv", "gf", "peak_bytes", unit=1e6)
+    yield Target("csv", "peak memory of `gramfit fit`", peak, "<", 1000, " MB")
     for workload in ("memory-aliased-1000", "memory-wide"):
         for solver in ("gf.ols", "gf.solve"):
             meaning = f"extra memory of `{solver}` over X's"
@@ -193,11 +200,44 @@ def _other_gpu_arrays() -> Iterator[Target]:
             yield Target(workload, f"time of `gf.ols` on {on} over CuPy", ratio, "≤", 1.2)
 
 
+def _in_other_libraries() -> Iterator[Target]:
+    for on in ("jax", "torch"):
+        yield _faster("line", "gf.solve", "one-liner", 1, on)
+    for p, bound in zip(TALL, (5, 3, 2, 1.2), strict=True):
+        yield _faster(f"tall-{p}", "gf.ols", "one-liner", bound, "torch")
+
+
+def _contests(*suites: str) -> Iterator[Target]:
+    for c in CONTESTS:
+        if c.suites[0] in suites and c.bound is not None:
+            yield Target(c.name, c.meaning, _times(c.name, "peer", "gf", c.backend), "≥", c.bound)
+
+
+def _random() -> Iterator[Target]:
+    def found(results: Results) -> list[Ratio]:
+        if well := ratios(results, "one-liner", "numpy", well=True):
+            return well
+        raise NotMeasured("not run")
+
+    meaning = "well-conditioned NumPy calls, over the one-liner"
+    yield Target("random", f"{meaning}: the worst", lambda r: found(r)[0].speed, "≥", 0.7)
+    yield Target(
+        "random", f"{meaning}: at 1× or more", lambda r: percent_faster(found(r)), "≥", 90, "%"
+    )
+
+
 TARGETS = {
     "One fit": list(_one_fit()),
     "Layouts and everyday data": list(_variants()),
     "Hard data": list(_hard()),
     "Many fits": list(_many()),
+    "Containers": list(_contests("containers")),
+    "Other shapes and dtypes": list(_contests("shapes")),
+    "Random calls": list(_random()),
+    "Sums and factors used again": list(_contests("reuse")),
+    "Ridge, non-negative and sparse fits": list(_contests("estimators")),
+    "Panels and time series": list(_contests("panels")),
+    "JAX and torch on the CPU": [*_in_other_libraries(), *_contests("gradients")],
     "Formulas and the estimator": list(_fronts()),
     "Import and memory": list(_resources()),
     "JAX under jit, x64 on": list(_jax("jax")),

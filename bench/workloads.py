@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatch
 from functools import partial
-from pathlib import Path
 
-from bench import probes, problems
+from bench import draws, gradients, panels, pipelines, probes, problems
 from bench.backends import ON_GPU
-from bench.problems import Problem
+from bench.contests import Contest
+from bench.problems import Problem, Sizes
 
 Cases = tuple[str, ...]
 
@@ -49,22 +49,6 @@ ELSEWHERE = {
 
 
 @dataclass(frozen=True)
-class Sizes:
-    """`scale` shrinks the rows of every large workload, for a quick check of the harness."""
-
-    scale: float = 1.0
-    stream_rows: int = 1_000_000_000
-    data: Path | None = None
-
-    def rows(self, n: int, p: int = 1) -> int:
-        return max(int(n * self.scale), min(n, 4 * p))
-
-    def both(self, n: int, p: int) -> tuple[int, int]:
-        shrink = math.sqrt(self.scale)
-        return max(4, int(n * shrink)), max(4, int(p * shrink))
-
-
-@dataclass(frozen=True)
 class Workload:
     """Solvers timed side by side. Without `repeats`, each gets `effort` times the budget."""
 
@@ -88,12 +72,13 @@ class Probe:
     cases: Mapping[str, Callable[[], probes.Facts]]
 
 
-Entry = Workload | Probe
+Entry = Workload | Probe | Contest
+CONTESTS = [*pipelines.CONTESTS, *panels.CONTESTS, *gradients.CONTESTS]
 
 
 def catalogue(sizes: Sizes) -> list[Entry]:
-    groups = (_small, _tall, _many, _resources, _accuracy, _sweep, _gpu)
-    return [entry for group in groups for entry in group(sizes)]
+    groups = (_small, _tall, _many, _resources, _accuracy, _sweep, _gpu, draws.contests)
+    return [*(entry for group in groups for entry in group(sizes)), *CONTESTS]
 
 
 def select(entries: Sequence[Entry], patterns: Sequence[str]) -> list[Entry]:
@@ -112,6 +97,7 @@ def select(entries: Sequence[Entry], patterns: Sequence[str]) -> list[Entry]:
 
 def _small(sizes: Sizes) -> Iterator[Entry]:
     cases = {"numpy": ("gf.solve", "gf.lstsq", *ALL_PEERS), **ELSEWHERE}
+    cases |= dict.fromkeys(("jax", "torch"), ("gf.solve", *BASIC))
     repeats = sizes.rows(1000)
     yield Workload("line", ("demo", "gpu"), problems.line, cases, repeats)
     yield Workload("plane", ("demo", "gpu"), problems.plane, {**cases, "jax32": BASIC}, repeats)
@@ -174,6 +160,11 @@ def _resources(sizes: Sizes) -> Iterator[Entry]:
     yield Probe("import", suites, {"gf": partial(probes.import_time, max(1, int(9 * sizes.scale)))})
     strided = partial(probes.extra_memory, "gf.ols", "strided", sizes.rows(7_812_500, 16), 16)
     yield Probe("memory-strided", suites, {"gf.ols": strided})
+    clustered = partial(
+        probes.extra_memory, "gf.clustered", "clusters", sizes.rows(5_000_000, 50), 3
+    )
+    yield Probe("memory-clustered", suites, {"gf.clustered": clustered})
+    yield Probe("csv", suites, {"gf": partial(probes.command, sizes.rows(11_000_000, 100))})
     for name, data in _awkward(sizes).items():
         cases = {s: partial(probes.extra_memory, s, *data) for s in ("gf.ols", "gf.solve")}
         yield Probe(f"memory-{name}", suites, cases)
