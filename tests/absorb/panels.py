@@ -38,6 +38,15 @@ def assert_promise(fit, X, y, factors, w=None, row=promise.FLOAT64):
         assert fit.sigma <= rounding
 
 
+def exact_residuals(X, y, factors):
+    """By Gram-Schmidt in fractions."""
+    columns = np.vectorize(Fraction, [object])(np.column_stack([dummies(factors), X, y]))
+    while columns.shape[1] > 1:
+        first, columns = columns[:, 0], columns[:, 1:]
+        columns = columns - np.outer(first, first @ columns / (first @ first))
+    return columns[:, 0].astype(float)
+
+
 def random_factors(rng, n):
     """One to four, which may be nested, disconnected, chained or linear in the others."""
     factors = [rng.integers(0, rng.integers(1, 12), n)]
@@ -62,7 +71,10 @@ def hard_panel(rng, row):
         D = dummies([keys[weights > 0] for keys in factors])
         design = np.column_stack([X[weights > 0], D[:, 1:]])
         spare = len(design) - design.shape[1] - 1
-        if spare > 0 and promise.condition(design, weights[weights > 0], True) <= row.condition:
+        condition = promise.condition(design, weights[weights > 0], True)
+        offset = (np.abs(X).max(axis=0) / X.std(axis=0, dtype=np.longdouble)).max()
+        resolved = condition * offset * np.finfo(row.dtype).eps < 0.1
+        if spare > 0 and condition <= row.condition and resolved:
             return X, y, factors, w
 
 

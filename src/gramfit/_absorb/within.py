@@ -183,7 +183,7 @@ def _exact_fit(
         solution = solution._replace(
             residual=np.where(noisy, row_norms(np, errors), solution.residual)
         )
-    return solution
+    return solution._replace(residual=np.where(solution.residual <= floor, 0.0, solution.residual))
 
 
 def _exact_sums(

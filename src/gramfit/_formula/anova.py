@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from itertools import pairwise
+from itertools import compress, pairwise
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from gramfit._formula.coding import widths
 from gramfit._formula.design_rows import DesignRows
 from gramfit._formula.model import Model
 from gramfit._inputs.door import prepare
-from gramfit._results.display import printable
+from gramfit._results.display import index, printable
 from gramfit._results.faults import warn
 from gramfit._results.fit import Fit
 
@@ -76,11 +76,11 @@ def _sequential(model: Model) -> pd.DataFrame:
             np.append((whole - within) * (whole + within), squares),
         )
         labels.insert(0, " + ".join(design.absorbed))
-    labels = list(map(printable, labels))
     f, p = _tests(squares, df, model)
-    table = pd.DataFrame({"Df": df, "Sum Sq": squares, "F value": f, "Pr(>F)": p}, labels)[df > 0]
+    table = pd.DataFrame({"Df": df, "Sum Sq": squares, "F value": f, "Pr(>F)": p})[df > 0]
     residuals = pd.DataFrame({"Df": model.df_resid, "Sum Sq": model.rss}, ["Residuals"])
     table = pd.concat([table, residuals])
+    table.index = index([*compress(labels, df), "Residuals"])
     table.insert(2, "Mean Sq", table["Sum Sq"] / table["Df"])
     return table
 
@@ -93,8 +93,8 @@ def _compare(models: tuple[Fit, ...]) -> pd.DataFrame:
     change, squares = (-np.diff(a.astype(float), prepend=np.nan) for a in (df, rss))
     f, p = _tests(squares, change, fits[int(np.argmin(df))])
     columns = {"Res.Df": df, "RSS": rss, "Df": change, "Sum of Sq": squares, "F": f, "Pr(>F)": p}
-    labels = [printable(m.formula) if isinstance(m, Model) else i + 1 for i, m in enumerate(models)]
-    return pd.DataFrame(columns, labels)
+    labels = [m.formula if isinstance(m, Model) else i + 1 for i, m in enumerate(models)]
+    return pd.DataFrame(columns, index(labels))
 
 
 def _check(small: Fit, large: Fit) -> None:

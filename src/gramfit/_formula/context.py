@@ -16,8 +16,9 @@ from gramfit._formula.design_rows import DesignRows, without_unused
 from gramfit._formula.plot_inputs import PlotInputs
 from gramfit._formula.table import Table
 from gramfit._formula.values import Floats, Indices, numbers
-from gramfit._inputs.keys import factorise
+from gramfit._inputs.keys import Keys, factorise
 from gramfit._results.diagnostics import Diagnostics
+from gramfit._results.estimators import ways
 from gramfit._results.state import State
 
 
@@ -62,6 +63,8 @@ class Context:
         if not hasattr(given, "__len__"):
             return given
         if isinstance(given, str):
+            if given in self.design.absorbed:
+                return self.training.absorbed[self.design.absorbed.index(given)]
             keys = self._table(name, given).keys(given)
         elif len(given) == len(kept):
             if self.table is not None:
@@ -72,6 +75,21 @@ class Context:
                 self.table.require_aligned_part(name, given, kept)
             return given
         return keys if kept.all() else without_unused(keys._replace(labels=keys.labels[kept]))
+
+    def ways(self, cluster: Any) -> dict[str | int, Any]:
+        """`estimators.ways`, of labels for the table's rows or for the kept ones."""
+        kept = self.training.kept
+        whole = hasattr(cluster, "__len__") and len(cluster) == len(kept)
+        return ways(cluster, len(kept) if whole else len(self.training.X))
+
+    def times(self, given: Any) -> Any:
+        """`labels`. Ordered categories become numbers, since they need not sort as text does."""
+        labels = self.labels("time", given)
+        if isinstance(given, str) and self.table is not None and given in self.table.names:
+            given = self.table.column(given)
+        if isinstance(labels, Keys) and getattr(getattr(given, "dtype", None), "ordered", False):
+            return labels._replace(distinct=np.arange(len(labels.distinct)))
+        return labels
 
     def weights(self, given: Any) -> Floats:
         """Likewise for weights."""

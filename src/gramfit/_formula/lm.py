@@ -88,7 +88,7 @@ def lm(
     states: tuple[State, ...] = ()
     if rows.absorbed and rows.groups is not None:
         parts = members_of(rows.groups.labels)
-        states = tuple(design.named(_absorbed(design, rows.take(at))) for _, at in parts)
+        states = tuple(design.named(_absorbed(design, rows.take(at), True)) for _, at in parts)
         solution, absorbed = each(
             lambda *a: np.stack(a), *((s.solution, s.absorbed) for s in states)
         )
@@ -105,11 +105,9 @@ def lm(
     return Model.announced(state._replace(groups=groups), context)
 
 
-def _absorbed(design: Design, rows: DesignRows) -> State:
+def _absorbed(design: Design, rows: DesignRows, one_of_many: bool = False) -> State:
     factors = dict(zip(design.absorbed, rows.absorbed, strict=True))
-    return fit_absorbed(
-        rows.X, rows.y, factors, rows.weights, 0.0, "raise", rows.groups is not None
-    )
+    return fit_absorbed(rows.X, rows.y, factors, rows.weights, 0.0, "raise", one_of_many)
 
 
 def _fitted(design: Design, rows: DesignRows, move: Callable[[Any], Any]) -> State:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -22,14 +22,16 @@ from gramfit._formula.design import Design
 from gramfit._formula.design_rows import DesignRows
 from gramfit._formula.table import Data
 from gramfit._formula.values import Floats, Mask
-from gramfit._inputs.keys import Keys, factorise
+from gramfit._inputs.keys import factorise
 from gramfit._inputs.labels import listed
 from gramfit._migrate import old_names
 from gramfit._results import effects
 from gramfit._results.diagnostics import Diagnostics
-from gramfit._results.display import Summary
+from gramfit._results.display import Summary, index
+from gramfit._results.estimators import Kind
 from gramfit._results.faults import announce, warn
 from gramfit._results.fit import Fit
+from gramfit._results.predictions import Interval
 from gramfit._results.robust import Robust
 from gramfit._results.state import State
 from gramfit._results.summary import describe
@@ -85,7 +87,7 @@ class Model(Fit):
     def __repr__(self) -> str:
         if self.groups is not None:
             return self.summary()
-        call, notes = model_text.call(self.context), model_text.notes(self.state, self.context)
+        call, notes = model_text.call(self.context), model_text.notes(self.context)
         grids = model_text.coefficients(self.design, self.coef)
         return str(Summary.of([call, *grids, [f"({note})" for note in notes]]))
 
@@ -116,9 +118,9 @@ class Model(Fit):
         self._require_one_fit("effects")
         responses = list(self.design.responses) or None
         return {
-            name: pd.DataFrame(values, pd.Index(levels), responses).dropna(how="all")
+            name: pd.DataFrame(values, index(levels), index(responses)).dropna(how="all")
             if responses
-            else pd.Series(values, pd.Index(levels), name=name).dropna()
+            else pd.Series(values, index(levels)).dropna()
             for name, (levels, values) in effects.effects(self.state).items()
         }
 
@@ -202,9 +204,13 @@ class Model(Fit):
         self._require_one_fit("diagnostics")
         context = self.context
         if context.diagnostics is None:
-            heading = [model_text.call(context)]
+            rows, heading, notes = (
+                context.training,
+                [model_text.call(context)],
+                model_text.notes(context),
+            )
             context.diagnostics = row_values.diagnosed(
-                self.state, context.training, heading=heading
+                self.state, rows, heading=heading, notes=notes
             )
         return context.diagnostics
 
@@ -255,10 +261,47 @@ class Model(Fit):
         self._require_one_fit("loo_mse")
         return self.diagnostics.loo_mse
 
-    def robust(self, kind: str | None = None, *, cluster: Any = None) -> Robust:
+    def robust(
+        self,
+        kind: Kind | None = None,
+        *,
+        cluster: str | Sequence[str] | ArrayLike | None = None,
+        lags: int | None = None,
+        time: str | ArrayLike | None = None,
+    ) -> Robust:
+        """Sandwich errors, as in R's sandwich package.
+
+        Parameters
+        ----------
+        kind : {"HC0", "HC1", "HC2", "HC3", "HAC"}, optional
+            By default "HC3"; "HC1" with clusters or absorbed effects; and "HAC" with `lags` or
+            `time`.
+        cluster : str or labels, or a list of two such, optional
+            A column of the table, which need not be in the formula; or a label for each of the
+            table's rows, or for each complete row.
+        lags : int, optional
+            How far the Bartlett weights of "HAC" reach.
+        time : str or labels, optional
+            The rows' times. If rows share one, the errors are Driscoll and Kraay's.
+
+        Returns
+        -------
+        Robust
+
+        Examples
+        --------
+        >>> from gramfit import lm
+        >>> data = {"x": range(6), "y": [1.1, 2.9, 4.9, 7.1, 9.4, 10.6], "firm": list("aabbcc")}
+        >>> lm("y ~ x", data).robust(cluster="firm").kind
+        'clustered by firm (HC1)'
+        """
         self._require_one_fit("robust()")
-        cluster = None if cluster is None else self.context.labels("cluster", cluster)
-        return self.diagnostics.robust(kind, cluster=getattr(cluster, "labels", cluster))
+        context = self.context
+        if cluster is not None:
+            cluster = {
+                name: context.labels("cluster", way) for name, way in context.ways(cluster).items()
+            }
+        return self.diagnostics.robust(kind, cluster=cluster, lags=lags, time=context.times(time))
 
     def cross_validate(self, folds: int | str | ArrayLike = 10, **options: Any) -> CrossValidation:
         """`gramfit.cross_validate` on the model's design, whose levels and knots stay fixed.
@@ -281,7 +324,6 @@ class Model(Fit):
                 "absorbed factors as terms"
             )
         rows, folds = self.context.training, self.context.labels("folds", folds)
-        folds = np.ma.masked_less(folds.labels, 0) if isinstance(folds, Keys) else folds
         intercept, weights = self.design.intercept, rows.weights
         return cross_validate(
             rows.X, rows.y, folds=folds, intercept=intercept, weights=weights, **options
@@ -291,7 +333,7 @@ class Model(Fit):
         self,
         X: Data | None = None,
         *,
-        interval: Literal["confidence", "prediction"] | None = None,
+        interval: Interval | None = None,
         level: float = 0.95,
         weights: str | ArrayLike | None = None,
         by: str | Sequence[str] | ArrayLike | None = None,
@@ -364,7 +406,7 @@ class Model(Fit):
 
     def summary(self, names: Sequence[str] | None = None) -> Summary:
         """R's report, to print; a notebook shows it as HTML. `names` replace the coefficients'."""
-        context, notes = self.context, model_text.notes(self.state, self.context)
+        context, notes = self.context, model_text.notes(self.context)
         if self.groups is not None:
             body = [*describe(self.state, self, names), [f"({note})" for note in notes]]
         else:

@@ -8,7 +8,6 @@ from gramfit._formula.context import Context
 from gramfit._formula.design import Design
 from gramfit._formula.values import Floats
 from gramfit._results.display import Grid, column
-from gramfit._results.state import State
 
 _LINE = 80
 
@@ -25,7 +24,7 @@ def call(context: Context) -> list[str]:
     return ["Call:", f"lm({', '.join(words)})"]
 
 
-def notes(state: State, context: Context) -> list[str]:
+def notes(context: Context) -> list[str]:
     count = context.dropped
     return [f"{count:,} observation{'s' * (count > 1)} deleted due to missingness"] * (count > 0)
 

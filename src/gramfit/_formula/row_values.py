@@ -49,6 +49,7 @@ def errors(state: State, rows: DesignRows) -> Floats:
 
 
 def diagnosed(state: State, rows: DesignRows, **report: Any) -> Diagnostics:
+    report["row_numbers"] = lambda: rows.numbers
     if state.effects is None:
         return Diagnostics(state, rows.X, rows.y, rows.weights, **report)
     return effects.diagnose(

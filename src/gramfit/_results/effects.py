@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,6 +46,19 @@ class FixedEffects(NamedTuple):
     responses: tuple[NDArray[np.intp], ...]  # those of each projection
     projections: tuple[Projection, ...]
 
+    @property
+    def fitted(self) -> Mask:
+        """Whether each level had rows."""
+        known = (np.isfinite(part.effects[0, :, 0]) for part in self.projections)
+        return reduce(np.logical_or, known)
+
+    def __str__(self) -> str:
+        fitted, span = self.fitted, self.factors.span
+        names = (name if isinstance(name, str) else title(name) for name in self.names)
+        counts = (int(fitted[span(f)].sum()) for f in range(len(self.names)))
+        named = zip(names, counts, strict=True)
+        return ", ".join(f"{name} with {n:,} level{'s' * (n != 1)}" for name, n in named)
+
 
 def _parts(state: State) -> list[tuple[NDArray[np.intp], Projection, Solution]]:
     """Each projection with its responses, and with their solution as one fit."""
@@ -52,8 +66,8 @@ def _parts(state: State) -> list[tuple[NDArray[np.intp], Projection, Solution]]:
     for chosen, projection in zip(state.effects.responses, state.effects.projections, strict=True):
         solution = state.solution
         if state.layout is Layout.SEPARATE:
-            coef = solution.coef[chosen, :, 0].T
-            solution = each(lambda a, j=chosen[0]: a[j], solution)._replace(coef=coef)
+            coef, residual = solution.coef[chosen, :, 0].T, solution.residual[chosen, 0]
+            solution = each(itemgetter(chosen[0]), solution)._replace(coef=coef, residual=residual)
         parts.append((chosen, projection, solution))
     return parts
 
@@ -73,10 +87,7 @@ def _about_means(projection: Projection, solution: Solution) -> Floats:
 
 def effects(state: State) -> dict[str | int, Effects]:
     """The first factor holds the constant. In the others, each connected set begins with 0."""
-    if state.effects is None:
-        raise ValueError(
-            "this fit has no absorbed effects; pass absorb= to ols, or write y ~ x | g"
-        )
+    _require_absorbed(state)
     factors, parts = state.effects.factors, []
     for _, projection, solution in _parts(state):
         p, values = len(solution.coef), _about_means(projection, solution)
@@ -97,7 +108,15 @@ def effects(state: State) -> dict[str | int, Effects]:
     return {name: Effects(levels.copy(), values[factors.span(f)]) for f, (name, levels) in named}
 
 
+def _require_absorbed(state: State) -> None:
+    if state.effects is None:
+        raise ValueError(
+            "this fit has no absorbed effects; pass absorb= to ols, or write y ~ x | g"
+        )
+
+
 def _design(state: State, X: Any) -> Floats:
+    _require_absorbed(state)
     if backend_of(cells(X)) is not NUMPY:
         raise TypeError("a fit with absorbed effects takes NumPy arrays; convert X with np.asarray")
     X = rows.design(state._replace(layout=Layout.ONE), X)
@@ -113,8 +132,7 @@ def _factors(state: State, absorb: Any, X: Any, n: int, numbers: Numbers | None 
         raise ValueError("this fit has absorbed effects; pass absorb=, with each row's levels")
     given = dict(zip(own.names, in_order(factors_in(absorb, n), own.names), strict=True))
     require_aligned({"X": X, **{title(name): column for name, column in given.items()}})
-    fitted = np.any([np.isfinite(part.effects[0]).any(axis=1) for part in own.projections], axis=0)
-    codes = []
+    fitted, codes = own.fitted, []
     for f, (name, new) in enumerate(numbered(given, n).items()):
         found = located(new, own.levels[f])
         unseen = ~np.append(fitted[own.factors.span(f)], [False, True])[found]
@@ -216,7 +234,6 @@ class WithinRows:
     def of(cls, state: State, X: Any, y: Any, weights: Any, absorb: Any) -> WithinRows:
         """Without `absorb`, the rows must be in the order in which they were fitted."""
         design, levels = _design(state, X), state.effects.factors
-        plain = state._replace(layout=Layout.SHARED) if state.has_responses else state
         if absorb is not None:
             levels = _factors(state, absorb, X, len(design))
         elif len(design) != levels.codes.shape[1]:
@@ -224,8 +241,13 @@ class WithinRows:
                 f"X has {len(design):,} rows, but the fit was given {levels.codes.shape[1]:,}; "
                 "pass the same rows as to ols, or their levels as absorb="
             )
-        Y = rows.responses(plain, y, design).astype(np.float64, copy=False)
-        w = None if weights is None else rows.weights(plain, weights, design)
+        Y, w = rows.responses(state, y, design), rows.weights(state, weights, design)
+        if state.layout is Layout.SEPARATE:
+            Y, w = Y[..., 0].T, None if w is None else w[..., 0, :]
+        if Y.ndim > 2 or np.ndim(w) > 1:
+            raise ValueError(
+                "a fit with absorbed effects is no batch; pass the y and weights of ols"
+            )
         return cls(state, design, Y, w, levels)
 
     @property
@@ -268,9 +290,16 @@ class WithinRows:
         return _joined(self.state, parts)  # type: ignore[no-any-return]
 
     def leverage(self) -> Floats:
+        return self._leverage
+
+    @cached_property
+    def _leverage(self) -> Floats:
         parts = []
         for chosen, own in zip(self.state.effects.responses, self.columns, strict=True):
-            share = Dummies(self.levels, self._counted(own)).leverage()[:, None]
+            weights = self._counted(own)
+            share = (Dummies(self.levels, weights).leverage() if weights.any() else weights)[
+                :, None
+            ]
             parts.append(np.repeat(share, len(chosen) if len(self.columns) > 1 else 1, axis=1))
         return _joined(self.state, parts)  # type: ignore[no-any-return]
 
@@ -279,9 +308,14 @@ class WithinRows:
         """Those of a fit that needed double-double; for any other, the within columns will do."""
         if all(len(own) == 1 for own in self.columns):
             return None
-        parts, ridge = [], self.state.ridge
-        for (_, _, solution), own in zip(_parts(self.state), self.columns, strict=True):
+        parts, p = [], self.X.shape[1]
+        for (_, projection, solution), own in zip(_parts(self.state), self.columns, strict=True):
             own = own if len(own) == 2 else np.concatenate([own, np.zeros_like(own)])
             with NUMPY.scope():
-                parts.append(exact_residuals(own, self._counted(own), ridge, solution).T)
+                errors = exact_residuals(own, self._counted(own), self.state.ridge, solution).T
+            # A fit is called exact when less than this is left of it.
+            rounding = np.sqrt(self.state.limits().exact_fit * len(errors)) * projection.spread[p:]
+            parts.append(
+                np.where((solution.residual == 0) & (np.abs(errors) <= rounding), 0, errors)
+            )
         return _joined(self.state, parts)  # type: ignore[no-any-return]

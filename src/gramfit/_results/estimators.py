@@ -20,6 +20,7 @@ from gramfit._results.state import State
 
 Kind: TypeAlias = Literal["HC0", "HC1", "HC2", "HC3", "HAC"]
 
+_GLANCE = 4096  # rows, which mostly suffice to show that a factor is not nested
 _POWERS = {"HC0": 0.0, "HC1": 0.0, "HC2": 0.5, "HC3": 1.0, "HAC": 0.0}
 
 
@@ -171,6 +172,8 @@ def fixest_parameters(state: State, factors: Sequence[Any], sets: Sequence[Way],
 
 
 def _nested(codes: Any, clusters: Any) -> bool:
+    if len(codes) > _GLANCE and not _nested(codes[:_GLANCE], clusters[:_GLANCE]):
+        return False
     owner = np.empty(codes.max(initial=0) + 1, clusters.dtype)
     owner[codes] = clusters
     return bool((owner[codes] == clusters).all())

@@ -80,6 +80,11 @@ class Fit:
         return self.state.groups
 
     @property
+    def effects(self) -> dict[str | int, Any]:
+        """Each absorbed factor's `(levels, values)`, under its name or else its position."""
+        return _effects().effects(self.state)  # type: ignore[no-any-return]
+
+    @property
     def status(self) -> Array:
         """Integers to compare with `Status`."""
         return self.state.shown(self.state.solution.status + 0)
@@ -219,6 +224,7 @@ class Fit:
         interval: Interval | None = None,
         level: float = 0.95,
         weights: ArrayLike | None = None,
+        absorb: ArrayLike | None = None,
     ) -> Array:
         """Fitted values for the rows of X. Aliased columns count for nothing.
 
@@ -231,6 +237,8 @@ class Fit:
         level : float, default 0.95
         weights : (..., n) array, optional
             Those of the new observations, for a prediction interval. By default 1.
+        absorb : keys, as `ols` takes them
+            The rows' levels, if the fit absorbed effects. An unseen one is an error.
 
         Returns
         -------
@@ -243,14 +251,23 @@ class Fit:
         >>> ols([0, 1, 2, 3], [1.1, 2.9, 4.9, 7.1]).predict([10], interval="confidence").round(1)
         array([[21. , 18.7, 23.3]])
         """
+        if self.state.effects is not None or absorb is not None:
+            return _effects().predict(self.state, X, absorb, interval)
         return predictions.predict(self.state, X, interval, level, weights)
 
-    def estimable(self, X: ArrayLike) -> Array:
+    def estimable(self, X: ArrayLike, *, absorb: ArrayLike | None = None) -> Array:
         """For each of `predict`'s values: False if it depends on which columns were aliased."""
+        if self.state.effects is not None or absorb is not None:
+            return _effects().estimable(self.state, X, absorb)
         return predictions.estimable(self.state, X)
 
     def diagnose(
-        self, X: ArrayLike, y: ArrayLike, *, weights: ArrayLike | None = None
+        self,
+        X: ArrayLike,
+        y: ArrayLike,
+        *,
+        weights: ArrayLike | None = None,
+        absorb: ArrayLike | None = None,
     ) -> Diagnostics:
         """Residuals, leverage, leave-one-out errors and robust errors.
 
@@ -258,6 +275,8 @@ class Fit:
         ----------
         X, y, weights : arrays
             Those that were fitted, since a `Fit` holds no rows. Others are refused.
+        absorb : keys, optional
+            The rows' levels, if the fit absorbed effects and they are now in another order.
 
         Returns
         -------
@@ -270,7 +289,10 @@ class Fit:
         >>> ols(X, y).diagnose(X, y).residuals.round(3).tolist()
         [0.1, -0.1, -0.1, 0.1]
         """
-        diagnostics = Diagnostics(self.state, X, y, weights)
+        if self.state.effects is not None or absorb is not None:
+            diagnostics: Diagnostics = _effects().diagnose(self.state, X, y, weights, absorb)
+        else:
+            diagnostics = Diagnostics(self.state, X, y, weights)
         diagnostics.require_own_rows()
         return diagnostics
 
@@ -281,6 +303,13 @@ class Fit:
     def table(self, names: Sequence[str] | None = None) -> Any:
         """Estimates, errors, t and p, as a pandas data frame. `names` rename X's columns."""
         return frame(self.state, self, names)
+
+
+def _effects() -> Any:
+    """The module for absorbed effects, which loads `scipy.sparse`."""
+    from gramfit._results import effects
+
+    return effects
 
 
 def _condition(backend: Backend, solution: Solution, _: None) -> Array:

@@ -63,6 +63,7 @@ def describe(
         return _listing(state, tests, names)
     values = _flattened(state, tests, _HEADINGS) | _overall_values(state)
     values["f_pvalue"] = host(state.f_test(tail=True)).ravel()
+    notes = notes if state.effects is None else [f"absorbed: {state.effects}", *notes]
     parts: list[Part] = []
     for i in range(count):
         one = SimpleNamespace(**{key: value[i] for key, value in values.items()})
