@@ -22,7 +22,7 @@ from gramfit._formula.design import Design
 from gramfit._formula.design_rows import DesignRows
 from gramfit._formula.table import Data
 from gramfit._formula.values import Floats, Mask
-from gramfit._inputs.keys import factorise
+from gramfit._inputs.keys import Keys, factorise
 from gramfit._inputs.labels import listed
 from gramfit._migrate import old_names
 from gramfit._results import effects
@@ -324,6 +324,7 @@ class Model(Fit):
                 "absorbed factors as terms"
             )
         rows, folds = self.context.training, self.context.labels("folds", folds)
+        folds = np.ma.masked_less(folds.labels, 0) if isinstance(folds, Keys) else folds
         intercept, weights = self.design.intercept, rows.weights
         return cross_validate(
             rows.X, rows.y, folds=folds, intercept=intercept, weights=weights, **options
