@@ -47,6 +47,11 @@ def test_every_entry_point():
     assert all("needs a real GPU" in line for line in output.splitlines() if "SKIPPED" in line)
 
 
+def test_torch_and_jax_reach_the_kernels():
+    options = ["-p", "tests.cuda.standin", "-q", "-p", "no:cacheprovider"]
+    python("-m", "pytest", *options, "tests/cuda/other_libraries.py")
+
+
 def test_a_fit_waits_once_and_does_nothing_besides_its_kernels():
     costs = json.loads(python("-c", COSTS))
     assert costs[:2] == [["advance", "read"]] * 2

@@ -11,7 +11,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import gramfit as gf
-from gramfit._backends.jax import ffi
+from gramfit._backends.jax import callback, ffi
 from gramfit._backends.numpy import KERNEL
 from tests.jax.compiling import TIMEOUT, quick
 
@@ -61,11 +61,21 @@ def test_the_declarations_agree_with_jaxlibs_header():
     assert done.returncode == 0, done.stderr
 
 
-@pytest.mark.parametrize("call", [gf.solve, gf.ols, lambda X, y: gf.rolling(X, y, 5)])
-def test_a_cpu_program_calls_the_kernel_and_never_python(call):
-    text = jax.jit(call).lower(np.ones((9, 2)), np.ones(9)).as_text()
-    assert f"@{ffi.TARGET}(" in text
-    assert "callback" not in text
+def test_python_runs_only_for_what_the_kernel_does_not_settle(monkeypatch, x64):
+    calls, in_numpy = [], callback.in_numpy
+    monkeypatch.setattr(callback, "in_numpy", lambda *a: calls.append(1) or in_numpy(*a))
+    X, y = rng.normal(size=(13, 3)), rng.normal(size=13)
+
+    @quick
+    def results(X):
+        wide = gf.solve(X.T, y[:3], ridge=0.5)
+        return gf.solve(X, y), gf.ols(X, y).coef, gf.rolling(X, y, 6).coef, wide
+
+    jax.block_until_ready(results(X))
+    assert not calls
+    X[:, 2] = X[:, 1]
+    assert_allclose(results(X)[0], np.linalg.pinv(X) @ y, rtol=1e-12)
+    assert calls
 
 
 @pytest.mark.parametrize("x64", [True, False])

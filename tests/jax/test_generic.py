@@ -11,7 +11,7 @@ import numpy as np
 
 import gramfit as gf
 from gramfit._core.solve import passes
-from tests.jax.compiling import TIMEOUT, for_gpu, quick
+from tests.jax.compiling import TIMEOUT, for_gpu, generic_core, quick
 from tests.promise import FLOAT32_ONLY, FLOAT64, assert_promise, hard_problem
 
 pytestmark = TIMEOUT
@@ -70,7 +70,7 @@ def assert_full_precision(text):
 def test_a_gpus_program_has_full_precision_and_one_size():
     def program(n, p):
         shapes = (jax.ShapeDtypeStruct(shape, np.float32) for shape in [(n, p), (n,)])
-        with jax.enable_x64(False), jax.default_matmul_precision("bfloat16"):
+        with jax.enable_x64(False), jax.default_matmul_precision("bfloat16"), generic_core():
             return for_gpu(results, *shapes)
 
     small, large = program(10_000_001, 4), program(1_000_000_001, 256)

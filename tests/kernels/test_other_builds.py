@@ -110,6 +110,7 @@ def test_under_address_and_undefined_behaviour_sanitizers(tmp_path):
         [SOURCES / "cpu" / "module.cpp", *python, *sanitize],
         [SOURCES / "cpu" / "runtime.cpp", *python, *sanitize],
         [SOURCES / "cpu" / "thread_limit.cpp", *python, *sanitize],
+        [SOURCES / "cpu" / "xla.cpp", *python, *sanitize],
         [nanobind / "src" / "nb_combined.cpp", *python],
         [tmp_path / "one.cpp", *python],
     ]

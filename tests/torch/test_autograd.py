@@ -211,6 +211,7 @@ def test_forward_mode_and_torch_func():
 def test_autocast_and_reduced_precision_change_nothing(monkeypatch, has_float64):
     if not has_float64:
         monkeypatch.setitem(vars(BACKEND), "widest_float", lambda _: torch.float32)
+        monkeypatch.setattr(BACKEND, "use_kernels", False)
     rng = np.random.default_rng(0)
     X, y = np.float32(rng.normal(size=(600, 24))), np.float32(rng.normal(size=600))
 
@@ -259,7 +260,7 @@ def test_the_closed_form_is_the_rule(seed, monkeypatch):
 
 
 def test_training_takes_the_closed_form(monkeypatch):
-    monkeypatch.delattr(derivative, "fit")
+    monkeypatch.setattr(derivative, "fit", None)
     X, y = oracle.factorial_design()
     (got,) = gradients(lambda X: gf.solve(X, tensor(y)).sum(), X)
     assert_allclose(got, oracle.gradient_of_sum(X, y), atol=1e-14)

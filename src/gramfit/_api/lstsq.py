@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from numpy.linalg import LinAlgError
 
-from gramfit._backends.trees import compilable
+from gramfit._backends.compilable import compilable
 from gramfit._core.records import Array, ArrayLike, Detail, Status
 from gramfit._inputs import complexes
 from gramfit._inputs.door import Inputs, prepare

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from gramfit._api.patterns import fit_present
 from gramfit._backends import is_dask
-from gramfit._backends.trees import compilable
+from gramfit._backends.compilable import compilable
 from gramfit._core.records import ArrayLike, Detail
 from gramfit._inputs.door import Inputs, Missing, check_intercept, check_missing, prepare
 from gramfit._results.faults import announce

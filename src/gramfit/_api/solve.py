@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from gramfit._backends import is_dask
-from gramfit._backends.trees import compilable
+from gramfit._backends.compilable import compilable
 from gramfit._core.records import Array, ArrayLike, Detail
 from gramfit._inputs import complexes
 from gramfit._inputs.door import prepare
@@ -61,4 +61,4 @@ def solve(
         announce(backend, shown, problem, aliasing=SHORTEST, names=inputs.names.columns)
     coef = solution.coef if bits == 64 else backend.to_float32(solution.coef)
     coef = complexes.complex_coef(backend.xp, coef) if is_complex else coef
-    return coef[..., 0] if one_response else coef
+    return backend.squeezed(coef) if one_response else coef

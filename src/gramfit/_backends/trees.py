@@ -1,4 +1,4 @@
-"""What JAX's and torch's transformations need of gramfit's classes and functions.
+"""Classes that JAX's and torch's transformations may look inside.
 
 Neither library is imported here until the caller has imported it.
 """
@@ -6,14 +6,11 @@ Neither library is imported here until the caller has imported it.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from functools import wraps
 from importlib import import_module
 from sys import modules
 from threading import Lock
-from typing import Any, TypeVar
+from typing import Any
 
-T = TypeVar("T")
-F = TypeVar("F", bound=Callable[..., Any])
 Flatten = Callable[[Any], tuple[list[Any], Any]]
 Unflatten = Callable[[Any, Any], Any]
 
@@ -72,30 +69,3 @@ def _filled(outline: Any, leaves: Iterator[Any]) -> Any:
     if isinstance(outline, tuple):
         return outline[0](*[_filled(item, leaves) for item in outline[1]])
     return next(leaves) if outline == "leaf" else outline
-
-
-def compilable(function: F) -> F:
-    """Let `torch.compile` take a public function whole, since it cannot follow all of Python."""
-
-    def entry(*arguments: Any, **options: Any) -> Any:
-        if "torch._dynamo" in modules and modules["torch"].compiler.is_dynamo_compiling():
-            from gramfit._backends.torch.compiling import call
-
-            return call(function, arguments, options)
-        return function(*arguments, **options)
-
-    # torch counts recompilations by code object, and gives up after eight.
-    entry.__code__ = entry.__code__.replace(co_name=function.__name__)
-    return wraps(function)(entry)  # type: ignore[return-value]
-
-
-def compilable_members(cls: type[T]) -> type[T]:
-    """`compilable` for each public property and method, but for the record `state` itself."""
-    for name, member in vars(cls).items():
-        if name.startswith("_") or name == "state":
-            continue
-        if isinstance(member, property) and member.fget is not None:
-            setattr(cls, name, property(compilable(member.fget)))
-        elif callable(member):
-            setattr(cls, name, compilable(member))
-    return cls

@@ -190,6 +190,10 @@ class Backend(ABC):
     def is_sparse(self, array: Array) -> bool:
         return hasattr(type(array), "todense")
 
+    def squeezed(self, array: Array) -> Array:
+        """Without its last axis, of length 1. Some libraries are slow to index."""
+        return array[..., 0]
+
     def to_float32(self, array: Array) -> Array:
         """Results in the width of float32 data. One that overflows already has its status."""
         with self.scope():

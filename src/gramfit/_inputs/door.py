@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from functools import cache
 from itertools import zip_longest
 from numbers import Real
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -152,6 +153,7 @@ def _checked(
     return Inputs(problem, backend, options, bits, one_response, containers, imaginary)
 
 
+@cache
 def _options(
     xp: Any,
     design: Any,
@@ -180,12 +182,14 @@ def _broadcast(
     if X.ndim == 0 or y.ndim not in (1, X.ndim - 1, X.ndim) or y.ndim == 0:
         raise _misshapen(*given, "X must be (..., n, p), and y (..., n) or (..., n, k)")
     one_response = y.ndim < X.ndim
-    Y = y[..., None] if one_response else y
+    Y = xp.expand_dims(y, axis=-1) if one_response else y
     n = X.shape[-2]
     if Y.shape[-2] != n:
         raise _misshapen(*given, f"they need the same number of rows, not {n} and {Y.shape[-2]}")
     if weights is not None and (weights.ndim == 0 or weights.shape[-1] != n):
         raise _misshapen(*given, f"weights needs one entry for each of the {n} rows")
+    if X.ndim == 2 and weights is None and type(ridge) is float and ridge == 0:
+        return Problem(X, Y, None, None), one_response
     shapes = [tuple(X.shape[:-2]), tuple(Y.shape[:-2])]
     shapes += [] if weights is None else [tuple(weights.shape[:-1])]
     try:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from gramfit._backends import plain_coef, trees
+from gramfit._backends.compilable import compilable_members
 from gramfit._core.records import Array, ArrayLike, Solution
 from gramfit._core.seam import Backend
 from gramfit._core.stats import inference
@@ -25,7 +26,7 @@ _TRACED = ("solution", "absorbed", "ridge", "penalty")  # the rest of a state is
 _ONE = Layout.ONE  # looking a member up would be a tenth of the cost of `coef`
 
 
-@trees.compilable_members
+@compilable_members
 class Fit:
     """The result of one fit or of many. It is immutable, holds no rows, and is a JAX pytree.
 

@@ -16,10 +16,11 @@ from jax.custom_derivatives import SymbolicZero
 from jax.sharding import NamedSharding, PartitionSpec, auto_axes
 
 from gramfit._backends.generic import Generic
-from gramfit._backends.jax import ffi, primitive, rows, subnormals
+from gramfit._backends.jax import cuda, ffi, primitive, rows, subnormals
 from gramfit._core.records import Array, Options, Problem, Solution, Sums, Windows
 from gramfit._core.row_records import Plane, RowResults, Wanted
 from gramfit._core.seam import Backend, each
+from gramfit._core.solve import derivative
 from gramfit._core.stats import row_pass
 
 T = TypeVar("T")
@@ -95,7 +96,7 @@ class Jax(Generic):
     use_kernels: bool = True  # otherwise every program holds the generic core
 
     def fit(self, problem: Problem, options: Options) -> Solution:
-        return self.stage(Generic.fit, problem, options)
+        return self.stage(_fit, problem, options)
 
     def fit_columns(self, problem: Problem, options: Options) -> Solution:
         return primitive.route(subnormals.fit_columns, self, problem, options, self.use_kernels)
@@ -112,8 +113,10 @@ class Jax(Generic):
         return solution
 
     def describe(self) -> dict[str, str]:
-        refusal = ffi.refusal()
-        return {"cpu": f"generic core ({refusal})" if refusal else "CPU kernel"}
+        runs = {"cpu": f"generic core ({ffi.refusal()})" if ffi.refusal() else "CPU kernel"}
+        if jax.default_backend() == "gpu":
+            runs["cuda"] = f"generic core ({cuda.refusal()})" if cuda.refusal() else "CUDA kernels"
+        return runs
 
     def row_pass(
         self, problem: Problem, plane: Plane, labels: Array | None, wanted: Wanted
@@ -139,6 +142,9 @@ class Jax(Generic):
 
     def to_host(self, array: Array) -> Any:
         return np.asarray(array)
+
+    def squeezed(self, array: Array) -> Array:
+        return lax.squeeze(array, (-1,))
 
     def repeat(self, step: Callable[[T], tuple[T, Array]], state: T) -> T:
         def body(current: tuple[T, Array]) -> tuple[T, Array]:
@@ -177,6 +183,11 @@ class Jax(Generic):
     reduce_rows = staticmethod(rows.reduce_rows)
     sample_rows = staticmethod(rows.sample_rows)
     loop = staticmethod(rows.loop)
+
+
+def _fit(backend: Any, problem: Problem, options: Options) -> Solution:
+    values = partial(primitive.fit, use_kernels=backend.use_kernels)
+    return _derive(values, derivative.fit, backend, problem, options)
 
 
 BACKEND = Jax("jax", jnp)

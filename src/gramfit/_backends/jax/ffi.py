@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gramfit._backends.numpy import KERNEL
-from gramfit._core.records import Options, Problem, Solution, Windows, solution_layout
+from gramfit._core.records import Detail, Options, Problem, Solution, Windows, solution_layout
 from gramfit._core.seam import each
 
 TARGET = "gramfit_fit"
@@ -29,15 +29,26 @@ def refusal() -> str | None:
     return None
 
 
+def counts(options: Options) -> str:
+    """The integers that go with the working dtype."""
+    return "int64" if options.dtype == jnp.float64 else "int32"
+
+
 def layout(problem: Problem, options: Options) -> Solution:
-    """`solution_layout`, with the integers that go with the working dtype."""
-    counts = "int64" if options.dtype == jnp.float64 else "int32"
-    return solution_layout(problem.X.shape[-1], problem.Y.shape[-1], options, counts)
+    return solution_layout(problem.X.shape[-1], problem.Y.shape[-1], options, counts(options))
 
 
 def fit_columns(problem: Problem, options: Options) -> Solution:
     """The seam's, for any number of leading axes. They may have length 1 where shared."""
-    return _call(problem, options, layout(problem, options), _NO_WINDOWS)
+    return _call(problem, options, layout(problem, options))
+
+
+def fit_rows(problem: Problem, options: Options) -> Solution | None:
+    """Likewise."""
+    plain = problem.weights is None and not options.intercept and options.detail == Detail.COEF
+    if not (plain and options.minimum_norm and problem.Y.shape[-1]):
+        return None
+    return _call(problem, options, layout(problem, options)._replace(null=None), by_rows=True)
 
 
 def rolling(problem: Problem, windows: Windows, options: Options) -> Solution:
@@ -48,7 +59,13 @@ def rolling(problem: Problem, windows: Windows, options: Options) -> Solution:
     return each(lambda a: jax.lax.collapse(a, 0, 2), solution)
 
 
-def _call(problem: Problem, options: Options, fields: Solution, windows: Windows) -> Solution:
+def _call(
+    problem: Problem,
+    options: Options,
+    fields: Solution,
+    windows: Windows = _NO_WINDOWS,
+    by_rows: bool = False,
+) -> Solution:
     *_, n, p = problem.X.shape
     operands = [a for a in problem if a is not None]
     leading = np.broadcast_shapes(*(a.shape[: problem.X.ndim - 2] for a in operands))
@@ -57,7 +74,7 @@ def _call(problem: Problem, options: Options, fields: Solution, windows: Windows
     results = iter(
         jax.ffi.ffi_call(TARGET, shapes, vmap_method="expand_dims")(
             *operands,
-            plan=np.array([_mask(problem), _mask(fields), *windows], np.int64),
+            plan=np.array([_mask(problem), _mask(fields), by_rows, *windows], np.int64),
             spec=np.frombuffer(KERNEL.packed_spec(p, problem.Y.shape[-1], options), np.uint8),
         )
     )

@@ -1,8 +1,8 @@
 """A fit as one JAX primitive, whose code is chosen once the program's devices are known.
 
-A program for one CPU device calls the compiled CPU kernel on XLA's own buffers. Any other, for an
-accelerator, for a mesh or for export, holds the generic core. Transformations see a single
-operation either way, so the core is traced once however they are nested.
+A program for one CPU or CUDA device calls that device's kernel on XLA's own buffers. Any other, for
+a TPU, for a mesh or for export, holds the generic core. Transformations see a single operation
+either way, so the core is traced once however they are nested.
 """
 
 from __future__ import annotations
@@ -15,13 +15,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 from jax.sharding import ManualAxisType, PartitionSpec
 
-from gramfit._backends.jax import ffi
+from gramfit._backends.jax import callback, cuda, ffi
 from gramfit._core.records import Array, Options, Problem, Solution
 from gramfit._core.seam import Backend
+from gramfit._core.solve import fitting
 
 Generic = Callable[[Backend, Problem, Options], Solution]
 
@@ -39,17 +41,41 @@ class _Call(NamedTuple):
     use_kernels: bool
     maps: int = 0
 
+    @property
+    def whole(self) -> bool:
+        return self.generic is fitting.fit
+
     def __repr__(self) -> str:
         return self.options.detail.name
+
+
+def fit(backend: Backend, problem: Problem, options: Options, use_kernels: bool) -> Solution:
+    """`fitting.fit`."""
+    rows = fitting.by_rows(*problem.X.shape[-2:], options, ridged=problem.ridge is not None)
+    fitting.require_room(backend, problem, options, rows)
+
+    def flat(problem: Problem) -> Solution:
+        problem = fitting.with_a_row(backend, problem, options)
+        return route(fitting.fit, backend, problem, options, use_kernels)
+
+    return fitting.with_one_batch_axis(backend, flat, problem, problem.X.shape[:-2])
 
 
 def route(
     generic: Generic, backend: Backend, problem: Problem, options: Options, use_kernels: bool
 ) -> Solution:
-    """The seam's `fit_columns`, which is `generic` wherever the kernel cannot run."""
+    """`generic`, which is `fitting.fit` or else the core's `fit_columns`, or a kernel for it."""
     operands, tree = jax.tree.flatten(problem)
-    fields = _FIT.bind(*operands, call=_Call(generic, backend, options, tree, use_kernels))
-    return Solution(*fields, *[None] * (len(Solution._fields) - len(fields)))
+    call = _Call(generic, backend, options, tree, use_kernels)
+    fields = iter(_FIT.bind(*operands, call=call))
+    return Solution._make(wanted and next(fields) for wanted in _layout(problem, call))
+
+
+def _layout(problem: Problem, call: _Call) -> Solution:
+    if not call.whole:
+        return ffi.layout(problem, call.options)
+    sizes, ridged = (*problem.X.shape[-2:], problem.Y.shape[-1]), problem.ridge is not None
+    return fitting.layout(*sizes, call.options, ridged=ridged, counts=ffi.counts(call.options))
 
 
 def _leading(operands: Any, call: _Call) -> tuple[int, ...]:
@@ -58,7 +84,7 @@ def _leading(operands: Any, call: _Call) -> tuple[int, ...]:
 
 def _types(*operands: Any, call: _Call) -> list[Any]:
     """Those of the `Solution`'s fields that are wanted."""
-    X, fields = operands[0], ffi.layout(call.tree.unflatten(operands), call.options)
+    X, fields = operands[0], _layout(call.tree.unflatten(operands), call)
     # Under shard_map, the results vary between devices wherever an operand does.
     varying = frozenset().union(*(a.manual_axis_type.varying for a in operands))
     leading, place = (
@@ -92,11 +118,34 @@ def _in_xla(*operands: Array, call: _Call) -> list[Array]:
     with call.backend.scope():
         fields: Any = call.generic(call.backend, call.tree.unflatten(operands), call.options)
     types = _types(*map(jax.typeof, operands), call=call)
-    return [jnp.astype(field, t.dtype) for field, t in zip(fields, types, strict=False)]
+    return [
+        jnp.astype(field, t.dtype) for field, t in zip(jax.tree.leaves(fields), types, strict=True)
+    ]
 
 
-def _in_kernel(*operands: Array, call: _Call) -> list[Array]:
-    return jax.tree.leaves(ffi.fit_columns(call.tree.unflatten(operands), call.options))
+def _in_cpu_kernel(*operands: Array, call: _Call) -> list[Array]:
+    """What the kernel does not settle, such as dependent columns, goes to NumPy's backend.
+
+    As XLA operations, those rare steps would add many seconds of compiling to every program.
+    """
+    problem, options = call.tree.unflatten(operands), call.options
+    if not call.whole:
+        return jax.tree.leaves(ffi.fit_columns(problem, options))
+    types, (n, p) = _types(*map(jax.typeof, operands), call=call), problem.X.shape[-2:]
+    in_numpy = partial(callback.call, callback.in_numpy, problem, options, types)
+    if fitting.by_rows(n, p, options, ridged=problem.ridge is not None):
+        easy = ffi.fit_rows(problem, options)
+    else:
+        easy = ffi.fit_columns(problem, fitting.for_size(options, max(n, p)))
+    if easy is None:
+        return in_numpy()
+    fields: list[Array] = lax.cond(jnp.any(easy.status), in_numpy, lambda: jax.tree.leaves(easy))
+    return fields
+
+
+def _in_cuda_kernels(*operands: Array, call: _Call) -> list[Array]:
+    types = _types(*map(jax.typeof, operands), call=call)
+    return callback.call(cuda.launch, call.tree.unflatten(operands), call.options, types)
 
 
 def _lower(function: Callable[..., Any], context: Any, operands: Any, call: _Call) -> Any:
@@ -109,11 +158,21 @@ def _lower(function: Callable[..., Any], context: Any, operands: Any, call: _Cal
     return mlir.lower_fun(function)(context, *operands, call=call)
 
 
-def _lower_for_cpu(context: Any, *operands: Any, call: _Call) -> Any:
+def _may_use_kernels(context: Any, call: _Call) -> bool:
     module = context.module_context
     alone = getattr(module.axis_context, "num_devices", None) == 1
-    local = alone and call.use_kernels and not module.lowering_parameters.for_export
-    return _lower(_in_kernel if local and not ffi.refusal() else _in_xla, context, operands, call)
+    return alone and call.use_kernels and not module.lowering_parameters.for_export
+
+
+def _lower_for_cpu(context: Any, *operands: Any, call: _Call) -> Any:
+    tuned = _may_use_kernels(context, call) and not ffi.refusal()
+    return _lower(_in_cpu_kernel if tuned else _in_xla, context, operands, call)
+
+
+def _lower_for_cuda(context: Any, *operands: Any, call: _Call) -> Any:
+    if not call.whole and _may_use_kernels(context, call) and not cuda.refusal():
+        return _lower(_in_cuda_kernels, context, operands, call)
+    return _lower_for_accelerator(context, *operands, call=call)
 
 
 def _lower_for_accelerator(context: Any, *operands: Any, call: _Call) -> Any:
@@ -139,3 +198,4 @@ _FIT.def_abstract_eval(_types)
 batching.primitive_batchers[_FIT] = _map
 mlir.register_lowering(_FIT, _lower_for_accelerator)
 mlir.register_lowering(_FIT, _lower_for_cpu, platform="cpu")
+mlir.register_lowering(_FIT, _lower_for_cuda, platform="cuda")

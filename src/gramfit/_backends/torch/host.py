@@ -15,29 +15,28 @@ from gramfit._core.records import Options
 
 def call(function: Callable[..., Any], *arguments: Any) -> Any:
     """`function` on NumPy's views of the tensors in these records, with tensors for results."""
-    return _to_torch(function(*map(_to_numpy, arguments)))
+    return converted(_to_torch, function(*converted(_to_numpy, arguments)))
 
 
-def _to_numpy(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return value.numpy(force=True)
+def converted(convert: Callable[[Any], Any], value: Any) -> Any:
+    """Nested tuples with `convert` applied to their leaves, and NumPy's float64 in any Options."""
     if type(value) is Options:
-        return _in_numpy(value)
-    return _within(value, _to_numpy) if isinstance(value, tuple) else value
-
-
-def _to_torch(value: Any) -> Any:
-    if value is None or isinstance(value, tuple):
-        return value and _within(value, _to_torch)
-    if type(value) is np.ndarray and value.flags.carray:
-        return torch.from_numpy(value)
-    return torch.from_numpy(np.array(value, order="C"))
-
-
-def _within(record: tuple[Any, ...], convert: Callable[[Any], Any]) -> tuple[Any, ...]:
-    return tuple.__new__(type(record), [item if item is None else convert(item) for item in record])
+        return _in_float64(value)
+    if not isinstance(value, tuple):
+        return value if value is None else convert(value)
+    items = [item if item is None else converted(convert, item) for item in value]
+    return tuple.__new__(type(value), items)
 
 
 @cache
-def _in_numpy(options: Options) -> Options:
+def _in_float64(options: Options) -> Options:
     return options._replace(dtype=np.float64)
+
+
+def _to_numpy(value: Any) -> Any:
+    return value.numpy(force=True) if isinstance(value, Tensor) else value
+
+
+def _to_torch(array: Any) -> Tensor:
+    shareable = type(array) is np.ndarray and array.flags.carray
+    return torch.from_numpy(array if shareable else np.array(array, order="C"))

@@ -47,13 +47,15 @@ _EXCLUDED = reduce(
 
 class Torch(Steps):
     def fit(self, problem: Problem, options: Options) -> Solution:
-        if plain(problem) and not tracked(problem):
-            return values.fit(self, problem, options)
-        recipe, operands = (
-            Recipe(options, tuple([a is not None for a in problem])),
-            present(problem),
-        )
-        return Solution._make(spread(run(recipe, operands), recipe.layout(operands)))
+        solution = values.fit(self, problem, options) if plain(problem) else None
+        if solution is not None and not tracked(problem):
+            return solution
+        recipe = Recipe(options, tuple([array is not None for array in problem]))
+        operands = present(problem)
+        if solution is None:
+            return Solution._make(spread(run(recipe, operands), recipe.layout(operands)))
+        fields = _Differentiated.apply(lambda *_: present(solution), recipe, *operands)
+        return Solution._make(spread(fields, [field is not None for field in solution]))
 
 
 BACKEND = Torch("torch", xp)
@@ -82,7 +84,7 @@ class _Differentiated(_SingleLevelFunction):
         results = compute(recipe, operands)
         context.recipe = recipe
         context.varies = [result.is_floating_point() for result in results]
-        if not recipe.steps:
+        if not recipe.steps and len(results) > _ORIGIN:
             context.varies[_ORIGIN] = False
             context.mark_non_differentiable(results[_ORIGIN])
         context.set_materialize_grads(False)

@@ -4,69 +4,65 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
 from gramfit._backends import numpy as numpy_backend
+from gramfit._backends.cupy.plan import GPU_CHUNK
 from gramfit._backends.generic import Generic
 from gramfit._backends.torch import cuda, host
 from gramfit._backends.torch.tensors import followed, plain, readable, tracked
-from gramfit._core.records import Array, Options, Problem, Solution, Sums, Windows
-from gramfit._core.row_records import Plane, RowResults, Wanted
+from gramfit._core.records import Array, Options
 from gramfit._core.seam import each
 
 T = TypeVar("T")
 _NO_SCOPE = nullcontext()
 
 
+def _step(name: str, *, on_cuda: bool = False) -> Any:
+    """A method of the seam that goes to a kernel if it can. None can be differentiated."""
+
+    def method(self: Steps, *arguments: Any) -> Any:
+        tensors = _tensors(arguments)
+        if self.use_kernels and tensors and plain(tensors) and not tracked(tensors):
+            if tensors[0].is_cpu:
+                return host.call(getattr(numpy_backend.BACKEND, name), *arguments)
+            if on_cuda and tensors[0].is_cuda and not cuda.refusal():
+                return cuda.call(tensors[0].device, name, *arguments)
+        backend = replace(self, chunk=GPU_CHUNK) if tensors and tensors[0].is_cuda else self
+        return getattr(Generic, name)(backend, *arguments)
+
+    return method
+
+
+def _tensors(value: Any) -> list[torch.Tensor]:
+    if isinstance(value, tuple) and type(value) is not Options:
+        return [tensor for item in value for tensor in _tensors(item)]
+    return [value] if isinstance(value, torch.Tensor) else []
+
+
 @dataclass(eq=False)
 class Steps(Generic):
     use_kernels: bool = True  # otherwise every device runs the generic core
 
-    def on_host(self, tensor: Array, options: Options) -> bool:
-        """Whether NumPy's backend does the arithmetic for a plain tensor."""
-        return tensor.is_cpu and self.use_kernels and options.dtype == torch.float64
-
-    def _kernels(self, tensors: Any, options: Options) -> Any:
-        """What takes the steps for these tensors, or None. No kernel can be differentiated."""
-        if not plain(tensors) or tracked(tensors):
-            return None
-        if self.on_host(tensors[0], options):
-            return _HOST
-        return cuda if tensors[0].is_cuda and self.use_kernels and not cuda.refusal() else None
-
-    def fit_columns(self, problem: Problem, options: Options) -> Solution:
-        return (self._kernels(problem, options) or super()).fit_columns(problem, options)
-
-    def exact_sums(self, problem: Problem, options: Options) -> Sums:
-        return (self._kernels(problem, options) or super()).exact_sums(problem, options)
-
-    def solve_sums(self, sums: Sums, ridge: Array | None, options: Options) -> Solution:
-        return (self._kernels((*sums, ridge), options) or super()).solve_sums(sums, ridge, options)
-
-    def grouped(
-        self, problem: Problem, labels: Array, count: int, options: Options
-    ) -> Solution | None:
-        if self._kernels(problem, options) is not _HOST:
-            return None
-        return _HOST.grouped(problem, labels, count, options)
-
-    def rolling(self, problem: Problem, windows: Windows, options: Options) -> Solution | None:
-        if self._kernels(problem, options) is not _HOST:
-            return None
-        return _HOST.rolling(problem, windows, options)
-
-    def row_pass(
-        self, problem: Problem, plane: Plane, labels: Array | None, wanted: Wanted
-    ) -> RowResults:
-        tensors = (*problem, *plane)
-        if self.use_kernels and problem.X.is_cpu and plain(tensors) and not tracked(tensors):
-            return _HOST.row_pass(problem, plane, labels, wanted)  # type: ignore[no-any-return]
-        return super().row_pass(problem, plane, labels, wanted)
+    fit_columns = _step("fit_columns", on_cuda=True)
+    exact_sums = _step("exact_sums", on_cuda=True)
+    solve_sums = _step("solve_sums", on_cuda=True)
+    fast_sums = _step("fast_sums")
+    solve_fast_sums = _step("solve_fast_sums")
+    residual_sums = _step("residual_sums")
+    merge_sums = _step("merge_sums")
+    reweight_sums = _step("reweight_sums")
+    triple_sums = _step("triple_sums")
+    solve_columns = _step("solve_columns")
+    grouped_sums = _step("grouped_sums")
+    grouped = _step("grouped")
+    rolling = _step("rolling")
+    row_pass = _step("row_pass")
+    lstsq = _step("lstsq")
 
     def add_by_label(self, values: Array, labels: Array, count: int) -> Array:
         return values.new_zeros((len(values), count, values.shape[2])).index_add(1, labels, values)
@@ -92,10 +88,15 @@ class Steps(Generic):
         return array.numpy(force=True)
 
     def all_ok(self, status: Array) -> bool:
+        if status.shape == (1,) and plain([status]):  # the commonest case, at half the cost
+            return not status.item()
         return self.concrete(status) and numpy_backend.BACKEND.all_ok(self.to_host(status))
 
     def is_sparse(self, array: Array) -> bool:
         return bool(array.layout != torch.strided)
+
+    def squeezed(self, array: Array) -> Array:
+        return array.squeeze(-1)
 
     def to_float32(self, array: Array) -> Array:
         return array.float()
@@ -132,13 +133,3 @@ class Steps(Generic):
 
     def hold(self, array: Array) -> Array:
         return array.detach()
-
-
-class _Host:
-    """NumPy's backend, taking and giving tensors."""
-
-    def __getattr__(self, step: str) -> Callable[..., Any]:
-        return partial(host.call, getattr(numpy_backend.BACKEND, step))
-
-
-_HOST = _Host()

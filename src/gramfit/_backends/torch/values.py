@@ -22,14 +22,14 @@ _COEF, _LEVEL = (Solution._fields.index(name) for name in ("coef", "level"))
 
 def fit(backend: Steps, problem: Problem, options: Options) -> Solution:
     """`Backend.fit` where nothing is watching."""
-    if backend.on_host(problem.X, options):
+    if _on_host(backend, problem):
         return host.call(NUMPY.fit, problem, options)  # type: ignore[no-any-return]
     return _every_field(backend, problem, options)
 
 
 def _every_field(backend: Steps, problem: Problem, options: Options) -> Solution:
     """All that the shape rule promises, each in C order and in memory of its own."""
-    if backend.on_host(problem.X, options):
+    if _on_host(backend, problem):
         return host.call(partial(fitting.fit, NUMPY), problem, options)  # type: ignore[no-any-return]
     if not problem.X.is_cpu:  # each array operation is a launch
         backend = replace(backend, chunk=GPU_CHUNK)
@@ -56,7 +56,7 @@ def _closed_form(backend: Steps, recipe: Recipe, operands: Tensors) -> Tensors |
     problem, count = recipe.problem(operands), sum(recipe.given)
     wanted = spread([i in picked for i in range(count)], recipe.given)
     arguments = problem, recipe.options, wanted, *operands[count:]
-    if backend.on_host(problem.X, recipe.options):
+    if _on_host(backend, problem):
         found = host.call(partial(gradient.of_coefficients, NUMPY), *arguments)
     else:
         found = gradient.of_coefficients(backend, *arguments)
@@ -67,3 +67,7 @@ def _closed_form(backend: Steps, recipe: Recipe, operands: Tensors) -> Tensors |
 
 def _own(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _on_host(backend: Steps, problem: Problem) -> bool:
+    return bool(problem.X.is_cpu and backend.use_kernels)

@@ -29,7 +29,7 @@ def fit(backend: Backend, problem: Problem, options: Options) -> Solution:
     """The values of `Backend.fit`, in terms of the backend's other methods."""
     *batch, n, p = problem.X.shape
     rows = by_rows(n, p, options, ridged=problem.ridge is not None)
-    _require_room(backend, problem, options, rows)
+    require_room(backend, problem, options, rows)
 
     def flat(problem: Problem) -> Solution:
         problem = with_a_row(backend, problem, options)
@@ -55,7 +55,7 @@ def _by_rows(backend: Backend, problem: Problem, options: Options) -> Solution:
 
 def _by_columns(backend: Backend, problem: Problem, options: Options) -> Solution:
     n, p = problem.X.shape[-2:]
-    own = _for_size(options, max(n, p))
+    own = for_size(options, max(n, p))
     solution = backend.fit_columns(problem, own)
     if p == 0 or backend.all_ok(solution.status):
         return solution
@@ -87,7 +87,7 @@ def _reconsidered(
 ) -> Solution:
     (source, solution), (options, size) = inputs, choices
     if options.minimum_norm:
-        solution = minimum_norm.shortest(backend, source, solution, _for_size(options, size))
+        solution = minimum_norm.shortest(backend, source, solution, for_size(options, size))
     else:
         solution = in_order.audited(backend, source, solution, options, _best_by_sums(size))
     return solution if source[1] is None else with_prior(backend, solution, source[1], options)
@@ -119,7 +119,7 @@ def with_prior(backend: Backend, solution: Solution, ridge: Array, options: Opti
     )
 
 
-def _for_size(options: Options, size: int) -> Options:
+def for_size(options: Options, size: int) -> Options:
     if not options.minimum_norm:
         return options
     return options._replace(limits=tolerances.for_minimum_norm(options.limits, size))
@@ -127,14 +127,14 @@ def _for_size(options: Options, size: int) -> Options:
 
 def _best_by_sums(size: int) -> in_order.Best:
     def best(backend: Backend, source: Any, options: Options) -> tuple[Solution, Array]:
-        options = _for_size(options._replace(minimum_norm=True), size)
+        options = for_size(options._replace(minimum_norm=True), size)
         solution, rows = minimum_norm.pivoted(backend, source, options)
         return solution, rows.lengths
 
     return best
 
 
-def _require_room(backend: Backend, problem: Problem, options: Options, rows: bool) -> None:
+def require_room(backend: Backend, problem: Problem, options: Options, rows: bool) -> None:
     *batch, n, p = problem.X.shape
     fits, k = math.prod(batch), problem.Y.shape[-1]
     # By rows, each step copies X. By columns, only the results are held for all the fits at once.

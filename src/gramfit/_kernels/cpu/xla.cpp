@@ -12,6 +12,7 @@
 #include <memory>
 #include <stdexcept>
 
+#include "rank_api.hpp"
 #include "xla_abi.hpp"
 
 namespace gramfit {
@@ -25,6 +26,7 @@ std::atomic<const Kernel*> chosen;
 // The attribute "plan". Bit i of a mask says whether field i of the record is there.
 struct Plan {
     Index operand_mask, result_mask;
+    Index by_rows;    // whether the fit is RankKernel::fit_rows
     Windows windows;  // of length 0 unless the fit is a rolling one
 };
 
@@ -201,6 +203,8 @@ void execute(const xla::Call& call) {
         const Solutions out = results.open(run);
         if (plan.windows.length)
             kernel.rolling(problem, plan.windows, spec, out, ANY_THREADS);
+        else if (plan.by_rows)
+            kernel.of_rank->fit_rows(problem, spec, out, ANY_THREADS);
         else
             kernel.fit(problem, spec, out, ANY_THREADS);
         results.close(run, out, spec);

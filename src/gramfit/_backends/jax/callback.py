@@ -1,0 +1,69 @@
+"""A fit by another backend, on XLA's own buffers, from inside a compiled program."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental.buffer_callback import buffer_callback
+
+from gramfit._backends import NUMPY
+from gramfit._core.records import Array, Options, Problem, Solution
+from gramfit._core.seam import each
+from gramfit._core.solve import fitting
+
+Fit = Callable[[Problem, Options], Solution]
+
+
+def call(
+    launch: Callable[..., None], problem: Problem, options: Options, types: Any
+) -> list[Array]:
+    """Fields of these types, written by `launch(options, context, outputs, problem)`.
+
+    That must not use JAX, whose threads are waiting for it.
+    """
+    shapes = [jax.ShapeDtypeStruct(t.shape, t.dtype) for t in types]
+    return list(buffer_callback(partial(launch, options), shapes)(problem))
+
+
+def in_numpy(options: Options, _context: Any, outputs: list[Any], buffers: Problem) -> None:
+    problem, arrays = each(np.asarray, (buffers, tuple(outputs)))
+    with NUMPY.scope():
+        fill(np, partial(fitting.fit, NUMPY), problem, options, arrays)
+
+
+def fill(xp: Any, fit: Fit, problem: Problem, options: Options, outputs: Sequence[Array]) -> None:
+    """Fit in float64. The problem's leading axes may have length 1 where it is shared."""
+    leading = outputs[0].shape[:-2]
+
+    def flat(array: Array) -> Array:
+        own = array.shape[len(leading) :]
+        return xp.broadcast_to(array, leading + own).reshape(math.prod(leading), *own)
+
+    problem = each(flat, problem)
+    problem = problem._replace(ridge=each(lambda a: a.astype(np.float64), problem.ridge))
+    solution = fit(problem, options._replace(dtype=np.float64))
+    if options.intercept and outputs[0].dtype == np.float32:
+        solution = _from_rounded_origin(xp, solution)
+    for output, field in zip(outputs, (f for f in solution if f is not None), strict=True):
+        output[...] = field.reshape(output.shape)
+
+
+def _from_rounded_origin(xp: Any, solution: Solution) -> Solution:
+    """The same fit, described from the nearest origin that float32 holds."""
+    origin = solution.origin.astype(np.float32)
+    move = (origin - solution.origin)[:, :, None]
+
+    def shift(A: Array) -> Array:
+        return xp.sum(move * A[:, 1:], axis=1)
+
+    def moved(A: Array) -> Array:
+        return xp.concat([A[:, :1] + shift(A)[:, None], A[:, 1:]], axis=1)
+
+    null, root = each(moved, (solution.null, solution.root))
+    level = solution.level + shift(solution.coef)
+    return solution._replace(origin=origin, level=level, null=null, root=root)
