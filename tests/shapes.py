@@ -65,7 +65,8 @@ def smooth_basis(rng, n, p, dtype):
         lambda: np.cos(t * c / width),
         lambda: np.tanh((t - c) / width),
         lambda: np.exp(-(((3 * t - c) / (width + 0.3)) ** 2)),  # some rows are tiny
-    ][rng.integers(8)]()
+        lambda: np.exp(-(((t - 3 * c) / width) ** 2)),  # some columns are tiny
+    ][rng.integers(9)]()
     if rng.random() < 0.3:
         X = X[:, rng.permutation(p)]
     if rng.random() < 0.3:

@@ -225,3 +225,23 @@ def test_a_job_too_large_is_refused_at_once():
     X = np.broadcast_to(1.0, (2_000_000, 2, 400))
     with pytest.raises(MemoryError, match="2,000,000 fits of 2 rows, 400 columns"):
         gf.ols(X, np.ones(2))
+
+
+@pytest.mark.parametrize("intercept", [False, True])
+@pytest.mark.parametrize("shape", [(5, 9, 5), (5, 9, 3), (12, 6, 3)])
+def test_the_root_is_that_of_the_pseudo_inverse(shape, intercept):
+    n, p, rank = shape
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(n, rank)) @ rng.normal(size=(rank, p))
+    y, w = rng.normal(size=n), 1 + 9 * rng.random(n)
+    problem, backend, options, *_ = prepare(X, y, w, 0.0, intercept, Detail.STATISTICS, True)
+    solution = backend.fit(problem, options)
+    centred = X - intercept * (w @ X) / w.sum()
+    slopes = solution.root[int(intercept) :]
+    assert_allclose(slopes @ slopes.T, np.linalg.pinv(centred.T * w @ centred, 1e-10), atol=1e-10)
+    U = np.column_stack([np.ones(n)] * intercept + [X - solution.origin]) @ solution.root
+    kept = np.sort(np.diag(U.T * w @ U))[::-1]
+    assert_allclose(kept, np.arange(len(kept)) < np.sum(~solution.aliased), atol=1e-10)
+    assert_allclose(
+        solution.level, intercept * (solution.coef[0] + solution.origin @ solution.coef[-p:])
+    )

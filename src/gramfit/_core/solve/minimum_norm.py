@@ -17,7 +17,7 @@ from gramfit._core.precision.double_double import DoubleDouble
 from gramfit._core.records import Array, Detail, Options, Problem, Solution, Status, Sums
 from gramfit._core.seam import Backend, each
 from gramfit._core.solve import tolerances
-from gramfit._core.solve.pivoting import choose_columns
+from gramfit._core.solve.pivoting import choose_columns, least_pivot, out_of_range
 from gramfit._core.stats.inference import row_norms
 
 # What a fit was made from: its rows, or exact sums with the ridge.
@@ -93,7 +93,9 @@ def pivoted(backend: Backend, source: Source, options: Options) -> tuple[Solutio
     sums, ridge = source if len(source) == 2 else (backend.exact_sums(source, options), source[3])
     whole = _with_every_column(backend, sums, ridge, options)
     factor = whole.factor[:, first:, first:]
-    found, lengths = choose_columns(backend, factor.mT, None, options.limits)
+    lengths = norms(xp, factor)
+    least = least_pivot(xp, lengths, whole.total, options.limits)
+    found = choose_columns(backend, factor.mT, lengths, least, options.limits)
     # A column that was not chosen goes before the first pivot that its own rounding would dwarf.
     index = xp.arange(lengths.shape[-1], device=backend.device(lengths))
     sizes = xp.where(
@@ -104,6 +106,8 @@ def pivoted(backend: Backend, source: Source, options: Options) -> tuple[Solutio
     sizes = xp.max(sizes, axis=-1)
     order = xp.argsort(-xp.where(sizes > 0, sizes, found.floors) * lengths, axis=-1, stable=True)
 
+    lost = out_of_range(found, lengths, least) & (sizes == 0)
+    sums = _without(xp, sums, lost)
     along = _reordering(backend, order)
     hi, lo = (along(along(half, -1, 1), -2, 1) for half in sums[:2])
     shift, scale = (along(values, -1, 1) for values in sums[2:4])
@@ -111,6 +115,7 @@ def pivoted(backend: Backend, source: Source, options: Options) -> tuple[Solutio
     back = _reordering(backend, xp.argsort(order, axis=-1))
     fit = fit._replace(
         coef=back(fit.coef, -2, first),
+        status=at_least(xp, fit.status, xp.any(lost, axis=-1)[:, None], Status.ILL_CONDITIONED),
         aliased=back(fit.aliased, -1, first),
         origin=back(fit.origin, -1, 0),
         null=back(back(fit.null, -1, first), -2, first),
@@ -176,11 +181,18 @@ def _with_every_column(
     diagonal = (rows == index[:m]) & (rows > 0) & (rows < q)
     lift = xp.where(diagonal, sums.hi, xp.zeros_like(sums.hi)) * tolerances.diagonal_lift(limits, q)
     hi, lo = DoubleDouble(sums.hi, sums.lo).plus(DoubleDouble.of(xp, lift))
-    keep_all = limits._replace(
-        alias_centred=0.0, alias_raw=0.0, alias_cancelled=0.0, exact_noise=0.0
-    )
-    options = options._replace(detail=Detail.FACTOR, limits=keep_all)
+    options = options._replace(detail=Detail.FACTOR, limits=tolerances.keeping_all(limits))
     return backend.solve_sums(sums._replace(hi=hi, lo=lo), ridge, options)
+
+
+def _without(xp: Any, sums: Sums, columns: Array) -> Sums:
+    """The sums with these columns of X, a `(fits, p)` mask, made constant."""
+    no = xp.zeros_like(sums.scale, dtype=xp.bool)
+    rest = no[:, : no.shape[-1] - 1 - columns.shape[-1]]
+    across = xp.concat([no[:, :1], columns, rest], axis=-1)
+    gone = xp.concat([no[:, :1], columns, no[:, :1]], axis=-1)[..., None] | across[:, None, :]
+    hi, lo = (xp.where(gone, xp.zeros_like(half), half) for half in sums[:2])
+    return sums._replace(hi=hi, lo=lo)
 
 
 def _reordering(backend: Backend, order: Array) -> Callable[[Array, int, int], Array]:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from gramfit._core.records import Array, Limits, Pivots
 from gramfit._core.seam import Backend
-from gramfit._core.stats.inference import row_norms
+from gramfit._core.solve import tolerances
 
 
 class _State(NamedTuple):
@@ -21,20 +21,34 @@ class _State(NamedTuple):
 
 
 def choose_columns(
-    backend: Backend, columns: Array, noise: Array | None, limits: Limits
-) -> tuple[Pivots, Array]:
-    """The pivots among `columns`, `(fits, p, rows)`, and each column's length.
+    backend: Backend, columns: Array, lengths: Array, noise: Array, limits: Limits
+) -> Pivots:
+    """The pivots among `columns`, `(fits, p, rows)`, which have these `lengths`.
 
     A residual no longer than its column's entry in `noise` does not count.
     """
     xp = backend.xp
-    columns = xp.where(xp.isfinite(columns), columns, xp.zeros_like(columns))
-    lengths = row_norms(xp, columns)
-    divisors = xp.where(lengths > 0, lengths, xp.ones_like(lengths))
-    floors = xp.full_like(lengths, limits.alias_centred)
-    floors = floors if noise is None else xp.maximum(floors, noise / divisors)
-    given = columns / divisors[..., None], lengths, floors, limits.alias_cancelled
-    return backend.pivots(*given), lengths
+    usable = (lengths > 0) & xp.isfinite(lengths)
+    divisors = xp.where(usable, lengths, xp.ones_like(lengths))
+    columns = xp.where(usable[..., None], columns / divisors[..., None], xp.zeros_like(columns))
+    floors = xp.maximum(xp.full_like(lengths, limits.alias_centred), noise / divisors)
+    return backend.pivots(columns, lengths, floors, limits.alias_cancelled)
+
+
+def least_pivot(xp: Any, lengths: Array, totals: Array, limits: Limits) -> Array:
+    """`(fits, 1)`: a residual that an SVD would drop, and on which a slope could overflow.
+
+    `totals` are the responses' norms. The far tail of a Gaussian bump makes such a column.
+    """
+    totals = xp.where(xp.isfinite(totals), totals, xp.zeros_like(totals))
+    overflows = xp.sum(totals, axis=-1, keepdims=True) * (tolerances.HEADROOM / limits.largest_coef)
+    dropped = tolerances.result_unit(limits) * xp.max(lengths, axis=-1, keepdims=True)
+    return xp.minimum(overflows, dropped)
+
+
+def out_of_range(found: Pivots, lengths: Array, least: Array) -> Array:
+    """`(fits, p)`: the columns for which `least` is what a residual had to pass."""
+    return (lengths > 0) & (found.floors * lengths < 2 * least)
 
 
 def pivots(

@@ -114,6 +114,15 @@ PLAIN_MULTIPLE = 16
 PRODUCT_ROUNDINGS = 4
 
 
+# How far a slope may exceed ‖y‖ over the smallest pivot, through the substitution.
+HEADROOM = 2.0**10
+
+
+def keeping_all(limits: Limits) -> Limits:
+    """`limits` under which no column with a positive pivot is aliased."""
+    return limits._replace(alias_centred=0.0, alias_raw=0.0, alias_cancelled=0.0, exact_noise=0.0)
+
+
 def diagonal_lift(limits: Limits, q: int) -> float:
     """The share of their diagonal that makes exact sums of `q` columns positive definite.
 
@@ -122,13 +131,16 @@ def diagonal_lift(limits: Limits, q: int) -> float:
     return limits.exact_noise * (1 + q / 4)
 
 
-def independent_rows(limits: Limits) -> float:
+def independent_rows(limits: Limits, *, penalised: bool = False) -> float:
     """The condition number up to which rows count as independent, however small some are.
 
     It is the promise's limit, with room for rounding. Past it, fitting a tiny row could cost the
-    fit to the others.
+    fit to the others. A ridge prevents that, and leaves only the limit of double-double products.
     """
-    return 1.01 * (1e9 if limits.alias_centred < UNIT[32] else 1e5)
+    narrow = limits.exact_noise > UNIT[64]
+    if penalised:
+        return 1e5 if narrow else 1.01e9
+    return 1.01 * (1e3 if narrow else 1e9 if limits.alias_centred < UNIT[32] else 1e5)
 
 
 def result_unit(limits: Limits) -> float:

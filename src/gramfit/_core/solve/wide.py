@@ -26,8 +26,14 @@ from gramfit._core.solve.minimum_norm import (
     shortest,
     through_rows,
 )
-from gramfit._core.solve.pivoting import choose_columns
+from gramfit._core.solve.pivoting import choose_columns, least_pivot, out_of_range
 from gramfit._core.stats.inference import blank, row_norms
+
+
+class _Sizes(NamedTuple):
+    p: int  # X's columns
+    m: int  # A's
+    k: int  # the caller's responses
 
 
 class _System(NamedTuple):
@@ -36,7 +42,8 @@ class _System(NamedTuple):
     A: Array  # (fits, n, m + k): A beside y, less `reference`
     low: Array | None  # what that subtraction rounded away
     reference: Array  # (fits, 1, m + k): zero without an intercept
-    w: Array  # (fits, n, 1), at most 1
+    w: Array  # (fits, n, 1): the weights over `heaviest`
+    heaviest: Array  # (fits, 1)
     equations: Array  # (fits,): rows of positive weight, less one for an intercept
     penalised: Array  # (fits,)
 
@@ -54,14 +61,14 @@ def fit(backend: Backend, problem: Problem, options: Options) -> Solution:
 
     Under a ridge the root would be p × p, and is NaN.
     """
-    system, parts = _system(backend, problem, options)
-    answer, independent = _by_whitening(backend, system, _widths(problem), options)
+    system, empty = _system(backend, problem, options)
+    answer, independent = _by_whitening(backend, system, _sizes(problem), options)
 
     def pivoted(system: _System) -> _Answer:
-        return _by_pivoting(backend, system, _widths(problem)[1], options)
+        return _by_pivoting(backend, system, _sizes(problem), options)
 
     answer = backend.redo(~independent, pivoted, (system,), answer)
-    return _solution(backend, problem, (system, answer, *parts), options)
+    return _solution(backend, problem, (system, answer, empty), options)
 
 
 def where_independent(
@@ -74,9 +81,9 @@ def where_independent(
     xp, options = backend.xp, choices[0]
 
     def mended(problem: Problem, old: Solution) -> Solution:
-        system, parts = _system(backend, problem, options)
-        answer, independent = _by_whitening(backend, system, _widths(problem), options)
-        new = _solution(backend, problem, (system, answer, *parts), options)
+        system, empty = _system(backend, problem, options)
+        answer, independent = _by_whitening(backend, system, _sizes(problem), options)
+        new = _solution(backend, problem, (system, answer, empty), options)
         new = new._replace(null=xp.zeros_like(old.null), factor=old.factor)
         if old.root is not None and problem.ridge is not None:
             new = new._replace(root=old.root * xp.nan, intercept_root=old.intercept_root * xp.nan)
@@ -101,16 +108,13 @@ def best_fit(backend: Backend, problem: Problem, options: Options) -> tuple[Solu
     return solution, norms(xp, _weighted(xp, X, xp.astype(w, X.dtype), options))
 
 
-def _widths(problem: Problem) -> tuple[int, int]:
-    """X's number of columns, and A's."""
+def _sizes(problem: Problem) -> _Sizes:
     n, p = problem.X.shape[-2:]
-    return p, p if problem.ridge is None else p + n
+    return _Sizes(p, p if problem.ridge is None else p + n, problem.Y.shape[-1])
 
 
-def _system(
-    backend: Backend, problem: Problem, options: Options
-) -> tuple[_System, tuple[Solution, Array]]:
-    """The system; then y's fit to no columns, and the weight that the system's are relative to.
+def _system(backend: Backend, problem: Problem, options: Options) -> tuple[_System, Solution]:
+    """The system, and y's fit to no columns.
 
     If a root is wanted, y gains the n columns of 1/√w, whose fits are the root's columns.
     """
@@ -142,17 +146,14 @@ def _system(
     equations = rows - xp.astype(rows > 0, rows.dtype) * int(options.intercept)
     penalised = rows < 0 if problem.ridge is None else problem.ridge > 0
     heaviest = 2 * power_of_two(xp, xp.max(w, axis=-2, keepdims=True))
-    return _System(A, low, reference, w / heaviest, equations, penalised), (
-        empty,
-        heaviest[:, 0, :],
-    )
+    return _System(A, low, reference, w / heaviest, heaviest[:, 0, :], equations, penalised), empty
 
 
 def _by_whitening(
-    backend: Backend, system: _System, widths: tuple[int, int], options: Options
+    backend: Backend, system: _System, sizes: _Sizes, options: Options
 ) -> tuple[_Answer, Array]:
     """The answer if the rows are independent, and whether they are."""
-    xp, (p, m), limits = backend.xp, widths, options.limits
+    xp, (p, m, k), limits = backend.xp, sizes, options.limits
     unit = power_of_two(xp, xp.max(xp.abs(system.A[..., :m]), axis=-1, keepdims=True))
     A = system.A / unit
     bits = xp.finfo(options.dtype).bits
@@ -163,7 +164,7 @@ def _by_whitening(
     lengths = xp.linalg.vector_norm(A[..., :m], axis=-1, keepdims=True)
     limit = xp.where(
         system.penalised,
-        xp.full_like(unit[:, 0, 0], tolerances.independent_rows(dual.limits)),
+        xp.full_like(unit[:, 0, 0], tolerances.independent_rows(limits, penalised=True)),
         tolerances.independent_rows(limits),
     )
     # The condition number of the scaled rows lies between growth / √n and growth · √n.
@@ -189,7 +190,7 @@ def _by_whitening(
         Q = (product.hi + product.lo) / scale[0] / scale[1]
         Q = Q if low is None else Q + S.mT @ (low / unit)
         z, _ = through_rows(backend, Q[..., :m], Q[..., m:])
-        return z, _rounding(xp, Q, z, widths) <= limits.relative * norms(xp, z[:, :p, :])
+        return z, _rounding(xp, Q, z, sizes) <= limits.relative * norms(xp, z[:, :p, :])
 
     Q = S.mT @ A
     z, _ = through_rows(backend, Q[..., :m], Q[..., m:])
@@ -200,15 +201,15 @@ def _by_whitening(
     error = tolerances.PRODUCT_ROUNDINGS * tolerances.UNIT[bits] * share
     error = (error * growth)[:, None] * norms(xp, z)
     vouched = error <= limits.relative * norms(xp, z[:, :p, :])
-    rough = independent & ~xp.all(vouched, axis=-1)
+    rough = independent & ~xp.all(vouched[:, :k], axis=-1)
     z, vouched = backend.redo(rough, exact, (S, A, system.low, unit), (z, vouched))
     zeros = xp.zeros_like(z[:, :1, :])
-    return _Answer(z, zeros, zeros[:, 0, :], system.equations, vouched), independent
+    return _Answer(z, zeros, zeros[:, 0, :k], system.equations, vouched[:, :k]), independent
 
 
-def _rounding(xp: Any, Q: Array, z: Array, widths: tuple[int, int]) -> Array:
+def _rounding(xp: Any, Q: Array, z: Array, sizes: _Sizes) -> Array:
     """`(fits, k)`: how far the slopes move when each entry of the whitened system is rounded."""
-    p, m = widths
+    p, m, _ = sizes
     size = xp.max(xp.abs(z), axis=-2, keepdims=True)
     size = xp.where(size > 0, size, xp.ones_like(size))
     squares = xp.square(Q[..., m:] / size) + xp.square(Q[..., :m]) @ xp.square(z / size)
@@ -216,70 +217,82 @@ def _rounding(xp: Any, Q: Array, z: Array, widths: tuple[int, int]) -> Array:
     return moved * size[:, 0, :] * (tolerances.PRODUCT_ROUNDINGS * xp.finfo(z.dtype).eps / 2)
 
 
-def _by_pivoting(backend: Backend, system: _System, m: int, options: Options) -> _Answer:
-    xp, first, w = backend.xp, int(options.intercept), system.w
-    A, Y = system.A[..., :m], system.A[..., m:]
+def _by_pivoting(backend: Backend, system: _System, sizes: _Sizes, options: Options) -> _Answer:
+    """The fit γ to the columns that pivoting keeps, and then the shortest z with K z = γ."""
+    xp, first, w, (_, m, k) = backend.xp, int(options.intercept), system.w, sizes
+    A, Y = system.A[..., :m], system.A[..., m : m + k]
     limits = tolerances.for_minimum_norm(options.limits, m)
+    M, weighted_Y = (_weighted(xp, a, w, options) for a in (A, Y))
+    lengths, totals = norms(xp, M), norms(xp, weighted_Y)
     # As in a tall fit, a column that varies only in its last bits is constant.
     lightest = xp.min(xp.where(w > 0, w, xp.ones_like(w)), axis=-2)
     count = xp.astype(system.equations, w.dtype)[:, None]
     noise = limits.alias_raw / 2 * xp.abs(system.reference[:, 0, :m]) * xp.sqrt(lightest * count)
-    weighted = _weighted(xp, system.A, w, options)
-    found, lengths = choose_columns(backend, weighted[..., :m].mT, noise, limits)
+    least = least_pivot(xp, lengths, totals, limits)
+    found = choose_columns(backend, M.mT, lengths, xp.maximum(noise, least), limits)
     kept = found.sizes > 0
-    chosen = xp.broadcast_to(found.chosen[:, None, :], (*A.shape[:-1], kept.shape[-1]))
-    basis = xp.take_along_axis(A, chosen, axis=-1) * xp.astype(kept, A.dtype)[:, None, :]
-    keep_all = limits._replace(
-        alias_centred=0.0, alias_raw=0.0, alias_cancelled=limits.exact_noise**0.5
-    )
+    index = xp.arange(m, device=backend.device(A))[:, None]
+    picks = xp.astype((index == found.chosen[:, None, :]) & kept[:, None, :], A.dtype)
+    basis, units = A @ picks, (lengths[:, None, :] @ picks)[:, 0, :]
     small = backend.fit_columns(
         Problem(basis, Y, w[..., 0], None),
-        options._replace(detail=min(options.detail, Detail.STATISTICS), limits=keep_all),
+        options._replace(
+            detail=min(options.detail, Detail.STATISTICS),
+            limits=tolerances.keeping_all(limits)._replace(
+                alias_cancelled=limits.exact_noise**0.5, exact_noise=limits.exact_noise
+            ),
+        ),
     )
-    units = xp.where(
-        kept, xp.take_along_axis(lengths, found.chosen, axis=-1), xp.ones_like(found.sizes)
-    )
-    K = (found.coef * lengths[..., None] / units[:, None, :]).mT
-    gamma = small.coef[:, first:, :]
-    z, converged = through_rows(backend, K, gamma)
-    index = xp.arange(m, device=backend.device(A))[:, None]
-    basic = xp.astype(index == found.chosen[:, None, :], A.dtype) @ gamma
+    coef = small.coef
+    if system.A.shape[-1] > m + k:  # the root, of which an intercept leaves the last column zero
+        root = xp.concat(
+            [small.intercept_root[:, None, :][:, :first, :], small.root[:, first:, :]], axis=-2
+        )
+        coef = xp.concat(
+            [coef, root[..., : A.shape[-2]] / xp.sqrt(system.heaviest)[..., None]], axis=-1
+        )
+    basic = picks @ coef[:, first:, :]
+    K = found.coef * lengths[..., None] / xp.where(kept, units, xp.ones_like(units))[:, None, :]
+    z, converged = through_rows(backend, K.mT, coef[:, first:, :])
+    rows = Rows(M, weighted_Y, xp.zeros_like(totals), lengths, limits.alias_cancelled)
+    costly = shortening_costs(xp, rows, basic[..., :k], z[..., :k], options)
+    z = xp.concat([xp.where(costly[:, None, :], basic[..., :k], z[..., :k]), z[..., k:]], axis=-1)
     level = xp.zeros_like(z[:, :1, :])
-    rows = Rows(
-        weighted[..., :m], weighted[..., m:], level[:, 0, :], lengths, limits.alias_cancelled
-    )
-    costly = shortening_costs(xp, rows, basic, z, options)
-    z = xp.where(costly[:, None, :], basic, z)
-    if options.intercept:  # the fit passes through the means
-        level = (w / xp.sum(w, axis=-2, keepdims=True)).mT @ (Y - A @ z)
+    if options.intercept:  # the fit at the means stays, and the root has no reference to add back
+        level = coef[:, :1, :] + _means(xp, A, w) @ (basic - z)
+        level = level - xp.concat([0 * level[..., :k], system.reference[..., m + k :]], axis=-1)
 
     # K loses the kept columns' condition number. A ridge should have left nothing to rounding.
     smallest = xp.min(xp.where(kept, found.sizes, xp.ones_like(units)), axis=-1)
     loss = tolerances.PRODUCT_ROUNDINGS * xp.finfo(A.dtype).eps / 2 / smallest
     last = xp.min(xp.where(kept, found.sizes * units, xp.full_like(units, xp.inf)), axis=-1)
-    mixed = xp.count_nonzero(K, axis=-2) > 1
+    mixed = xp.count_nonzero(K, axis=-1) > 1
     dwarfed = xp.any(mixed & (found.floors * lengths >= last[:, None]), axis=-1)
     rank = xp.astype(xp.count_nonzero(kept, axis=-1), system.equations.dtype)
-    lost = system.penalised & (dwarfed | (rank < system.equations))
+    short = rank < system.equations
+    lost = system.penalised & (dwarfed | short)
+    lost = lost | (short & xp.any(out_of_range(found, lengths, least), axis=-1))
     sound = converged & (loss <= limits.relative) & ~lost
     vouched = sound[:, None] & ~costly & (small.status < int(Status.ILL_CONDITIONED))
-    misfit = xp.zeros_like(level[:, 0, :]) if small.residual is None else small.residual
+    misfit = xp.zeros_like(totals) if small.residual is None else small.residual
     return _Answer(z, level, misfit, rank, vouched)
 
 
+def _means(xp: Any, A: Array, w: Array) -> Array:
+    return (w / xp.sum(w, axis=-2, keepdims=True)).mT @ A
+
+
 def _weighted(xp: Any, A: Array, w: Array, options: Options) -> Array:
-    if options.intercept:
-        A = A - (w / xp.sum(w, axis=-2, keepdims=True)).mT @ A
-    return xp.sqrt(w) * A
+    return xp.sqrt(w) * (A - _means(xp, A, w) if options.intercept else A)
 
 
 def _solution(
     backend: Backend,
     problem: Problem,
-    parts: tuple[_System, _Answer, Solution, Array],
+    parts: tuple[_System, _Answer, Solution],
     options: Options,
 ) -> Solution:
-    xp, first, (system, answer, empty, heaviest) = backend.xp, int(options.intercept), parts
+    xp, first, (system, answer, empty) = backend.xp, int(options.intercept), parts
     (fits, n, p), k, m = problem.X.shape, problem.Y.shape[-1], answer.z.shape[-2]
     slopes, excess = answer.z[:, :p, :], answer.z[:, p:, :]
     origin = system.reference[..., :p]
@@ -297,11 +310,11 @@ def _solution(
     )
     status = xp.where(failed, empty.status, xp.zeros_like(empty.status))
     status = at_least(xp, status, xp.any(aliased, axis=-1, keepdims=True), Status.RANK_DEFICIENT)
-    status = at_least(xp, status, ~(answer.vouched[:, :k] & held), Status.ILL_CONDITIONED)
+    status = at_least(xp, status, ~(answer.vouched & held), Status.ILL_CONDITIONED)
 
     root = intercept_root = residual = None
     if options.detail >= Detail.STATISTICS:
-        residual = answer.misfit[:, :k] * xp.sqrt(heaviest)
+        residual = answer.misfit * xp.sqrt(system.heaviest)
         shape, device = (fits, first + p, first + n), backend.device(coef)
         if problem.ridge is None:
             padding = xp.zeros((*shape[:2], first), dtype=coef.dtype, device=device)
