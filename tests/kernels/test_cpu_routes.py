@@ -23,7 +23,8 @@ def solved(kernel, *arguments, threads=1, **options):
     return Solution._make(fields), passes
 
 
-# Every way of packing; then every width of the first strip, and slices with and without responses.
+# Every way of packing; every width of the first strip, and slices with and without responses; then
+# the routes that read the rows where they lie.
 @pytest.mark.parametrize(
     "shape",
     [
@@ -33,18 +34,24 @@ def solved(kernel, *arguments, threads=1, **options):
         (150, 300, 2),
         (9, 90, 500),
         (40, 600, 0),
+        *[(2100, p, 1) for p in (1, 2, 3)],
+        *[
+            (45, p, k)
+            for p, k in [(1, 8), (3, 13), (7, 23), (14, 41), (27, 49), (30, 33), (2, 1030)]
+        ],
     ],
     ids=str,
 )
 def test_fast_sums_of_small_integers_are_exact(kernel, shape):
     n, p, k = shape
     rng = np.random.default_rng(shape)
-    for number, layout in enumerate(LAYOUTS.values()):
-        dtype = (np.float64, np.float32)[(number + p) % 2]
-        X, Y = (rng.integers(-9, 30, (n, width)).astype(dtype) for width in (p, k))
-        w = np.r_[1, rng.integers(0, 4, n - 1)].astype(dtype) if number % 3 else np.ones(n)
+    for number, layout in enumerate([*LAYOUTS.values()] * 2):
+        dtypes = [(np.float64, np.float32)[(number + p + mixed) % 2] for mixed in (0, number > 8)]
+        X, Y = (rng.integers(-9, 30, (n, c)).astype(t) for c, t in zip((p, k), dtypes, strict=True))
+        weighted = number >= len(LAYOUTS)
+        w = np.r_[1, rng.integers(0, 4, n - 1)].astype(X.dtype) if weighted else np.ones(n)
         spoiled = np.where(w[:, None] > 0, X, np.nan)
-        given = layout(spoiled)[None], layout(Y)[None], layout(w)[None] if number % 3 else None
+        given = layout(spoiled)[None], layout(Y)[None], layout(w)[None] if weighted else None
         sums = Sums._make(a[0] for a in kernel.sums(*prepared(*given), False, 1 + number))
         assert_array_equal(sums.hi, wanted_sums(sums, X, Y, w, np.asarray))
         assert sums.nobs == np.count_nonzero(w)

@@ -47,6 +47,9 @@ class Limits(NamedTuple):
     fast_noise: float
     exact_noise: float
     contraction: float
+    single_noise: float
+    single_contraction: float
+    probe_margin: float
     alias_centred: float
     alias_raw: float
     alias_cancelled: float

@@ -59,6 +59,16 @@ def limits(design_bits: int, result_bits: int, work_bits: int) -> Limits:
         # A refinement multiplies the error by γμ. Above this, the factor is no longer trusted
         # to measure μ itself.
         contraction=1e-2,
+        # A kernel may first try float32 products for the coefficients of float32 data, in chains
+        # twice as long, and refine them with float64 residuals. This is `fast_noise` for those.
+        single_noise=BLOCK_ROWS * UNIT[32],
+        # That γ is half as much again as the worst case, which covers the factor 1 / (1 - γμ) by
+        # which μ and the error left after a refinement can be underestimated, up to γμ = 1/3.
+        single_contraction=1 / 4,
+        # A kernel may also bound μ by probing: μ²ˢ ≤ ‖A⁻ˢZ‖² / ‖vᵀZ‖², where v is its eigenvector
+        # and Z has eight columns uniform on (-1, 1). Each vᵀz has a density below 1/√2 (Ball,
+        # 1986), so ‖vᵀZ‖² < δ has probability below δ⁴/3. This is 1/δ for odds of 1e-10.
+        probe_margin=256,
         # A column is aliased when its residual on the earlier ones is below any of three lengths.
         # 1. This share of its centred norm: room for the rounding of a long formula, yet far
         #    below 1/cond at the promise's limit (1e-9, and 1e-5 in float32).

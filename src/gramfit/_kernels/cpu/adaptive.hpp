@@ -2,8 +2,9 @@
 // _core/solve/adaptive.py.
 #pragma once
 
+#include "inverse.hpp"
+#include "response_lanes.hpp"
 #include "scaling.hpp"
-#include "workers.hpp"
 
 namespace gramfit {
 inline namespace GF_TARGET {
@@ -45,19 +46,17 @@ class AdaptiveFit {
   public:
     // `polish` asks for a refinement even if the promise is kept without one.
     AdaptiveFit(const Rows& rows, const Spec& spec, double ridge, bool polish, int threads,
-           Passes& passes)
-        : rows_(rows), spec_(spec), ridge_(ridge), polish_(polish), threads_(threads),
-          passes_(passes), sums_(spec) {}
+                Passes& passes)
+        : rows_(rows),
+          spec_(spec),
+          ridge_(ridge),
+          polish_(polish),
+          threads_(threads),
+          passes_(passes),
+          sums_(spec) {}
 
     void fit(const Solutions& out, Index index) {
-        if (!spec_.intercept && ridge_ == 0) spec_.anchor = likely_anchor(rows_, spec_);
-        passes_.fast += sum_afresh(Pass::FAST);
-        const Index anchor = spec_.anchor;
-        if (anchor && !(squares_of(spec_, sums_, anchor) == 0 && sums_.shift[anchor] != 0)) {
-            spec_.anchor = 0;
-            passes_.fast += sum_afresh(Pass::FAST);
-        }
-        if (attempt<double>(out, index)) return;
+        if (fit_plainly(out, index)) return;
         if (spec_.anchor) {
             spec_.anchor = 0;
             passes_.exact += sum_afresh(Pass::EXACT);
@@ -69,14 +68,63 @@ class AdaptiveFit {
         attempt<DoubleDouble<double>>(out, index);
     }
 
+    // Report the fit, and return true, unless it needs the exact pass.
+    bool fit_plainly(const Solutions& out, Index index) {
+        if (!spec_.intercept && ridge_ == 0) spec_.anchor = likely_anchor(rows_, spec_);
+        if (suits_singles() && fit_in_singles(out, index)) return true;
+        passes_.fast += sum_afresh(Pass::FAST);
+        if (!anchor_holds()) {
+            spec_.anchor = 0;
+            passes_.fast += sum_afresh(Pass::FAST);
+        }
+        if (!polish_ && ResponseLanes::suits(spec_) &&
+            settle_in_lanes(spec_, sums_, ridge_, out, index))
+            return true;
+        return attempt<double>(out, index);
+    }
+
   private:
+    // Products in floats take half the time, but then need a residual pass, whose cost grows
+    // with the responses. It corrects the coefficients alone, and not the inverse.
+    bool suits_singles() const {
+        return LANES >= 4 && rows_.X.single && rows_.Y.single && !rows_.weights.data &&
+               spec_.detail == COEF && rows_.n >= 2 * spec_.p &&
+               spec_.p >= (is_by_rows(rows_.X, spec_.p) ? 56 : 112) + 12 * spec_.k;
+    }
+
+    // Mixed-precision refinement (Langou et al., 2006): the same steps, each a precision lower.
+    // The residual pass measures the error of the floats' sums, and takes it out.
+    __attribute__((noinline)) bool fit_in_singles(const Solutions& out, Index index) {
+        const Limits limits = spec_.limits;
+        spec_.limits.exact_noise = limits.fast_noise, spec_.limits.fast_noise = limits.single_noise;
+        spec_.limits.contraction = limits.single_contraction;
+        spec_.limits.smallest_square = square_root(double(__FLT_MIN__));
+        fill(sums_.scale, 1 + spec_.p + spec_.k, 1.0);
+        reset_shift(Pass::FAST, rows_, spec_, sums_);
+        for (Index j = 1; j <= spec_.p + spec_.k; ++j) sums_.shift[j] = float(sums_.shift[j]);
+        sum_all(Pass::SINGLE, rows_, spec_, sums_, threads_);
+        passes_.fast += 1;
+        bool usable = anchor_holds();
+        for (Index j = 1; j <= spec_.p + spec_.k; ++j)
+            usable = usable && is_finite(squares_of(spec_, sums_, j));
+        usable = usable && !rescale(rows_, spec_, ridge_, sums_);
+        const bool settled = usable && attempt<double>(out, index, Pass::PLAIN_RESIDUAL);
+        spec_.limits = limits;
+        return settled;
+    }
+
+    bool anchor_holds() const {
+        const Index anchor = spec_.anchor;
+        return !anchor || (squares_of(spec_, sums_, anchor) == 0 && sums_.shift[anchor] != 0);
+    }
+
     Index sum_afresh(Pass pass) {
         return sum_in_range(pass, rows_, spec_, ridge_, sums_, threads_);
     }
 
     // Solve the sums at hand, and report unless the exact pass could do better.
     template <class Number>
-    bool attempt(const Solutions& out, Index index) {
+    bool attempt(const Solutions& out, Index index, Pass refinement = Pass::RESIDUAL) {
         const Buffer<double> memory(Estimate<Number>::size(spec_));
         Estimate<Number> e(spec_, memory);
         estimate(CpuThread{{}, threads_}, spec_, sums_, ridge_, e);
@@ -87,9 +135,15 @@ class AdaptiveFit {
             }
         }
         bool settled = is_settled(sums_, e);
+        if constexpr (!Arithmetic<Number>::exact) {
+            // On few rows and responses, a refinement costs little more than the attempt to spare
+            // it.
+            if (!settled && refinement == Pass::RESIDUAL && rows_.n * (spec_.k + 1) >= 8 * e.q)
+                settled = settle_by_probing(spec_, sums_, e);
+        }
         for (int step = 0; step < spec_.limits.refinements; ++step) {
             if ((settled && !(polish_ && step == 0)) || !is_refinable(spec_, e)) break;
-            refine_once(e);
+            refine_once(refinement, e);
             settled = is_settled(sums_, e);
         }
         if (!settled && !Arithmetic<Number>::exact) return false;
@@ -98,11 +152,11 @@ class AdaptiveFit {
     }
 
     template <class Number>
-    __attribute__((noinline)) void refine_once(Estimate<Number>& e) {
+    __attribute__((noinline)) void refine_once(Pass pass, Estimate<Number>& e) {
         const Buffer<double> memory(2 * sums_size(spec_));
         Sums<double> residuals = sums_;
         residuals.hi = memory, residuals.lo = memory + sums_size(spec_);
-        sum_all(Pass::RESIDUAL, rows_, spec_, residuals, threads_, e.beta);
+        sum_all(pass, rows_, spec_, residuals, threads_, e.beta);
         refine(CpuThread{}, spec_, sums_, residuals, e);
         passes_.refine += 1;
     }

@@ -6,7 +6,14 @@
 namespace gramfit {
 inline namespace GF_TARGET {
 
-enum class Pass { FAST, EXACT, RESIDUAL };
+// SINGLE is the fast pass with its products in floats. RESIDUAL sums the products of the columns
+// with the residuals in double-doubles, and PLAIN_RESIDUAL in doubles.
+enum class Pass { SINGLE, FAST, PLAIN_RESIDUAL, RESIDUAL, EXACT };
+
+GF_INLINE bool is_plain(Pass pass) { return pass < Pass::RESIDUAL; }
+GF_INLINE bool is_residual(Pass pass) {
+    return pass == Pass::RESIDUAL || pass == Pass::PLAIN_RESIDUAL;
+}
 
 // A task's columns: [1, X], and `k` of the responses from number `first` on.
 struct Panel {
@@ -20,6 +27,7 @@ class Block {
     // This many columns of the left operand stay in the first-level cache while the others pass.
     static constexpr Index GROUP = 12;
     static constexpr Index UNROLL = 4;
+    static constexpr int PLAIN_RESPONSES = GF_REGISTERS == 32 ? 6 : 2;
 
     // As many as leave the packed columns, or GROUP of them, in the first-level cache.
     static Index rows_for(Index width) {
@@ -30,18 +38,18 @@ class Block {
     Block(Pass pass, const Rows& rows, Panel panel, const Sums<double>& scaling,
           const DoubleDouble<double>* beta, Index k)
         : pass_(pass), source_(rows), panel_(panel), scaling_(scaling), beta_(beta), k_(k),
-          m_(panel.q + panel.k), design_(panel.first == 0 && pass != Pass::RESIDUAL),
+          m_(panel.q + panel.k), design_(panel.first == 0 && !is_residual(pass)),
           capacity_(least(rows_for(m_), round_up(rows.n, UNROLL * LANES))),
           stride_(capacity_ + 8),  // columns a power of two apart would share cache sets
           group_(rows.weights.data ? least(GROUP, m_) : 0),
-          memory_((pass == Pass::FAST ? 1 : 2) * (m_ + group_) * stride_ + stride_ +
-                  (pass == Pass::FAST ? 0 : m_ * (LANES + 1))) {
+          memory_((is_plain(pass) ? 1 : 2) * (m_ + group_) * stride_ + stride_ +
+                  (is_plain(pass) ? 0 : m_ * (LANES + 1))) {
         double* next = memory_;
         const auto take = [&](Index count) { return (next += count) - count; };
         z_ = {take(m_ * stride_), nullptr, nullptr, stride_};
         weighted_ = {take(group_ * stride_), nullptr, nullptr, stride_};
         weights_ = take(stride_);
-        if (pass == Pass::FAST) return;
+        if (is_plain(pass)) return;
         lows_ = take(m_ * stride_);
         weighted_.lo = take(group_ * stride_);
         z_.bounds = reinterpret_cast<Vec*>(take(m_ * LANES));
@@ -62,7 +70,7 @@ class Block {
         if (pass_ == Pass::FAST && group_ && side() == m_ && m_ <= Fast::CORNER)
             multiply_corner<Weighing>({z_.hi, weights_, nullptr, stride_}, z_, m_, rows_, sums,
                                       ahead);
-        else if (pass_ == Pass::FAST) products<Fast>(sums, ahead);
+        else if (is_plain(pass_)) products<Fast>(sums, ahead);
         else if (z_.lo) products<Exact<true>>(sums, ahead);
         else products<Exact<false>>(sums, ahead);
         return live;
@@ -76,7 +84,7 @@ class Block {
 
     // Roughly how many times the loops over this block will fetch.
     Index turns() const {
-        const bool fast = pass_ == Pass::FAST;
+        const bool fast = is_plain(pass_);
         const Index wide = fast ? Fast::SIDE : Exact<true>::SIDE, tall = fast ? Fast::TALL : wide;
         const Index rest = side() == m_ ? 0 : panel_.k, across = pieces(side(), wide);
         const Index squares =
@@ -86,7 +94,7 @@ class Block {
     }
 
     Index load_rows(Index top, Index count, Lookahead& ahead) {
-        const bool fast = pass_ == Pass::FAST;
+        const bool fast = is_plain(pass_);
         const Index q = panel_.q, y = q + panel_.first;
         pack(moved(source_.X, 0, top), count, rows_, q - 1,
              {z_.hi + stride_, stride_, scaling_.scale + 1, fast ? scaling_.shift + 1 : no_shift_},
@@ -101,6 +109,10 @@ class Block {
             ones_ = count;
         }
         const Index live = group_ ? load_weights(top, count, ahead) : count;
+        for (Index r = 0; fast && beta_ && r < panel_.k; r += PLAIN_RESPONSES)
+            with_constant<PLAIN_RESPONSES>(panel_.k - r, [&](auto count) GF_LAMBDA {
+                subtract_fitted_plainly<decltype(count)::value>(r, ahead);
+            });
         if (fast) return live;
         shift_exactly();
         for (Index r = 0; beta_ && r < panel_.k; ++r) {
@@ -151,6 +163,32 @@ class Block {
     }
 
     void need_lows() { z_.lo = lows_; }
+
+    // Replace COUNT responses, from number r on, by their residuals.
+    template <int COUNT>
+    void subtract_fitted_plainly(Index r, Lookahead& ahead) {
+        const DoubleDouble<double>* const beta = beta_ + panel_.first + r;
+        const Index q = panel_.q, k = k_, stride = stride_;
+        for (Index i = 0, rows = rows_; i < rows; i += UNROLL * LANES) {
+            double *const x = z_.hi + i, *const y = x + (q + r) * stride;
+            Vec fitted[COUNT][UNROLL] = {};
+            const auto each = [](auto&& visit) GF_LAMBDA {
+                GF_UNROLL for (int c = 0; c < COUNT; ++c)
+                    GF_UNROLL for (int u = 0; u < UNROLL; ++u) visit(c, u);
+            };
+            Lookahead::Loop loop(ahead);
+            for (Index j = 0; j < q; ++j) {
+                loop.fetch();
+                each([&](int c, int u) GF_LAMBDA {
+                    fitted[c][u] = fused(load(x + j * stride + u * LANES),
+                                         splat(beta[j * k + c].hi), fitted[c][u]);
+                });
+            }
+            each([&](int c, int u) GF_LAMBDA {
+                store(y + c * stride + u * LANES, load(y + c * stride + u * LANES) - fitted[c][u]);
+            });
+        }
+    }
 
     // Replace response r by its residual.
     template <bool LOW>

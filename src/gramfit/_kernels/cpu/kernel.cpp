@@ -4,6 +4,7 @@
 #include "demean.hpp"
 #include "gram.hpp"
 #include "grouped.hpp"
+#include "panels.hpp"
 #include "rank.hpp"
 #include "rolling.hpp"
 #include "row_pass.hpp"
@@ -26,7 +27,9 @@ Passes fit(const Problem& problem, const Spec& spec, const Solutions& out, int t
         Index settled = 0;
         const auto fit_alone = [&](Index i) {
             const Rows rows = rows_of(problem, i);
-            AdaptiveFit(rows, spec, ridge_of(problem.ridge, i), polish, inner, own).fit(out, i);
+            const double ridge = ridge_of(problem.ridge, i);
+            if (!Panels::suits(spec) || !Panels(rows, spec, ridge, out, i).fit(inner, own))
+                AdaptiveFit(rows, spec, ridge, polish, inner, own).fit(out, i);
         };
         if (!polish && SmallFits::suits(problem, spec))
             settled = SmallFits(problem, spec).fit({begin, end}, out, fit_alone);
@@ -88,9 +91,9 @@ constexpr SumsKernel OF_SUMS{triple_pass,  merge_all,  reweight_all, solve_colum
 
 }  // namespace
 
-#define GF_TABLE(target)                 \
-    extern const Kernel kernel_##target{ \
-        #target, fit, sums, solve_sums<DoubleDouble<double>>, &OF_SUMS, &OF_RANK, grouped, \
+#define GF_TABLE(target)                                                                         \
+    extern const Kernel kernel_##target{                                                         \
+        #target, fit,    sums,    solve_sums<DoubleDouble<double>>, &OF_SUMS, &OF_RANK, grouped, \
         rolling, demean, row_pass};
 #define GF_EXPANDED_TABLE(target) GF_TABLE(target)
 GF_EXPANDED_TABLE(GF_TARGET)

@@ -28,6 +28,17 @@ GF_INLINE double value_at(const View& view, Index row, Index column = 0) {
     return view.single ? read<float>(at) : read<double>(at);
 }
 
+// Whether the entries of each row are neighbours.
+GF_INLINE bool is_by_rows(const View& view, Index width) {
+    return width <= 1 || view.column_stride == (view.single ? 4 : 8);
+}
+
+GF_INLINE bool is_unscaled(const Sums<double>& scaling, Span columns) {
+    Index scaled = 0;
+    for (Index j = columns.begin; j < columns.end; ++j) scaled += scaling.scale[j] != 1;
+    return scaled == 0;
+}
+
 // Column j goes to to[j * stride ...] as x * scale[j] - shift[j].
 struct Packing {
     double* to;
@@ -90,25 +101,32 @@ GF_INLINE void pack_halves(const View view, Index rows, Index width, const Packi
 }
 
 // Column J of two or three, from the first two vectors of gapless rows; then from the third.
-template <int WIDTH, int J>
+template <int COUNT, int J>
 struct FromFirstTwo {
-    static constexpr int from(int l) { return (l * WIDTH + J) % (2 * LANES); }
+    static constexpr int from(int l) { return (l * COUNT + J) % (2 * LANES); }
 };
 template <int J>
 struct FromThird {
     static constexpr int from(int l) { return l * 3 + J < 2 * LANES ? l : l * 3 + J - LANES; }
 };
 
+// The columns of LANES gapless rows.
+template <class T, int... J>
+GF_INLINE void load_gapless(const char* from, Vec* x, std::integer_sequence<int, J...>) {
+    constexpr int COUNT = sizeof...(J);
+    const Vec mixed[] = {load_as<T>(from + J * LANES * sizeof(T))...};
+    ((x[J] = shuffled<FromFirstTwo<COUNT, J>>(mixed[0], mixed[1])), ...);
+    if constexpr (COUNT == 3) ((x[J] = shuffled<FromThird<J>>(x[J], mixed[2])), ...);
+}
+
 template <class T, int... J>
 GF_INLINE void pack_gapless(const View view, Index rows, const Packing out, Lookahead& ahead) {
-    constexpr int WIDTH = sizeof...(J);
     const Vec scale[] = {splat(out.scale[J])...}, shift[] = {splat(-out.shift[J])...};
     Lookahead::Loop loop(ahead);
     for (Index i = 0; i < rows; i += LANES) {
         loop.fetch();
-        const Vec mixed[] = {load_as<T>(view.data + (i * WIDTH + J * LANES) * Index(sizeof(T)))...};
-        Vec x[] = {shuffled<FromFirstTwo<WIDTH, J>>(mixed[0], mixed[1])...};
-        if constexpr (WIDTH == 3) ((x[J] = shuffled<FromThird<J>>(x[J], mixed[2])), ...);
+        Vec x[sizeof...(J)];
+        load_gapless<T>(view.data + i * view.row_stride, x, std::integer_sequence<int, J...>{});
         (store(out.to + J * out.stride + i, fused(x[J], scale[J], shift[J])), ...);
     }
 }

@@ -5,6 +5,9 @@
 #pragma once
 
 #include "block.hpp"
+#include "narrow.hpp"
+#include "responses.hpp"
+#include "row_residuals.hpp"
 #include "strips.hpp"
 
 namespace gramfit {
@@ -18,57 +21,91 @@ GF_INLINE double row_work(const Spec& spec) {
 
 GF_INLINE Index sums_size(const Spec& spec) { return (spec.p + 2) * (spec.p + 1 + spec.k); }
 
+// How a pass goes through its rows. Each is a class with `capacity`, `patch` and `add`.
+enum class Route { BLOCK, NARROW, RESPONSES, STRIPS, ROW_RESIDUALS };
+
+GF_INLINE Route route_for(Pass pass, const Rows& rows, const Spec& spec, const Sums<double>& sums) {
+    if (pass == Pass::SINGLE) return Route::STRIPS;
+    if (pass == Pass::PLAIN_RESIDUAL && RowResiduals::suits(rows, spec, sums))
+        return Route::ROW_RESIDUALS;
+    if (pass != Pass::FAST) return Route::BLOCK;
+    if (Narrow::suits(rows, spec, sums)) return Route::NARROW;
+    if (Responses::suits(rows, spec, sums)) return Route::RESPONSES;
+    return suits_strips(rows, spec) ? Route::STRIPS : Route::BLOCK;
+}
+
 // A task takes one segment of the rows, and makes one patch of their sums.
 class Summation {
   public:
     Summation(Pass pass, const Rows& rows, const Spec& spec, Sums<double>& sums,
               const DoubleDouble<double>* beta)
-        : pass_(pass), rows_(rows), spec_(spec), sums_(sums), beta_(beta), q_(spec.p + 1),
-          m_(q_ + spec.k), by_strips_(pass == Pass::FAST && Strips::suits(spec)),
-          width_(most(PANEL, q_)), slicing_(spec) {}
+        : pass_(pass),
+          rows_(rows),
+          spec_(spec),
+          sums_(sums),
+          beta_(beta),
+          q_(spec.p + 1),
+          m_(q_ + spec.k),
+          route_(route_for(pass, rows, spec, sums)),
+          width_(most(PANEL, q_)),
+          slicing_(spec, pass == Pass::SINGLE ? 2 * LANES : LANES) {}
 
     void run(int threads) {
         const Index segments = count_segments();
-        if (by_strips_) slicing_.offer(pieces(threads, segments));
-        const Index patches = count_patches();
-        if (segments * patches == 1) {
-            sums_.nobs = double(sum_patch(0, {0, rows_.n}, sums_.hi, sums_.lo));
-            return;
-        }
-        const Index size = round_up(sums_size(spec_) + 8, 8);  // segments share no cache line
-        const Index length = round_up(pieces(rows_.n, segments), 32);
-        const Buffer<double, 8> others((segments - 1) * 2 * size);
-        const Buffer<Index, 64> live(segments);
-        const auto own = [&](Index segment) { return others + (segment - 1) * 2 * size; };
-        const double work = row_work(spec_) * double(rows_.n) * (pass_ == Pass::FAST ? 1 : 2);
-        parallel(segments * patches, work, threads, [&](Index task) {
-            const Index segment = task / patches, patch = task % patches;
-            const Span rows{segment * length, least(rows_.n, (segment + 1) * length)};
-            const Index count = segment ? sum_patch(patch, rows, own(segment), own(segment) + size)
-                                        : sum_patch(patch, rows, sums_.hi, sums_.lo);
-            if (patch == 0) live[segment] = count;
-        });
-        sums_.nobs = double(live[0]);
-        for (Index segment = 1; segment < segments; ++segment) {
-            add_segment(own(segment), own(segment) + size);
-            sums_.nobs += double(live[segment]);
-        }
+        if (route_ == Route::STRIPS && threads > 1) slicing_.offer(pieces(threads, segments));
+        if (segments * count_patches() > 1) return run_segments(segments, threads);
+        sums_.nobs = double(sum_patch(0, {0, rows_.n}, {sums_.hi, sums_.lo, m_, 0}));
     }
 
   private:
     static constexpr Index PANEL = 96;       // responses in one task
-    static constexpr Index FAST_CHAIN =
-        64;  // blocks added plainly before moving into a double-double
+    static constexpr Index FAST_CHAIN = 64;  // blocks added plainly before moving into `hi`
+
+    // The segments after the first keep sums of their own until their turn to be added. Fresh
+    // memory is slow, so they go in waves that reuse it.
+    __attribute__((noinline)) void run_segments(Index segments, int threads) {
+        const Index patches = count_patches(), left = first_column(), stride = m_ - left;
+        const Index size = round_up((q_ + 1) * stride + left + 8, 8);  // they share no cache line
+        const Index wave = least(segments, most(threads == 1 ? 1 : pieces(4 * threads, patches),
+                                                threads == 1 ? 1 : (1 << 16) / size));
+        const Index length = round_up(pieces(rows_.n, segments), 32);
+        const Buffer<double, 8> memory(least(wave, segments - 1) * 2 * size);
+        const Buffer<Index, 64> live(segments);
+        const auto own = [&](Index segment) -> Target {
+            if (segment == 0) return {sums_.hi, sums_.lo, m_, 0};
+            double* const hi = memory + (segment - 1) % wave * 2 * size;
+            return {hi, hi + size, stride, 0};
+        };
+        const double work = row_work(spec_) * double(length) * (is_plain(pass_) ? 1 : 2);
+        sums_.nobs = 0;
+        for (Index first = 0; first < segments; first += wave) {
+            const Index count = least(wave, segments - first);
+            parallel(count * patches, work * double(count), threads, [&](Index task) {
+                const Index segment = first + task / patches, patch = task % patches;
+                const Span rows{segment * length, least(rows_.n, (segment + 1) * length)};
+                const Index counted = sum_patch(patch, rows, own(segment));
+                if (patch == 0) live[segment] = counted;
+            });
+            for (Index segment = first; segment < first + count; ++segment) {
+                if (segment) add_segment(own(segment));
+                sums_.nobs += double(live[segment]);
+            }
+            checkpoint(work);
+        }
+    }
+
+    Index first_column() const { return is_residual(pass_) ? q_ : 0; }
 
     Index count_patches() const {
-        if (by_strips_) return slicing_.patches();
+        if (route_ == Route::STRIPS) return slicing_.patches();
+        if (route_ == Route::RESPONSES) return 1 + pieces(spec_.k, Responses::PANEL);
         return spec_.k <= width_ ? 1 : pieces(spec_.k, width_);
     }
 
     // A power of two, which shares out evenly.
     Index count_segments() const {
         const double work = row_work(spec_) * double(rows_.n);
-        if (work < (pass_ == Pass::FAST ? 2 : 1) * THREAD_WORK) return 1;
+        if (work < (is_plain(pass_) ? 2 : 1) * THREAD_WORK) return 1;
         // Each segment keeps its own sums: about 12 MB in all, or an eighth of a byte for each
         // number read. Clearing and adding them costs about as much as 256 rows of a fast pass.
         const Index affordable = most(12 << 20, rows_.n * m_ / 8) / (16 * sums_size(spec_));
@@ -81,36 +118,51 @@ class Summation {
         return segments;
     }
 
-    Index sum_patch(Index patch, Span rows, double* hi, double* lo) const {
-        if (by_strips_) {
-            Strips strips(rows_, spec_, slicing_.patch(patch), sums_);
-            return sum_blocks(strips, rows, hi, lo);
+    // Returns how many of the rows have positive weight.
+    Index sum_patch(Index patch, Span rows, const Target& to) const {
+        // Those that read the rows where they lie do their own fetching.
+        const auto sum = [&](auto&& blocks, bool look_ahead = false) {
+            return sum_blocks(blocks, rows, to, look_ahead);
+        };
+        if (route_ == Route::NARROW) return sum(Narrow(rows_, spec_, sums_));
+        if (route_ == Route::RESPONSES && patch > 0) {
+            const Index k = spec_.k, count = pieces(k, Responses::PANEL);
+            return sum(
+                Responses(rows_, spec_, {k * (patch - 1) / count, k * patch / count}, sums_));
         }
-        const Panel panel{q_, patch * width_, least(width_, spec_.k - patch * width_)};
-        Block block(pass_, rows_, panel, sums_, beta_, spec_.k);
-        return sum_blocks(block, rows, hi, lo);
+        if constexpr (LANES >= 4) {
+            if (route_ == Route::ROW_RESIDUALS)
+                return sum(RowResiduals(rows_, spec_, sums_, beta_));
+            if (pass_ == Pass::SINGLE)
+                return sum(Strips<float>(rows_, spec_, slicing_.patch(patch), sums_), true);
+            if (route_ == Route::STRIPS)
+                return sum(Strips<double>(rows_, spec_, slicing_.patch(patch), sums_), true);
+        }
+        const Index k = route_ == Route::RESPONSES ? 0 : least(width_, spec_.k - patch * width_);
+        return sum(Block(pass_, rows_, {q_, patch * width_, k}, sums_, beta_, spec_.k), true);
     }
 
-    // Returns how many of the rows have positive weight.
     template <class Blocks>
-    Index sum_blocks(Blocks& blocks, Span rows, double* hi, double* lo) const {
+    __attribute__((noinline)) Index sum_blocks(Blocks& blocks, Span rows, Target to,
+                                               bool look_ahead) const {
         const Patch patch = blocks.patch();
-        const Target target{hi, lo, m_, patch.columns.end};
         const Index step = blocks.capacity();
+        double *const hi = to.hi, *const lo = to.lo;
+        to.room = patch.columns.end;
         // A tile on the diagonal also adds to the entries just below it.
-        each_entry(patch, LANES, [=](Index at) { hi[at] = lo[at] = 0; });
-        const double work = double(step * (patch.rows.end - patch.rows.begin + 8) *
-                                   (patch.columns.end - patch.columns.begin));
+        each_entry(patch, 2 * LANES, to.stride, [=](Index at) { hi[at] = lo[at] = 0; });
+        const double work = double(step * (patch.rows.size() + 8) * patch.columns.size());
+        look_ahead = look_ahead && rows_.n * m_ > 32768;  // less than that is likely in cache
         Index live = 0, chain = 0;
         for (Index top = rows.begin; top < rows.end; top += step) {
             const Index next = top + step;
             Lookahead ahead;
-            if (next < rows.end && rows_.n * m_ > 32768)  // less than that is likely in cache
+            if (next < rows.end && look_ahead)
                 look_at(ahead, next, least(step, rows.end - next), patch);
-            live += blocks.add(top, least(step, rows.end - top), target, ahead);
+            live += blocks.add(top, least(step, rows.end - top), to, ahead);
             if (next < rows.end) checkpoint(work);
-            if (pass_ != Pass::FAST || (next < rows.end && ++chain % FAST_CHAIN)) continue;
-            each_entry(patch, 0, [=](Index at) {
+            if (!is_plain(pass_) || (next < rows.end && ++chain % FAST_CHAIN)) continue;
+            each_entry(patch, 0, to.stride, [=](Index at) {
                 const DoubleDouble<double> sum = two_sum(hi[at], lo[at]);
                 hi[at] = sum.hi, lo[at] = sum.lo;
             });
@@ -130,21 +182,25 @@ class Summation {
         add(rows_.weights, 0, 0, 1);
     }
 
-    void add_segment(const double* own_hi, const double* own_lo) const {
-        double *const hi = sums_.hi, *const lo = sums_.lo;
-        each_entry({{0, q_ + 1}, {pass_ == Pass::RESIDUAL ? q_ : 0, m_}}, 0, [=](Index at) {
-            const auto sum =
-                DoubleDouble<double>{hi[at], lo[at]} + DoubleDouble<double>{own_hi[at], own_lo[at]};
-            hi[at] = sum.hi, lo[at] = sum.lo;
-        });
+    void add_segment(const Target& own) const {
+        for (Index i = 0, m = m_; i <= q_; ++i) {
+            double* const __restrict hi = sums_.hi + i * m, * const __restrict lo =
+                                                                sums_.lo + i * m;
+            const Target row = own.at(i, 0);
+            for (Index j = most(i, first_column()); j < m; ++j) {
+                const auto sum =
+                    DoubleDouble<double>{hi[j], lo[j]} + DoubleDouble<double>{row.hi[j], row.lo[j]};
+                hi[j] = sum.hi, lo[j] = sum.lo;
+            }
+        }
     }
 
     // The entries of the patch, down to `below` under the diagonal.
     template <class Visit>
-    GF_INLINE void each_entry(const Patch patch, Index below, Visit visit) const {
-        for (Index i = patch.rows.begin, m = m_; i < patch.rows.end; ++i)
+    static GF_INLINE void each_entry(const Patch patch, Index below, Index stride, Visit visit) {
+        for (Index i = patch.rows.begin; i < patch.rows.end; ++i)
             for (Index j = most(patch.columns.begin, i - below); j < patch.columns.end; ++j)
-                visit(i * m + j);
+                visit(i * stride + j);
     }
 
     const Pass pass_;
@@ -153,15 +209,15 @@ class Summation {
     Sums<double>& sums_;
     const DoubleDouble<double>* const beta_;
     const Index q_, m_;
-    const bool by_strips_;
+    const Route route_;
     const Index width_;
     Slicing slicing_;
 };
 
 // Fill `sums.hi`, `sums.lo` and `sums.nobs`, in the scaling that `sums` holds. A residual pass
 // takes the coefficients `beta`.
-inline void sum_all(Pass pass, const Rows& rows, const Spec& spec, Sums<double>& sums,
-                    int threads, const DoubleDouble<double>* beta = nullptr) {
+inline void sum_all(Pass pass, const Rows& rows, const Spec& spec, Sums<double>& sums, int threads,
+                    const DoubleDouble<double>* beta = nullptr) {
     Summation(pass, rows, spec, sums, beta).run(threads);
 }
 

@@ -3,6 +3,7 @@
 #include <chrono>
 #include <condition_variable>
 #include <cstddef>
+#include <cstdint>
 #include <exception>
 #include <mutex>
 #include <new>
@@ -13,6 +14,7 @@
 #ifdef __linux__
 #include <pthread.h>
 #include <sched.h>
+#include <sys/mman.h>
 #endif
 
 #include "api.hpp"
@@ -52,7 +54,15 @@ void send_away([[maybe_unused]] std::thread& thread) {
 }  // namespace
 
 void* allocate(Index bytes) {
-    return ::operator new(static_cast<std::size_t>(bytes), std::align_val_t{64});
+    void* const memory = ::operator new(static_cast<std::size_t>(bytes), std::align_val_t{64});
+#ifdef MADV_HUGEPAGE
+    // As NumPy does: faults on small pages would cost as much as the work done in them.
+    if (bytes >= 4 << 20) {
+        const std::uintptr_t at = reinterpret_cast<std::uintptr_t>(memory), skip = -at & 4095;
+        madvise(reinterpret_cast<void*>(at + skip), bytes - skip, MADV_HUGEPAGE);
+    }
+#endif
+    return memory;
 }
 
 void release(void* memory) { ::operator delete(memory, std::align_val_t{64}); }

@@ -26,7 +26,13 @@ template <class T>
 void add_gaps(const char* row, Index step, Index width, double weight,
               const double* __restrict scale, const double* __restrict reference,
               double* __restrict first, double* __restrict second) {
-    for (Index j = 0; j < width; ++j) {
+    Index j = 0;
+    for (; step == sizeof(T) && j + LANES <= width; j += LANES) {
+        const Vec gap = load_as<T>(row + j * step) * load(scale + j) - load(reference + j);
+        store(first + j, load(first + j) + weight * gap);
+        store(second + j, load(second + j) + weight * gap * gap);
+    }
+    for (; j < width; ++j) {
         const double gap = read<T>(row + j * step) * scale[j] - reference[j];
         first[j] += weight * gap, second[j] += weight * gap * gap;
     }

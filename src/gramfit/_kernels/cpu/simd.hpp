@@ -2,6 +2,7 @@
 // this file is being compiled for.
 #pragma once
 
+#include <type_traits>
 #include <utility>
 
 #include "../solve/records.hpp"
@@ -40,6 +41,12 @@ inline namespace GF_TARGET {
 constexpr int LANES = GF_LANES, HALF = LANES / 2;
 typedef double Vec __attribute__((vector_size(8 * LANES)));
 typedef float Floats __attribute__((vector_size(4 * LANES)));
+typedef float Singles __attribute__((vector_size(8 * LANES)));
+// A whole register of T, and how many that is.
+template <class T>
+using Full = std::conditional_t<sizeof(T) == 4, Singles, Vec>;
+template <class T>
+constexpr int WIDTH = 8 * LANES / sizeof(T);
 using VecMask = decltype(Vec{} < Vec{});
 using EachLane = std::make_integer_sequence<int, LANES>;
 
@@ -54,6 +61,9 @@ GF_INLINE Vec from_lanes(Lane lane) {
 }
 
 GF_INLINE Vec splat(double a) { return a - Vec{}; }
+GF_INLINE Vec lane_numbers() {
+    return from_lanes([](int l) { return double(l); });
+}
 
 template <class T>
 GF_INLINE T read(const void* from) {
@@ -68,14 +78,21 @@ GF_INLINE void store(double* to, Vec value) {
     typedef double Unaligned __attribute__((vector_size(8 * LANES), aligned(8)));
     *reinterpret_cast<Unaligned*>(to) = value;
 }
+GF_INLINE void store(float* to, Vec value) {
+    typedef float Unaligned __attribute__((vector_size(4 * LANES), aligned(4)));
+    *reinterpret_cast<Unaligned*>(to) = __builtin_convertvector(value, Floats);
+}
 
 #if defined(__AVX512F__)
 GF_INLINE Vec fused(Vec a, Vec b, Vec c) { return _mm512_fmadd_pd(a, b, c); }
+GF_INLINE Singles fused(Singles a, Singles b, Singles c) { return _mm512_fmadd_ps(a, b, c); }
 GF_INLINE Vec widened(Floats a) { return _mm512_maskz_cvtps_pd(0xff, a); }
 #elif defined(__AVX2__) && GF_LANES == 4
 GF_INLINE Vec fused(Vec a, Vec b, Vec c) { return _mm256_fmadd_pd(a, b, c); }
+GF_INLINE Singles fused(Singles a, Singles b, Singles c) { return _mm256_fmadd_ps(a, b, c); }
 GF_INLINE Vec widened(Floats a) { return _mm256_cvtps_pd(a); }
 #else
+GF_INLINE Singles fused(Singles a, Singles b, Singles c) { return a * b + c; }
 GF_INLINE Vec fused(Vec a, Vec b, Vec c) {
 #if defined(__aarch64__) && GF_LANES == 2
     return vfmaq_f64(c, a, b);
@@ -104,6 +121,33 @@ GF_INLINE Vec load_as(const char* from) {
     if constexpr (sizeof(T) == 4) return widened(read<Floats>(from));
     else return read<Vec>(from);
 }
+
+// Lanes `begin` to `end` of LANES neighbouring values of type T, with zeros in the other lanes,
+// whose memory is not touched.
+template <class T>
+class Part {
+  public:
+    GF_INLINE Part(Index begin, Index end)
+        : mask_((lane_numbers() >= double(begin)) & (lane_numbers() < double(end))) {}
+
+    GF_INLINE Vec load(const char* from) const {
+#if defined(__AVX512F__)
+        const __mmask8 bits = _mm512_movepi64_mask((__m512i)mask_);
+        if constexpr (sizeof(T) == 4) return widened(_mm256_maskz_loadu_ps(bits, from));
+        else return _mm512_maskz_loadu_pd(bits, from);
+#elif defined(__AVX2__) && GF_LANES == 4
+        typedef int Ints __attribute__((vector_size(16)));
+        const __m128i narrow = (__m128i) __builtin_convertvector(mask_, Ints);
+        if constexpr (sizeof(T) == 4) return widened(_mm_maskload_ps((const float*)from, narrow));
+        else return _mm256_maskload_pd((const double*)from, (__m256i)mask_);
+#else
+        return from_lanes([&](int l) { return mask_[l] ? read<T>(from + l * sizeof(T)) : 0.0; });
+#endif
+    }
+
+  private:
+    const VecMask mask_;
+};
 
 // HALF neighbouring values from each of two places.
 template <class T>

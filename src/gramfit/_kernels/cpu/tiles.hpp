@@ -55,8 +55,7 @@ struct Fast {
     template <int COUNT>
     static GF_INLINE void commit(Sum sums, const Target& to) {
         if (to.room >= LANES) {
-            const Vec lanes = from_lanes([](int l) { return double(l); });
-            store(to.lo, load(to.lo) + (lanes < double(COUNT) ? sums : Vec{}));
+            store(to.lo, load(to.lo) + (lane_numbers() < double(COUNT) ? sums : Vec{}));
         } else {
             GF_UNROLL for (int l = 0; l < COUNT; ++l) to.lo[l] += sums[l];
         }

@@ -9,11 +9,14 @@ inline namespace GF_TARGET {
 
 GF_INLINE Index least(Index a, Index b) { return a < b ? a : b; }
 GF_INLINE Index most(Index a, Index b) { return a > b ? a : b; }
-GF_INLINE Index pieces(Index count, Index size) { return (count + size - 1) / size; }
-GF_INLINE Index round_up(Index count, Index size) { return pieces(count, size) * size; }
+GF_INLINE constexpr Index pieces(Index count, Index size) { return (count + size - 1) / size; }
+GF_INLINE constexpr Index round_up(Index count, Index size) { return pieces(count, size) * size; }
 
 struct Span {
     Index begin, end;
+
+    GF_INLINE Index size() const { return end - begin; }
+    GF_INLINE bool has(Index i) const { return begin <= i && i < end; }
 };
 
 // Calls visit with `count`, from 1 to MOST, as a compile-time constant.

@@ -55,13 +55,46 @@ __attribute__((noinline)) Index subtract_vectors(Number* row, const Number* by, 
     return subtract_strips<COUNT>(row, by, rows, stride, count, width, 0);
 }
 
+// Too few columns for that, so the rows are added in four chains.
+__attribute__((noinline)) inline void subtract_tail(double* row, const double* by,
+                                                    const double* rows, Index stride, Index count,
+                                                    Index width) {
+    for (Index c = 0; c < width; c += LANES) {
+        const Part<double> part(0, width - c);
+        Vec sums[4] = {};
+        const auto add = [&](Index j, Vec& sum) GF_LAMBDA {
+            const Vec entries = part.load(reinterpret_cast<const char*>(rows + j * stride + c));
+            sum = fused(splat(by[j]), entries, sum);
+        };
+        Index j = 0;
+        for (; j + 4 <= count; j += 4) GF_UNROLL for (int l = 0; l < 4; ++l) add(j + l, sums[l]);
+        for (; j < count; ++j) add(j, sums[0]);
+        const Vec sum = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+        for (Index l = 0; l < least(LANES, width - c); ++l) row[c + l] -= sum[l];
+    }
+}
+
 template <class Number>
 GF_INLINE void subtract_rows(const CpuThread&, Number* row, const Number* by, const Number* rows,
                              Index stride, Index count, Index width) {
     if (count == 0) return;
     const Index done =
         width < 2 * LANES ? 0 : subtract_vectors(row, by, rows, stride, count, width);
+    if constexpr (!Arithmetic<Number>::exact) {
+        if (count >= 8 && done < width)
+            return subtract_tail(row + done, by, rows + done, stride, count, width - done);
+    }
     subtract_rows(OneWorker{}, row + done, by, rows + done, stride, count, width - done);
+}
+
+// In four chains, since each addition waits for the one before.
+template <class Add>
+GF_INLINE double add_up(const CpuThread&, Index begin, Index end, double zero, Add add) {
+    double sums[4] = {zero};
+    for (; begin + 4 <= end; begin += 4)
+        GF_UNROLL for (int c = 0; c < 4; ++c) sums[c] = add(begin + c, sums[c]);
+    for (; begin < end; ++begin) sums[0] = add(begin, sums[0]);
+    return (sums[0] + sums[1]) + (sums[2] + sums[3]);
 }
 
 // Earlier rows are taken a few at a time, each read from end to end, which the hardware prefetches.

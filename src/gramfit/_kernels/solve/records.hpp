@@ -14,6 +14,7 @@ constexpr int MOST_RECENTRINGS = 3;
 
 struct Limits {
     double relative, absolute, statistics, exact_fit, fast_noise, exact_noise, contraction;
+    double single_noise, single_contraction, probe_margin;
     double alias_centred, alias_raw, alias_cancelled, uneven_weights;
     double smallest_square, largest_coef, refinements, polish_cells;
 };

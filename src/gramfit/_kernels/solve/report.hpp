@@ -102,6 +102,14 @@ GF_INLINE auto roots_are_normal(const Spec& spec, const Sums<Real>& sums,
     return normal;
 }
 
+// Response r's entry in a result that has `rows` rows of `k` for each fit. A Workers type whose
+// Real holds several responses overloads it.
+template <class Workers, class T, class Real>
+GF_INLINE void store_response(const Workers& workers, T* to, Index row, Index r, Index k,
+                              Index rows, Real value) {
+    workers.store(to + row * k + r, rows * k, value);
+}
+
 // Write fit number `fit` of `out`. This ends the Estimate's life.
 template <class Workers, class Number, class Real>
 GF_INLINE void report(const Workers& workers, const Spec& spec, const Sums<Real>& sums,
@@ -123,7 +131,6 @@ GF_INLINE void report(const Workers& workers, const Spec& spec, const Sums<Real>
         workers.store(out.origin + fit * p + j, p, origin);
     }
     GF_SHARE(r, k) {
-        const Index at = fit * k + r;
         const auto good = finite && is_finite(squares_of(spec, sums, e.q + r));
         const Real unit = good && usable ? 1.0 / sums.scale[e.q + r] : nan;
         const Real yy = e.norms[e.q + r], negligible = limits.absolute * limits.absolute * yy;
@@ -137,7 +144,7 @@ GF_INLINE void report(const Workers& workers, const Spec& spec, const Sums<Real>
             accurate = accurate && magnitude(coef) <= limits.largest_coef &&
                        (magnitude(coef) * limits.largest_coef >= 4.0 ||
                         beta * e.norms[j] * beta <= negligible);
-            workers.store(out.coef + (fit * q + j - first) * k + r, q * k, coef);
+            store_response(workers, out.coef, fit * q + j - first, r, k, q, coef);
         }
         if (out.residual) {
             const Real per_row = 1.0 / sums.row_scale;
@@ -145,15 +152,15 @@ GF_INLINE void report(const Workers& workers, const Spec& spec, const Sums<Real>
             const Real total = square_root(yy) * per_row * unit;
             accurate = accurate && (yy == zero || is_normal(spec, total)) &&
                        (e.rss[r] <= limits.exact_fit * yy || is_normal(spec, residual));
-            workers.store(out.residual + at, k, residual);
-            workers.store(out.total + at, k, total);
+            store_response(workers, out.residual, fit, r, k, 1, residual);
+            store_response(workers, out.total, fit, r, k, 1, total);
         }
         Real status = deficient ? zero + double(RANK_DEFICIENT) : zero;
         status = accurate ? status : zero + double(ILL_CONDITIONED);
         status = usable ? status : zero + double(EMPTY);
-        workers.store(out.status + at, k, good ? status : zero + double(NONFINITE));
+        store_response(workers, out.status, fit, r, k, 1, good ? status : zero + double(NONFINITE));
         const Real level = spec.intercept ? e.beta[r].hi + sums.shift[e.q + r] : zero;
-        workers.store(out.level + at, k, level * unit);
+        store_response(workers, out.level, fit, r, k, 1, level * unit);
     }
     report_design(workers, spec, sums, e, usable ? zero : nan, out, fit);
     if (out.null && workers.any(deficient)) report_null(workers, spec, sums, e, out, fit);

@@ -82,20 +82,13 @@ GF_INLINE void estimate(const Workers& workers, const Spec& spec, const Sums<Rea
     conclude(workers, spec, sums, ridge, e);
 }
 
-// Add the regression of the residuals of `e.beta`. `residuals` has the layout of `sums`, with the
-// residuals as its responses, summed exactly; its columns of X are not read.
-template <class Workers, class Number, class Real>
-GF_FUNCTION void refine(const Workers& workers, const Spec& spec, const Sums<Real>& sums,
-                        const Sums<Real>& residuals, Estimate<Number>& e) {
-    const Limits& limits = spec.limits;
+// The inverse times the gradient in `e.scratch`. The steps go where the responses were eliminated,
+// which nothing reads any more. A Workers type may overload it.
+template <class Workers, class Number>
+GF_INLINE void solve_for_steps(const Workers& workers, Estimate<Number>& e) {
+    using Real = typename Estimate<Number>::Real;
     const Index q = e.q, k = e.k;
     Real *gradient = e.scratch, *along = e.scratch + q * k;
-    GF_SHARE(at, q * k) {
-        const Index j = at / k, from = j * e.m + q + at % k;
-        const DoubleDouble<Real> sum{residuals.hi[from], residuals.lo[from]};
-        gradient[at] = e.weight(j) != Real{} ? (sum - e.beta[at] * e.penalty[j]).hi : Real{};
-    }
-    workers.sync();
     GF_SHARE(at, q * k) {
         const Index i = at / k, r = at % k;
         Real sum{};
@@ -103,7 +96,6 @@ GF_FUNCTION void refine(const Workers& workers, const Spec& spec, const Sums<Rea
         along[at] = sum * e.weight(i);
     }
     workers.sync();
-    // The steps go where the responses were eliminated, which nothing reads any more.
     Number* const steps = e.pivot_rows + q;
     GF_SHARE(at, q * k) {
         const Index j = at / k, r = at % k;
@@ -112,6 +104,24 @@ GF_FUNCTION void refine(const Workers& workers, const Spec& spec, const Sums<Rea
         steps[j * e.m + r] = Arithmetic<Number>::of(step);
     }
     workers.sync();
+}
+
+// Add the regression of the residuals of `e.beta`. `residuals` has the layout of `sums`, with the
+// residuals as its responses, summed exactly; its columns of X are not read.
+template <class Workers, class Number, class Real>
+GF_FUNCTION void refine(const Workers& workers, const Spec& spec, const Sums<Real>& sums,
+                        const Sums<Real>& residuals, Estimate<Number>& e) {
+    const Limits& limits = spec.limits;
+    const Index q = e.q, k = e.k;
+    Real* const gradient = e.scratch;
+    GF_SHARE(at, q * k) {
+        const Index j = at / k, from = j * e.m + q + at % k;
+        const DoubleDouble<Real> sum{residuals.hi[from], residuals.lo[from]};
+        gradient[at] = e.weight(j) != Real{} ? (sum - e.beta[at] * e.penalty[j]).hi : Real{};
+    }
+    workers.sync();
+    solve_for_steps(workers, e);
+    const Number* const steps = e.pivot_rows + q;
     GF_SHARE(r, k) {
         const Real squares = squares_of(spec, residuals, q + r);
         Real rss = squares, moved{}, pull{};

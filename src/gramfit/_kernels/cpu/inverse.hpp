@@ -1,0 +1,92 @@
+// Products with the inverse of a factored Gram matrix, a vector of right-hand sides at a time.
+#pragma once
+
+#include "workers.hpp"
+
+namespace gramfit {
+inline namespace GF_TARGET {
+
+// out = L⁻ᵀ D⁻¹ L⁻¹ in, in one reading of L⁻¹.
+template <class Number>
+__attribute__((noinline)) void apply_inverse(const Estimate<Number>& e, const Vec* in, Vec* out) {
+    constexpr int ROWS = 8;
+    const Index q = e.q;
+    fill(out, q, Vec{});
+    for (Index top = 0; top < q; top += ROWS) {
+        const Index end = least(q, top + ROWS);
+        const Number* rows[ROWS];
+        Vec along[ROWS] = {};
+        GF_UNROLL for (int i = 0; i < ROWS; ++i) rows[i] = e.directions + least(top + i, q - 1) * q;
+        for (Index j = 0; j < end; ++j)
+            GF_UNROLL for (int i = 0; i < ROWS; ++i) along[i] =
+                fused(splat(high(rows[i][j])), in[j], along[i]);
+        GF_UNROLL for (int i = 0; i < ROWS; ++i) along[i] *= top + i < q ? e.weight(top + i) : 0;
+        for (Index j = 0; j < end; ++j) {
+            Vec sum = out[j];
+            GF_UNROLL for (int i = 0; i < ROWS; ++i) sum =
+                fused(splat(high(rows[i][j])), along[i], sum);
+            out[j] = sum;
+        }
+    }
+    checkpoint(double(q * q * LANES));
+}
+
+template <class Number>
+GF_INLINE void solve_for_steps(const CpuThread&, Estimate<Number>& e) {
+    const Index q = e.q, k = e.k;
+    if (q * k <= 12) return solve_for_steps(OneWorker{}, e);
+    const Buffer<Vec, 128> in(2 * q);
+    Vec* const out = in + q;
+    for (Index r = 0; r < k; r += LANES) {
+        const Part<double> part(0, k - r);
+        for (Index j = 0; j < q; ++j)
+            in[j] = part.load(reinterpret_cast<const char*>(e.scratch + j * k + r));
+        apply_inverse(e, in, out);
+        for (Index j = 0; j < q; ++j)
+            for (Index l = 0; l < least(LANES, k - r); ++l)
+                e.pivot_rows[j * e.m + q + r + l] = Arithmetic<Number>::of(out[j][l]);
+    }
+}
+
+// The bound on μ from the trace grows with the number of columns, and μ need not. A few steps of
+// the power method from random vectors give another (Dixon, 1983; `probe_margin` in
+// _core/solve/tolerances.py). Returns whether that one settles the fit.
+__attribute__((noinline)) inline bool settle_by_probing(const Spec& spec, const Sums<double>& sums,
+                                                        Estimate<double>& e) {
+    constexpr int PROBES = 8, MOST_STEPS = 4;
+    const Index q = e.q, size = PROBES / LANES * q;
+    const auto settles_at = [&](double growth) {
+        const double ratio = square_root(growth / e.growth);
+        e.growth = growth;
+        for (Index r = 0; r < e.k; ++r) e.slack[r] *= ratio, judge(spec, sums, e, r);
+        return is_settled(sums, e);
+    };
+    // The diagonal bounds μ from below, and the probes seldom come within ten times that.
+    double hope = 10, bound = e.growth;
+    for (Index j = 0; j < q; ++j)
+        hope = larger(hope, 10 * e.variance[j] * e.lengths[j] * e.lengths[j]);
+    if (!e.sound || !(2 * hope < bound)) return false;
+    if (!settles_at(hope)) return settles_at(bound);
+    const Buffer<Vec, 1> probes(size + q);
+    Vec* const product = probes + size;
+    unsigned long long state = 0;
+    for (Index at = 0; at < size * LANES; ++at) {  // uniform on (-1, 1), by Knuth's generator
+        state = state * 6364136223846793005 + 1442695040888963407;
+        probes[at / LANES][at % LANES] = double(Index(state)) * 0x1p-63;
+    }
+    for (int step = 1; step <= MOST_STEPS; ++step) {
+        Vec squares{};
+        for (Vec* z = probes; z < product; z += q) {
+            for (Index j = 0; j < q; ++j) z[j] *= e.lengths[j];
+            apply_inverse(e, z, product);
+            for (Index j = 0; j < q; ++j) z[j] = product[j] * e.lengths[j], squares += z[j] * z[j];
+        }
+        const double power = spec.limits.probe_margin * lane_sums<1>(&squares)[0];
+        const double found = __builtin_pow(power, 0.5 / step);
+        if (found < bound && settles_at(bound = found)) return true;
+    }
+    return settles_at(bound);
+}
+
+}  // namespace GF_TARGET
+}  // namespace gramfit
