@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from functools import partial
+from itertools import combinations
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gramfit._api.gram_state import GramState, add, check_width, sum_rows
 from gramfit._backends import backend_of, is_dask
+from gramfit._backends.containers import cells, opened
 from gramfit._core.records import Array, Detail
 from gramfit._inputs.arrays import as_floats
 from gramfit._inputs.door import prepare
+from gramfit._inputs.labels import Names, column_names, match_columns, require_aligned
 from gramfit._kernels import threads
 from gramfit._results.faults import Fault
 
@@ -19,9 +22,17 @@ from gramfit._results.faults import Fault
 class _Part(NamedTuple):
     """The sums of consecutive blocks."""
 
-    summed: GramState
+    state: GramState
     rows: int
     fault: Fault | None  # the first bad value, with its row counted from the first block
+    # For each two arguments whose indexes differ somewhere, the difference of their labels' hashes.
+    differences: dict[tuple[str, str], int]
+
+
+class _Argument(NamedTuple):
+    name: str
+    axis: int  # of the rows
+    columns: tuple[str, ...] | None  # the names that every partition of a data frame must have
 
 
 def sum_blocks(
@@ -38,15 +49,31 @@ def sum_blocks(
     from gramfit._backends import dask
 
     given = {"X": X, "y": y} | ({} if weights is None else {"weights": weights})
-    values = {name: v if is_dask(v) else _floats(v, name) for name, v in given.items()}
+    values = {name: _sliceable(value, name) for name, value in given.items()}
     shapes = {n: dask.shape(v, n) if is_dask(v) else tuple(v.shape) for n, v in values.items()}
     rank = max(2, len(shapes["X"]))
     axes = {name: len(s) - 1 - (len(s) == rank and name != "weights") for name, s in shapes.items()}
     if all(None not in s[: axes[n]] + s[axes[n] + 1 :] for n, s in shapes.items()):
         _rehearse(shapes, axes, ridge, intercept)
-    arguments = {name: (value, axes[name]) for name, value in values.items()}
-    total = dask.reduce_blocks(partial(_part, axes, missing, allow_complex), _combine, arguments)
-    return total.summed, total.fault
+    # The indexes that are known already: xarray's, and those of data frames in memory.
+    require_aligned(given, {name: axis - len(shapes[name]) for name, axis in axes.items()})
+    dask.require_one_order(values)
+    names = {name: column_names(value) for name, value in given.items()}
+    arguments = [_Argument(name, axes[name], names[name]) for name in given]
+    part = partial(_part, arguments, missing, allow_complex)
+    total = dask.reduce_blocks(part, _combine, {n: (v, axes[n]) for n, v in values.items()})
+    _require_aligned(total.differences)
+    responses = None if 1 < len(shapes["y"]) < rank else names["y"]
+    return total.state._replace(names=Names(names["X"], responses)), total.fault
+
+
+def _sliceable(value: Any, name: str) -> Any:
+    """A Dask collection or an array; or a pandas object, whose index the partitions will check."""
+    value = opened(value)[1]
+    if hasattr(type(value), "iloc"):
+        return value
+    value = cells(value)
+    return value if is_dask(value) else _floats(value, name)
 
 
 def _rehearse(
@@ -65,23 +92,56 @@ def _rehearse(
     check_width(checked.problem)
 
 
-def _part(axes: dict[str, int], missing: str, allow_complex: bool, *pieces: list[Any]) -> _Part:
-    X, y, *weights = (_joined(p, *named) for p, named in zip(pieces, axes.items(), strict=True))
+def _part(
+    arguments: list[_Argument], missing: str, allow_complex: bool, *pieces: list[Any]
+) -> _Part:
+    from gramfit._backends import dask
+
+    X, y, *weights = map(_joined, arguments, pieces)
     with threads.limit(1):  # Dask's own tasks fill the cores
-        summed, fault = sum_rows(X, y, weights[0] if weights else None, missing, allow_complex)
-    return _Part(summed, X.shape[axes["X"]], fault)
+        state, fault = sum_rows(X, y, weights[0] if weights else None, missing, allow_complex)
+    indexes = {a.name: dask.index(own) for a, own in zip(arguments, pieces, strict=True)}
+    differences = {
+        (first, second): dask.label_hash(a) - dask.label_hash(b)
+        for (first, a), (second, b) in combinations(indexes.items(), 2)
+        if a is not None and b is not None and not a.equals(b)
+    }
+    _require_aligned(differences)
+    return _Part(state, X.shape[arguments[0].axis], fault, differences)
 
 
 def _combine(a: _Part, b: _Part) -> _Part:
     fault = a.fault
     if fault is None and b.fault is not None:
         fault = b.fault._replace(row=a.rows + b.fault.row)
-    return _Part(add(a.summed, b.summed), a.rows + b.rows, fault)
+    differences = {
+        both: a.differences.get(both, 0) + b.differences.get(both, 0)
+        for both in a.differences | b.differences
+    }
+    return _Part(add(a.state, b.state), a.rows + b.rows, fault, differences)
 
 
-def _joined(pieces: list[Any], name: str, axis: int) -> Array:
-    arrays = [_floats(piece, name) for piece in pieces]
-    return arrays[0] if len(arrays) == 1 else backend_of(*arrays).xp.concat(arrays, axis=axis)
+def _require_aligned(differences: dict[tuple[str, str], int]) -> None:
+    """Indexes that differ, yet whose hashes add up alike, have the same labels in other orders."""
+    for (first, second), difference in differences.items():
+        if difference % 2**64 == 0:
+            raise ValueError(
+                f"{second} has the index of {first} in another order; select both from one data "
+                "frame, and persist that frame rather than its columns; or pass "
+                f"{second}.reset_index(drop=True) to match rows by position"
+            )
+
+
+def _joined(argument: _Argument, pieces: list[Any]) -> Array:
+    def floats(piece: Any) -> Array:
+        array, name = _floats(cells(piece), argument.name), argument.name
+        own = column_names(piece) if array.ndim == 2 else None
+        order = match_columns(own, argument.columns, f"a partition of {name}", name)
+        return array if order is None else array[:, order]
+
+    arrays = [floats(piece) for piece in pieces]
+    xp = backend_of(*arrays).xp
+    return arrays[0] if len(arrays) == 1 else xp.concat(arrays, axis=argument.axis)
 
 
 def _floats(value: Any, name: str) -> Array:

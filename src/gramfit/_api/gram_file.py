@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import json
 import os
 import secrets
 import shutil
@@ -14,12 +15,13 @@ import numpy as np
 
 from gramfit._api.gram_state import GramState
 from gramfit._core.records import Sums, TripleSums
+from gramfit._inputs.labels import Names
 from gramfit._results.fit import Layout
 
-VERSION = 1
+VERSION = 2
 _MARK = "gramfit_gram_version"
 _HEADER = ("layout", "design_bits", "result_bits")
-_ARRAYS = (*Sums._fields, "guard", "doubt")
+_ARRAYS = (*Sums._fields, "guard", "coarse")
 
 
 def write(path: str | os.PathLike[str], state: GramState) -> None:
@@ -28,7 +30,13 @@ def write(path: str | os.PathLike[str], state: GramState) -> None:
     integers = (VERSION, state.layout.value, state.design_bits, state.result_bits, arrays["nobs"])
     for name, value in zip((_MARK, *_HEADER, "nobs"), integers, strict=True):
         arrays[name] = np.asarray(value, dtype=np.int64)
+    arrays["names"] = np.asarray(json.dumps(state.names._asdict()))
     target = Path(os.path.realpath(path))
+    if Path(path).exists() and not (target.is_file() or target.is_dir()):
+        raise ValueError(
+            f"{os.fspath(path)!r} is a pipe, a socket or a device, which saving would replace; "
+            "save to a regular file, and copy that"
+        )
     draft = target.with_name(f".gram-{secrets.token_hex(8)}.tmp")
     try:
         with draft.open("xb") as file:
@@ -59,18 +67,31 @@ def read(path: str | os.PathLike[str]) -> GramState:
             raise ValueError(f"{damaged} ({error})") from error
     if _MARK not in fields:
         raise ValueError(foreign)
-    if fields[_MARK].tolist() != VERSION:
+    if fields[_MARK].tolist() not in (1, VERSION):
         raise ValueError(
-            f"{name} has format version {fields[_MARK]}, and this gramfit reads version "
-            f"{VERSION}; upgrade gramfit"
+            f"{name} has format version {fields[_MARK]}, and this gramfit reads up to "
+            f"version {VERSION}; upgrade gramfit"
         )
+    if fields[_MARK] == 1:  # which had no names, and another word for one member
+        fields |= {"coarse": fields["doubt"]} if "doubt" in fields else {}
+        fields["names"] = np.asarray("{}")
     if not _consistent(fields):
         raise ValueError(f"{damaged} (its arrays do not fit together)")
-    *sums, guard, doubt = (fields[key].astype(fields[key].dtype.type) for key in _ARRAYS)
-    layout, design_bits, result_bits = (int(fields[key]) for key in _HEADER)
-    return GramState(
-        TripleSums(Sums(*sums), guard, doubt), Layout(layout), design_bits, result_bits
-    )
+    *sums, guard, coarse = (fields[key].astype(fields[key].dtype.type) for key in _ARRAYS)
+    layout, *bits = (int(fields[key]) for key in _HEADER)
+    state = GramState(TripleSums(Sums(*sums), guard, coarse), Layout(layout), bits[0], bits[1])
+    try:
+        return state._replace(names=_names(fields["names"].item(), (state.p, state.k)))
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{damaged} (its names do not fit its arrays)") from error
+
+
+def _names(text: str, counts: tuple[int, int]) -> Names:
+    given = Names(**json.loads(text))
+    for names, count in zip(given, counts, strict=True):
+        if names is not None and list(map(type, names)) != [str] * count:
+            raise ValueError(names)
+    return Names(*(None if names is None else tuple(names) for names in given))
 
 
 def _members(archive: zipfile.ZipFile) -> dict[str, Any]:
@@ -78,18 +99,18 @@ def _members(archive: zipfile.ZipFile) -> dict[str, Any]:
     present = set(archive.namelist())
     return {
         key: np.load(io.BytesIO(archive.read(f"{key}.npy")), allow_pickle=False)
-        for key in (_MARK, *_HEADER, *_ARRAYS)
+        for key in (_MARK, *_HEADER, *_ARRAYS, "names", "doubt")
         if {f"{_MARK}.npy", f"{key}.npy"} <= present
     }
 
 
 def _consistent(fields: dict[str, Any]) -> bool:
-    if not fields.keys() >= {*_HEADER, *_ARRAYS} or fields["hi"].ndim < 2:
+    if not fields.keys() >= {*_HEADER, *_ARRAYS, "names"} or fields["hi"].ndim < 2:
         return False
     hi, nobs = fields["hi"], fields["nobs"]
     *batch, rows, m = hi.shape
     axes = {"lo": [rows, m], "guard": [rows, m], "row_scale": []}
-    axes |= {"shift": [m], "scale": [m], "doubt": [m]}
+    axes |= {"shift": [m], "scale": [m], "coarse": [m]}
     layout, *bits = (fields[key].tolist() for key in _HEADER)
     k = m - rows + 1
     return (

@@ -1,20 +1,24 @@
-"""One chunk's rows as checked sums, and the checked addition of two of those."""
+"""What a `Gram` holds: made from one chunk of rows, added to another, and reweighted."""
 
 from __future__ import annotations
 
+import math
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gramfit._api.patterns import sum_present
-from gramfit._backends import NUMPY, backend_of
+from gramfit._backends import backend_of
 from gramfit._core.merge import triple_sums
 from gramfit._core.merge.stream import sum_chunk
-from gramfit._core.records import Detail, Problem, Sums, TripleSums
+from gramfit._core.records import Array, Detail, Problem, Sums, TripleSums
 from gramfit._core.seam import Backend, each
 from gramfit._core.stored import stored
 from gramfit._inputs import complexes
+from gramfit._inputs.arrays import as_floats, is_complex
 from gramfit._inputs.door import prepare
+from gramfit._inputs.labels import Names, match_columns
 from gramfit._results.faults import Fault, find_fault
 from gramfit._results.fit import Layout
 
@@ -30,6 +34,11 @@ class GramState(NamedTuple):
     design_bits: int  # the float width of X, which decides what counts as aliased
     result_bits: int
     is_complex: bool = False  # only within `solve`: the sums are of `complexes.as_real`
+    names: Names = Names()
+
+    @property
+    def backend(self) -> Backend:
+        return backend_of(self.triple.guard)
 
     @property
     def p(self) -> int:
@@ -57,20 +66,20 @@ def sum_rows(
 ) -> tuple[GramState, Fault | None]:
     """The sums of arrays in memory, and `fault_in` them."""
     inputs = prepare(X, y, weights, 0.0, True, Detail.STATISTICS, allow_complex)
-    given, backend, options, _, one_response = inputs[:5]
-    options, dtype = options._replace(minimum_norm=False), inputs.dtype
-    xp = backend.xp
+    given, backend, options, bits, one_response, _, imaginary = inputs
     check_width(given)
-    is_complex = complexes.holds_complex(xp, given)  # only for `solve`, which drops nothing
+    if allow_complex:  # only `solve` does, and it drops nothing
+        options = options._replace(minimum_norm=False)
     separate = False
     if missing == "drop":
         triple, given, separate = sum_present(backend, given, options)
     else:
-        triple = sum_chunk(backend, complexes.as_real(xp, given) if is_complex else given, options)
+        real = complexes.as_real(backend.xp, given) if imaginary else given
+        triple = sum_chunk(backend, real, options)
     layout = Layout.SEPARATE if separate else Layout.ONE if one_response else Layout.SHARED
-    bits = xp.finfo(given.X.dtype).bits, xp.finfo(dtype).bits
+    design_bits = backend.xp.finfo(given.X.dtype).bits
     fault = None if separate else fault_in(backend, given, triple.sums)
-    return GramState(triple, layout, *bits, is_complex), fault
+    return GramState(triple, layout, design_bits, bits, imaginary, inputs.names), fault
 
 
 def check_width(problem: Problem) -> None:
@@ -99,28 +108,91 @@ def refuse(fault: Fault | None, takes_missing: bool = True) -> None:
 
 def add(a: GramState, b: GramState) -> GramState:
     """The sums of the rows of both. Float widths promote, as when the rows are concatenated."""
+    if a.names != b.names:
+        b = _matched(b, a.names)
+    backend = backend_of(a.triple.guard, b.triple.guard)
+    own, other = a.triple.guard, b.triple.guard
+    alike = type(own) is type(other) and own.shape == other.shape and own.dtype == other.dtype
+    if not (alike and a.layout is b.layout):
+        a, b = _conformed(backend, a, b)
+    bits = max(a.design_bits, b.design_bits), max(a.result_bits, b.result_bits)
+    return GramState(backend.merge_sums(a.triple, b.triple), a.layout, *bits, a.is_complex, b.names)
+
+
+def reweighted(state: GramState, factor: Any) -> GramState:
+    """The sums with every weight times `factor`, a number or one for each fit."""
+    backend, triple = state.backend, state.triple
+    xp, like = backend.xp, triple.sums.row_scale
+    if isinstance(factor, Real) and 0 < factor < math.inf and like.dtype != xp.float32:
+        return state._replace(triple=backend.reweight_sums(triple, xp.full_like(like, factor)))
+    factor = _checked_factor(state, factor)
+    with backend.scope():
+        kept = factor != 0
+        triple = backend.reweight_sums(triple, xp.where(kept, factor, xp.ones_like(factor)))
+        return state._replace(triple=triple_sums.only(xp, triple, kept))
+
+
+def _checked_factor(state: GramState, given: Any) -> Array:
+    """One for each fit. Under a compiler, a bad one spoils its fit instead."""
+    backend, like = state.backend, state.triple.sums.row_scale
+    xp, factor = backend.xp, as_floats(backend, like, given, "the factor")
+    shape, batch = tuple(factor.shape), state.batch
+    ends = batch[len(batch) - len(shape) :]
+    fits = len(shape) <= len(batch) and all(a in (1, b) for a, b in zip(shape, ends, strict=True))
+    if fits and not is_complex(xp, factor):
+        factor = xp.astype(factor, like.dtype)
+        valid = (factor >= 0) & xp.isfinite(factor)
+        if not backend.concrete(factor) or bool(xp.all(valid)):
+            factor = xp.where(valid, factor, xp.full_like(factor, xp.nan))
+            factor = factor[..., None] if state.layout is Layout.SEPARATE else factor
+            return xp.broadcast_to(factor, like.shape)
+    each_fit = f", or one for each of its {batch} fits" if batch else ""
+    raise ValueError(
+        f"a Gram's weights can be multiplied by a finite number, zero or more{each_fit}; "
+        f"not by {given!r}"
+    )
+
+
+def _matched(state: GramState, names: Names) -> GramState:
+    """`state` with its columns and responses in the order of these names, and with either's."""
+    order = match_columns(state.names.columns, names.columns, "the second Gram's X", "the first's")
+    turn = match_columns(
+        state.names.responses, names.responses, "the second Gram's y", "the first's"
+    )
+    backend, triple, p = state.backend, state.triple, state.p
+    xp, device = backend.xp, backend.device(triple.guard)
+    if turn and state.layout is Layout.SEPARATE:
+        index, axis, turn = xp.asarray(turn, device=device), len(state.batch), None
+        triple = each(lambda a: xp.take(a, index, axis=axis), triple)
+    if order or turn:
+        responses = turn or range(triple.guard.shape[-1] - 1 - p)
+        kept = [0, *(1 + j for j in order or range(p)), *(1 + p + r for r in responses)]
+        triple = triple_sums.select(xp, triple, xp.asarray(kept, device=device))
+    either = Names(*(first or second for first, second in zip(names, state.names, strict=True)))
+    return state._replace(triple=triple, names=either)
+
+
+def _conformed(backend: Backend, a: GramState, b: GramState) -> tuple[GramState, GramState]:
+    """Both on one device and in one layout, if they can be added at all."""
     if a.describe() != b.describe():
         raise ValueError(
             f"cannot add the sums of {a.describe()} to those of {b.describe()}; "
             "every chunk needs the same columns and responses"
         )
-    backend = backend_of(a.triple.guard, b.triple.guard)
-    if len({backend_of(s.triple.guard).xp.finfo(s.triple.guard.dtype).bits for s in (a, b)}) > 1:
+    if len({s.backend.xp.finfo(s.triple.guard.dtype).bits for s in (a, b)}) > 1:
         raise ValueError(
             "cannot add sums formed in float64 to sums formed on a device without it; "
             "form every chunk's on one kind of device"
         )
-    like = next(s.triple.guard for s in (a, b) if backend_of(s.triple.guard) is backend)
+    device = backend.device((a if a.backend is backend else b).triple.guard)
     layout = b.layout if b.layout is Layout.SEPARATE else a.layout
 
-    def aligned(side: GramState) -> TripleSums:
+    def conformed(side: GramState) -> GramState:
         triple = side.triple
-        if backend is not NUMPY and backend_of(triple.guard) is NUMPY:
-            device = backend.device(like)
+        if side.backend is not backend:
             triple = each(lambda v: backend.xp.asarray(np.array(v), device=device), triple)
-        return triple if side.layout is layout else triple_sums.separate(backend.xp, triple)
+        if side.layout is not layout:
+            triple = triple_sums.separate(backend.xp, triple)
+        return side._replace(triple=triple, layout=layout)
 
-    with backend.scope():
-        triple = backend.merge_sums(aligned(a), aligned(b))
-    bits = max(a.design_bits, b.design_bits), max(a.result_bits, b.result_bits)
-    return GramState(triple, layout, *bits, a.is_complex)
+    return conformed(a), conformed(b)

@@ -7,7 +7,7 @@ import uuid
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
-from itertools import accumulate, pairwise
+from itertools import accumulate, combinations, pairwise
 from typing import Any, NamedTuple, TypeVar
 
 from dask import config
@@ -15,9 +15,13 @@ from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph
 
 from gramfit._backends import is_dask
+from gramfit._backends.containers import opened
 
 T = TypeVar("T")
 _FAN_IN = 8
+# How the keys of a shuffle on disk, and of one between workers, begin. Both give each partition's
+# rows in the order in which they happen to arrive.
+_SHUFFLES = "zpartd-", "shuffle-transfer-", "hash-join-transfer-"
 
 
 class _Blocks(NamedTuple):
@@ -63,6 +67,73 @@ def reduce_blocks(
         if result is not None:
             return result
     return _tree(part, combine, _realigned(names, _counted(blocks)), blocks)
+
+
+def require_one_order(arguments: dict[str, Any]) -> None:
+    """Refuse arguments that come from different runs of a shuffle, as far as their graphs tell.
+
+    Data frames that are cut alike are computed in one run.
+    """
+    frames = [value for value in arguments.values() if _is_frame(value)]
+    together = len(frames) == len(arguments) and len({f.npartitions for f in frames}) == 1
+    shuffles = {name: _shuffles(value, together) for name, value in arguments.items()}
+    for (first, a), (second, b) in combinations(arguments.items(), 2):
+        if shuffles[first] != shuffles[second] or _persisted_apart(a, b):
+            raise ValueError(
+                f"{first} and {second} may have their rows in different orders, since Dask orders "
+                "them afresh each time that it runs a merge or a shuffle; persist the whole data "
+                "frame, and pass selections of that"
+            )
+
+
+def index(pieces: list[Any]) -> Any:
+    """The pandas index of a block's consecutive pieces, or None."""
+    if not hasattr(type(pieces[0]), "iloc") or not (axes := opened(pieces[0])[0].axes(pieces[0])):
+        return None
+    return axes[0].index.append([piece.index for piece in pieces[1:]])
+
+
+def label_hash(labels: Any) -> int:
+    """Modulo 2⁶⁴, this adds over any split of an index, and ignores its order."""
+    from pandas.util import hash_pandas_object
+
+    return int(hash_pandas_object(labels).to_numpy().sum())
+
+
+def _shuffles(value: Any, together: bool) -> set[Any]:
+    if not is_dask(value):
+        return set()
+    if together:  # a frame's graph gives its shuffles new keys each time that it is made
+        steps = value.expr.lower_completely().walk()
+        return {True for step in steps if type(step).__name__.startswith(("Disk", "P2P", "HashJ"))}
+    names = {key[0] if isinstance(key, tuple) else key for key in value.__dask_graph__()}
+    return {name for name in names if str(name).startswith(_SHUFFLES)}
+
+
+def _persisted_apart(a: Any, b: Any) -> bool:
+    """Whether two data frames were persisted one at a time, after a step that renews the index.
+
+    A merge shows in the keys' names, unless a long chain of steps was fused with it. Partitions in
+    this process still tell: selections that were computed together share one index object.
+    """
+    own, other = _persisted(a), _persisted(b)
+    if not own or not other or own.keys() & other.keys():
+        return False
+    (first, x), (second, y) = own.popitem(), other.popitem()
+    if "merge" in first and "merge" in second:
+        return True
+    if any(word in name for word in ("read", "from") for name in (first, second)):
+        return False
+    i, j = (getattr(getattr(part, "value", part), "index", None) for part in (x, y))
+    return hasattr(i, "is_") and list(i[:2]) == [0, 1] and i.equals(j) and not i.is_(j)
+
+
+def _persisted(value: Any) -> dict[str, Any]:
+    """The name and last partition of each persisted frame of several that `value` is made from."""
+    steps = value.expr.walk() if _is_frame(value) else ()
+    stored = [s for s in steps if type(s).__name__ == "FromGraph" and s.npartitions > 1]
+    lasts = [(step.operand("keys")[-1], step.operand("layer")) for step in stored]
+    return {key[0]: layer.get(key) for key, layer in lasts}
 
 
 def _is_frame(value: Any) -> bool:

@@ -10,10 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gramfit._backends.containers import Axis, opened
+from gramfit._core.stored import stored
 
 _MOST_NAMED = 12
 
 
+@stored
 class Names(NamedTuple):
     """Those of X's columns and of the responses, where the containers have any."""
 

@@ -57,6 +57,18 @@ def reweighted(
     return TripleSums(sums, guard, triple.coarse * rest)
 
 
+def only(xp: Any, triple: TripleSums, kept: Array) -> TripleSums:
+    """The sums of no rows for the fits that are not `kept`."""
+
+    def cleared(array: Array) -> Array:
+        mask = xp.reshape(kept, (*kept.shape, *(1,) * (array.ndim - kept.ndim)))
+        return xp.where(mask, array, xp.zeros_like(array))
+
+    sums = triple.sums
+    triple = each(cleared, triple)
+    return triple._replace(sums=triple.sums._replace(scale=sums.scale, row_scale=sums.row_scale))
+
+
 def rescaled(
     backend: Backend, triple: TripleSums, scaling: Scaling, *, shifts: bool = True
 ) -> TripleSums:
