@@ -7,6 +7,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import gramfit as gf
 from gramfit._api import partition
+from gramfit._backends import NUMPY
+from gramfit._core.reuse import path
 from tests import promise, reference
 from tests.libraries import host
 
@@ -50,7 +52,16 @@ def test_it_equals_refitting(data, folds, intercept):
     assert_allclose(result.train_mse, np.average(train, weights=1 - shares), rtol=1e-11)
 
 
-def test_models_and_penalties_share_one_pass(data, monkeypatch):
+@pytest.fixture
+def _gathering(monkeypatch):
+    """Sum the folds as the libraries without a kernel do."""
+    monkeypatch.setattr(type(NUMPY), "grouped_sums", lambda *_: None)
+
+
+@pytest.mark.usefixtures("_gathering")
+@pytest.mark.parametrize("as_path", [False, True])
+def test_models_and_penalties_share_one_pass(data, monkeypatch, as_path):
+    monkeypatch.setattr(path, "_CALL", -np.inf if as_path else np.inf)
     X, y, _ = data
     X, y, read, exact_sums = X[:50], y[:50], [], partition.fitting.exact_sums
 
@@ -68,6 +79,7 @@ def test_models_and_penalties_share_one_pass(data, monkeypatch):
         assert_allclose(result.test_stderr[i, j], test.std(ddof=1) / 5**0.5, rtol=1e-10)
 
 
+@pytest.mark.usefixtures("_gathering")
 def test_given_folds_of_very_different_sizes(data, monkeypatch):
     monkeypatch.setattr(partition, "_GATHERED_CELLS", 40)
     X, y, w = data
@@ -135,6 +147,7 @@ def test_a_column_that_only_one_fold_has(data):
     assert_allclose(result.fold_test_mse[2], exact_errors(X, y, w, folds)[1][2], rtol=1e-11)
 
 
+@pytest.mark.usefixtures("_gathering")
 def test_the_rows_are_gathered_from_one_compact_copy(data, monkeypatch):
     monkeypatch.setattr(partition, "_GATHERED_CELLS", 40)
     X, y, _ = data
@@ -168,7 +181,7 @@ def test_errors_name_their_cause(data):
         ({"folds": 1}, "between 2 and the 53 rows"),
         ({"folds": 54}, "between 2 and the 53 rows"),
         ({"folds": 2.5}, "whole number, or a label for each of the 53 rows"),
-        ({"folds": [0, 1]}, r"not shape \(2,\)"),
+        ({"folds": [0, 1]}, r"folds has shape \(2,\)"),
         ({"folds": np.zeros(53)}, "every row in one fold"),
         ({"folds": ["a", "b"] * 26 + [None]}, "no label at row 52"),
         ({"folds": [np.nan] + [0, 1] * 26}, "no label at row 0"),

@@ -21,6 +21,7 @@ w = np.array([1, 2, 1, 2, 1, 2, 0, 3])
 
 def test_version_1_still_opens():
     gram = gf.Gram.load(STORED)
+    assert gram.columns is None
     assert_array_equal(gram.xtx, X.T * w @ X)
     exact = reference.exact_fit(np.column_stack([np.ones(8), X]), y, w)
     assert_allclose(gram.ols().stderr, exact.se, rtol=1e-13)
@@ -33,7 +34,7 @@ def test_the_documented_layout_gives_the_plain_sums(tmp_path):
         with np.load(path, allow_pickle=False) as file:
             Z = np.column_stack([np.ones(8), X, y]) * file["scale"] - file["shift"]
             full = Z.T * (w * file["row_scale"] ** 2) @ Z
-            assert file["gramfit_gram_version"] == 1
+            assert file["gramfit_gram_version"] == (1 if path == STORED else 2)
             assert_allclose(
                 file["hi"] + file["lo"] + file["guard"], [*full[:3], np.diag(full)], atol=1e-9
             )
@@ -101,7 +102,7 @@ def test_foreign_files_are_refused(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"gramfit_gram_version": 2}, "format version 2.*upgrade"),
+        ({"gramfit_gram_version": 3}, "format version 3.*upgrade"),
         ({"shift": np.zeros(3)}, "do not fit together"),
         ({"layout": 7}, "do not fit together"),
         ({"lo": np.array([{}])}, "damaged"),
@@ -128,3 +129,28 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
     assert gf.Gram.load(path).nobs == 8
     with pytest.raises(FileNotFoundError, match="absent"):
         gf.Gram.of(X, y).save(tmp_path / "absent" / "sums")
+
+
+def test_names_are_saved_as_they_are(tmp_path):
+    pd = pytest.importorskip("pandas")
+    names = ["größe\x00", '"\x1b[2J']
+    gf.Gram.of(pd.DataFrame(X, columns=names), pd.Series(y, name="cost")).save(tmp_path / "sums")
+    loaded = gf.Gram.load(tmp_path / "sums")
+    assert loaded.columns == tuple(names)
+    assert loaded.state.names.responses == ("cost",)
+    for text in '{"columns": ["a"]}', '{"columns": [1, 2]}', '{"rows": null}', "[", 7:
+        with np.load(tmp_path / "sums") as file:
+            np.savez(tmp_path / "altered.npz", **{**file, "names": text})
+        with pytest.raises(ValueError, match="names do not fit"):
+            gf.Gram.load(tmp_path / "altered.npz")
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
+def test_a_pipe_is_not_replaced(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    (tmp_path / "link").symlink_to(tmp_path / "pipe")
+    for name in "pipe", "link":
+        with pytest.raises(ValueError, match="a pipe, a socket or a device"):
+            gf.Gram.of(X, y).save(tmp_path / name)
+    assert (tmp_path / "pipe").is_fifo()
+    assert len(os.listdir(tmp_path)) == 2

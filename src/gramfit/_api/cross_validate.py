@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
@@ -11,13 +12,22 @@ import numpy as np
 from gramfit._api.gram_state import check_width, fault_in, refuse
 from gramfit._api.partition import deal, fold_sums, moved
 from gramfit._backends import NUMPY, backend_of
-from gramfit._core.merge import sums as algebra
-from gramfit._core.merge.folds import complements, errors, weight_shares
-from gramfit._core.records import Array, Detail, Options, Problem, Status, Sums
+from gramfit._core.merge import triple_sums
+from gramfit._core.merge.folds import Scores, complements, scores, weight_shares
+from gramfit._core.records import (
+    Array,
+    ArrayLike,
+    Detail,
+    Options,
+    Problem,
+    Status,
+    Sums,
+    TripleSums,
+)
 from gramfit._core.seam import Backend, each
 from gramfit._inputs.arrays import as_floats
-from gramfit._inputs.columns import checked_columns, positions
-from gramfit._inputs.door import check_missing, checked_ridge, prepare
+from gramfit._inputs.columns import Columns, checked_columns, positions
+from gramfit._inputs.door import Missing, check_missing, checked_ridge, prepare
 from gramfit._inputs.missing import drop_missing
 from gramfit._results.faults import warn
 
@@ -42,23 +52,42 @@ class CrossValidation:
 
 
 def cross_validate(
-    X: Any,
-    y: Any,
+    X: ArrayLike,
+    y: ArrayLike,
     *,
-    folds: Any = 10,
-    seed: Any = 0,
-    columns: Any = None,
-    ridge: Any = 0.0,
+    folds: int | ArrayLike = 10,
+    seed: int | np.random.Generator | None = 0,
+    columns: Columns | Sequence[Columns] = None,
+    ridge: ArrayLike = 0.0,
     intercept: bool = True,
-    weights: Any = None,
-    missing: str = "raise",
+    weights: ArrayLike | None = None,
+    missing: Missing = "raise",
 ) -> CrossValidation:
-    """The k-fold training and test error of `ols`.
+    """The k-fold training and test error of `ols`, for any number of models from one pass.
 
-    X is `(n, p)` and y is `(n,)` or `(n, k)`. `folds` is a number, and rows are then dealt at
-    random by `seed`; or it is a label for each row. `columns` picks columns of X. A list of such
-    choices, and a list of `ridge` values, are all tried on the same folds and the same pass.
+    Parameters
+    ----------
+    X : (n, p) array or data frame
+        The regressors.
+    y : (n,) or (n, k) array
+        One response, or `k` of them.
+    folds : int or (n,) labels, default 10
+        How many folds to deal the rows into at random, or each row's fold.
+    seed : int, default 0
+        Decides the dealing.
+    columns : sequence of numbers or names, slice or mask; or a list of those, optional
+        The columns of X to use. A list of choices adds a leading axis to the results.
+    ridge : float or list of floats, default 0
+        As in `ols`. A list adds the next leading axis.
+    intercept, weights, missing
+        As in `ols`.
 
+    Returns
+    -------
+    CrossValidation
+
+    Examples
+    --------
     >>> X = [[i, i % 3] for i in range(12)]
     >>> y = [2 * a + 3 * b for a, b in X]
     >>> result = cross_validate(X, y, folds=[0, 1] * 6, columns=[[0, 1], [0]])
@@ -66,31 +95,29 @@ def cross_validate(
     [0.0, 5.69]
     """
     check_missing(missing)
-    inputs = prepare(
-        X, y, weights, intercept=intercept, detail=Detail.STATISTICS, labelled={"folds": folds}
-    )
+    labelled = None if isinstance(folds, Real) else {"folds": folds}
+    inputs = prepare(X, y, weights, 0.0, intercept, Detail.STATISTICS, labelled=labelled)
     problem, backend, options, _, one_response = inputs[:5]
-    dtype = inputs.dtype
     _check_shapes(problem)
-    models, several = _models(columns, problem.X.shape[-1])
-    ridge = _penalties(backend, ridge, problem.X, options)
+    models, several = _models(columns, problem.X.shape[-1], inputs.names.columns)
+    ridge = _ridges(backend, ridge, problem.X, options)
     problem, separate = drop_missing(backend, problem) if missing == "drop" else (problem, False)
-    dealt = deal(folds, seed, _counted(backend, problem))
-    _check_size(problem, int(dealt.max()) + 1)
+    dealt, count = deal(folds, seed, problem.X.shape[-2], _counted(backend, problem))
+    _check_size(problem, count)
 
     home = _home(backend, problem, ridge)
     xp, ridge = home.xp, moved(backend, home, ridge)
     with backend.scope(), home.scope():
-        test = fold_sums(backend, home, problem, options._replace(intercept=True), dealt)
-        train = complements(xp, test)
-        for sums in (train, test):  # between them, the first fold's have every row
-            refuse(fault_in(backend, problem, each(lambda a: a[0, ...], sums)))
-        options = options._replace(dtype=test.hi.dtype)
-        scores = [_score(home, train, test, chosen, ridge, options) for chosen in models]
-        by_fold = each(lambda *a: xp.stack(a) if several else a[0], *scores)
-        values = _results(xp, train, test, by_fold, separate)
+        test = fold_sums(backend, home, problem, options._replace(intercept=True), (dealt, count))
+        train = complements(home, test)
+        for triple in (train, test):  # between them, the first fold's have every row
+            refuse(fault_in(backend, problem, each(lambda a: a[0, ...], triple.sums)))
+        options = options._replace(dtype=test.guard.dtype)
+        each_model = [_scores(home, train, test, chosen, ridge, options) for chosen in models]
+        by_fold = each(lambda *a: xp.stack(a) if several else a[0], *each_model)
+        values = _results(xp, train.sums, test.sums, by_fold, separate)
         _announce(home, values[-1])
-        shown = [_shown(backend, problem.X, a, dtype, one_response) for a in values]
+        shown = [_shown(backend, problem.X, a, inputs.dtype, one_response) for a in values]
     return CrossValidation(*shown, folds=dealt)  # type: ignore[misc]
 
 
@@ -122,26 +149,22 @@ def _shown(backend: Backend, like: Array, values: Array, dtype: Any, one_respons
     return values[()] if values.ndim == 0 else values
 
 
-def _score(
+def _scores(
     backend: Backend,
-    train: Sums,
-    test: Sums,
+    train: TripleSums,
+    test: TripleSums,
     columns: list[int],
     ridge: Array | None,
     options: Options,
-) -> tuple[Array, ...]:
-    """`errors` of one choice of columns, with an axis in front for a list of penalties."""
-    xp, batch = backend.xp, train.nobs.shape
-    kept = positions(backend, train, columns)
-    train, test = algebra.select(xp, train, kept), algebra.select(xp, test, kept)
-
-    def penalised(value: Array | None) -> tuple[Array, ...]:
-        value = None if value is None else xp.broadcast_to(value, batch)
-        return errors(backend, train, test, value, options)
-
-    if ridge is None or ridge.ndim == 0:
-        return penalised(ridge)
-    return each(lambda *a: xp.stack(a), *(penalised(ridge[i]) for i in range(ridge.shape[0])))
+) -> Scores:
+    """Of one choice of columns, with an axis in front for a list of ridges."""
+    xp = backend.xp
+    if columns != list(range(train.guard.shape[-2] - 2)):
+        kept = positions(backend, train.sums, columns)
+        train, test = (triple_sums.select(xp, triple, kept) for triple in (train, test))
+    ridges = None if ridge is None else xp.reshape(ridge, (-1,))
+    found = scores(backend, train, test.sums, ridges, options)
+    return each(lambda a: a[0, ...], found) if ridge is None or ridge.ndim == 0 else found
 
 
 def _pooled(
@@ -160,17 +183,17 @@ def _pooled(
     return xp.sum(weighted(on_train, train_share), axis=-2), test[..., 0, :], stderr
 
 
-def _models(columns: Any, p: int) -> tuple[list[list[int]], bool]:
+def _models(columns: Any, p: int, names: tuple[str, ...] | None) -> tuple[list[list[int]], bool]:
     """The columns of each model, and whether a list of models was given."""
     nested = isinstance(columns, list | tuple) and any(
         choice is None or isinstance(choice, slice) or np.ndim(choice) for choice in columns
     )
     if nested or getattr(columns, "ndim", 0) == 2:
-        return [checked_columns(choice, p) for choice in columns], True
-    return [checked_columns(columns, p)], False
+        return [checked_columns(choice, p, names) for choice in columns], True
+    return [checked_columns(columns, p, names)], False
 
 
-def _penalties(backend: Backend, ridge: Any, like: Array, options: Options) -> Array | None:
+def _ridges(backend: Backend, ridge: Any, like: Array, options: Options) -> Array | None:
     if ridge is None or isinstance(ridge, Real | str | complex):
         return checked_ridge(backend, ridge, like, (), options.dtype)
     ridge = as_floats(backend, like, ridge, "ridge")
@@ -181,10 +204,10 @@ def _penalties(backend: Backend, ridge: Any, like: Array, options: Options) -> A
     return checked_ridge(backend, ridge, like, tuple(ridge.shape), options.dtype)
 
 
-def _counted(backend: Backend, problem: Problem) -> Array:
-    """Which rows count for some response."""
+def _counted(backend: Backend, problem: Problem) -> Array | None:
+    """Which rows count for some response; None for all."""
     if problem.weights is None or not backend.concrete(problem.weights):
-        return np.ones(problem.X.shape[-2], dtype=bool)
+        return None
     return np.atleast_2d(backend.to_host(problem.weights) != 0).any(axis=0)
 
 

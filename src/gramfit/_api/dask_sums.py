@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gramfit._api.gram_state import GramState, add, check_width, sum_rows
-from gramfit._backends import backend_of, is_dask
+from gramfit._backends import NUMPY, backend_of, is_dask
 from gramfit._backends.containers import cells, opened
 from gramfit._core.records import Array, Detail
 from gramfit._inputs.arrays import as_floats
 from gramfit._inputs.door import prepare
 from gramfit._inputs.labels import Names, column_names, match_columns, require_aligned
+from gramfit._inputs.penalty import checked_penalty
 from gramfit._kernels import threads
 from gramfit._results.faults import Fault
 
@@ -40,8 +41,8 @@ def sum_blocks(
     y: Any,
     weights: Any,
     missing: str,
+    penalties: tuple[Any, Any] = (0.0, None),
     *,
-    ridge: Any = 0.0,
     intercept: bool = True,
     allow_complex: bool = False,
 ) -> tuple[GramState, Fault | None]:
@@ -54,7 +55,7 @@ def sum_blocks(
     rank = max(2, len(shapes["X"]))
     axes = {name: len(s) - 1 - (len(s) == rank and name != "weights") for name, s in shapes.items()}
     if all(None not in s[: axes[n]] + s[axes[n] + 1 :] for n, s in shapes.items()):
-        _rehearse(shapes, axes, ridge, intercept)
+        _rehearse(shapes, axes, penalties, intercept)
     # The indexes that are known already: xarray's, and those of data frames in memory.
     require_aligned(given, {name: axis - len(shapes[name]) for name, axis in axes.items()})
     dask.require_one_order(values)
@@ -77,7 +78,10 @@ def _sliceable(value: Any, name: str) -> Any:
 
 
 def _rehearse(
-    shapes: dict[str, tuple[int | None, ...]], axes: dict[str, int], ridge: Any, intercept: bool
+    shapes: dict[str, tuple[int | None, ...]],
+    axes: dict[str, int],
+    penalties: tuple[Any, Any],
+    intercept: bool,
 ) -> None:
     """Raise what arrays of these shapes would raise, on stand-ins that take no memory."""
     n = next((s[axes[name]] for name, s in shapes.items() if s and None not in s), 0)
@@ -85,11 +89,11 @@ def _rehearse(
         np.broadcast_to(0.0, [n or 0 if size is None else size for size in s])
         for s in shapes.values()
     )
-    if backend_of(ridge) is not backend_of(X):
-        ridge = backend_of(ridge).to_host(ridge)
+    ridge, P = (a if backend_of(a) is NUMPY else backend_of(a).to_host(a) for a in penalties)
     w = weights[0] if weights else None
     checked = prepare(X, y, w, ridge, intercept=intercept, detail=Detail.COEF)
     check_width(checked.problem)
+    checked_penalty(NUMPY, P, X, checked.problem.X.shape[-1], None)
 
 
 def _part(
@@ -126,7 +130,7 @@ def _require_aligned(differences: dict[tuple[str, str], int]) -> None:
     for (first, second), difference in differences.items():
         if difference % 2**64 == 0:
             raise ValueError(
-                f"{second} has the index of {first} in another order; select both from one data "
+                f"{second} has {first}'s index in another order; select both from one data "
                 "frame, and persist that frame rather than its columns; or pass "
                 f"{second}.reset_index(drop=True) to match rows by position"
             )

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from gramfit._api.gram_state import GramState
+from gramfit._core.merge.weights import WeightTotals
 from gramfit._core.records import Sums, TripleSums
 from gramfit._inputs.labels import Names
 from gramfit._results.fit import Layout
@@ -30,6 +31,7 @@ def write(path: str | os.PathLike[str], state: GramState) -> None:
     integers = (VERSION, state.layout.value, state.design_bits, state.result_bits, arrays["nobs"])
     for name, value in zip((_MARK, *_HEADER, "nobs"), integers, strict=True):
         arrays[name] = np.asarray(value, dtype=np.int64)
+    arrays["weight_totals"] = np.asarray(state.weights, dtype=np.float64)
     arrays["names"] = np.asarray(json.dumps(state.names._asdict()))
     target = Path(os.path.realpath(path))
     if Path(path).exists() and not (target.is_file() or target.is_dir()):
@@ -72,14 +74,15 @@ def read(path: str | os.PathLike[str]) -> GramState:
             f"{name} has format version {fields[_MARK]}, and this gramfit reads up to "
             f"version {VERSION}; upgrade gramfit"
         )
-    if fields[_MARK] == 1:  # which had no names, and another word for one member
+    if fields[_MARK] == 1:  # which lacked two members, and had another word for one
         fields |= {"coarse": fields["doubt"]} if "doubt" in fields else {}
-        fields["names"] = np.asarray("{}")
+        fields |= {"names": np.asarray("{}"), "weight_totals": np.zeros(3)}
     if not _consistent(fields):
         raise ValueError(f"{damaged} (its arrays do not fit together)")
     *sums, guard, coarse = (fields[key].astype(fields[key].dtype.type) for key in _ARRAYS)
     layout, *bits = (int(fields[key]) for key in _HEADER)
     state = GramState(TripleSums(Sums(*sums), guard, coarse), Layout(layout), bits[0], bits[1])
+    state = state._replace(weights=WeightTotals(*fields["weight_totals"].tolist()))
     try:
         return state._replace(names=_names(fields["names"].item(), (state.p, state.k)))
     except (TypeError, ValueError) as error:
@@ -99,15 +102,15 @@ def _members(archive: zipfile.ZipFile) -> dict[str, Any]:
     present = set(archive.namelist())
     return {
         key: np.load(io.BytesIO(archive.read(f"{key}.npy")), allow_pickle=False)
-        for key in (_MARK, *_HEADER, *_ARRAYS, "names", "doubt")
+        for key in (_MARK, *_HEADER, *_ARRAYS, "names", "weight_totals", "doubt")
         if {f"{_MARK}.npy", f"{key}.npy"} <= present
     }
 
 
 def _consistent(fields: dict[str, Any]) -> bool:
-    if not fields.keys() >= {*_HEADER, *_ARRAYS, "names"} or fields["hi"].ndim < 2:
+    if not fields.keys() >= {*_HEADER, *_ARRAYS, "names", "weight_totals"} or fields["hi"].ndim < 2:
         return False
-    hi, nobs = fields["hi"], fields["nobs"]
+    hi, nobs, totals = fields["hi"], fields["nobs"], fields["weight_totals"]
     *batch, rows, m = hi.shape
     axes = {"lo": [rows, m], "guard": [rows, m], "row_scale": []}
     axes |= {"shift": [m], "scale": [m], "coarse": [m]}
@@ -120,6 +123,7 @@ def _consistent(fields: dict[str, Any]) -> bool:
             for key, shape in axes.items()
         )
         and (nobs.shape, nobs.dtype.kind) == (tuple(batch), "i")
+        and (totals.shape, totals.dtype.kind) == ((3,), "f")
         and bits in ([32, 32], [32, 64], [64, 64])
         and bits[1] <= 8 * hi.itemsize
         and rows >= 2

@@ -12,6 +12,7 @@ from gramfit._api.patterns import sum_present
 from gramfit._backends import backend_of
 from gramfit._core.merge import triple_sums
 from gramfit._core.merge.stream import sum_chunk
+from gramfit._core.merge.weights import WeightTotals
 from gramfit._core.records import Array, Detail, Problem, Sums, TripleSums
 from gramfit._core.seam import Backend, each
 from gramfit._core.stored import stored
@@ -35,6 +36,7 @@ class GramState(NamedTuple):
     result_bits: int
     is_complex: bool = False  # only within `solve`: the sums are of `complexes.as_real`
     names: Names = Names()
+    weights: WeightTotals = WeightTotals()
 
     @property
     def backend(self) -> Backend:
@@ -79,7 +81,8 @@ def sum_rows(
     layout = Layout.SEPARATE if separate else Layout.ONE if one_response else Layout.SHARED
     design_bits = backend.xp.finfo(given.X.dtype).bits
     fault = None if separate else fault_in(backend, given, triple.sums)
-    return GramState(triple, layout, design_bits, bits, imaginary, inputs.names), fault
+    totals = WeightTotals.of(backend, given, options)
+    return GramState(triple, layout, design_bits, bits, imaginary, inputs.names, totals), fault
 
 
 def check_width(problem: Problem) -> None:
@@ -116,7 +119,8 @@ def add(a: GramState, b: GramState) -> GramState:
     if not (alike and a.layout is b.layout):
         a, b = _conformed(backend, a, b)
     bits = max(a.design_bits, b.design_bits), max(a.result_bits, b.result_bits)
-    return GramState(backend.merge_sums(a.triple, b.triple), a.layout, *bits, a.is_complex, b.names)
+    triple, totals = backend.merge_sums(a.triple, b.triple), a.weights.plus(b.weights)
+    return GramState(triple, a.layout, *bits, a.is_complex, b.names, totals)
 
 
 def reweighted(state: GramState, factor: Any) -> GramState:
@@ -124,7 +128,8 @@ def reweighted(state: GramState, factor: Any) -> GramState:
     backend, triple = state.backend, state.triple
     xp, like = backend.xp, triple.sums.row_scale
     if isinstance(factor, Real) and 0 < factor < math.inf and like.dtype != xp.float32:
-        return state._replace(triple=backend.reweight_sums(triple, xp.full_like(like, factor)))
+        triple = backend.reweight_sums(triple, xp.full_like(like, float(factor)))
+        return state._replace(triple=triple, weights=state.weights.times(float(factor)))
     factor = _checked_factor(state, factor)
     with backend.scope():
         kept = factor != 0

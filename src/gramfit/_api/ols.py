@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from gramfit._api.patterns import fit_present
+from gramfit._api.penalised import fit_penalised
 from gramfit._backends import is_dask
 from gramfit._backends.compilable import compilable
 from gramfit._core.records import ArrayLike, Detail
@@ -23,6 +24,7 @@ def ols(
     intercept: bool = True,
     weights: ArrayLike | None = None,
     ridge: ArrayLike = 0.0,
+    penalty: ArrayLike | None = None,
     missing: Missing = "raise",
     absorb: ArrayLike | None = None,
 ) -> Fit:
@@ -39,7 +41,9 @@ def ols(
     weights : (..., n) array, optional
         Each row's weight in the sum of squares, zero or more.
     ridge : float or (...) array, default 0
-        Adds `ridge·‖β‖²`, never for the intercept.
+        Adds `ridge·‖β‖²`, never for the intercept. A list gives a path of fits, from one pass.
+    penalty : (p,) or (p, p) array, optional
+        Adds βᵀPβ, for P diagonal, with zeros for the free columns, or positive semidefinite.
     missing : {"raise", "drop"}
         Whether a row with NaN is an error, or is skipped.
     absorb : (n,) keys, or a list, dict or table of them, optional
@@ -70,24 +74,33 @@ def ols(
         from gramfit._api.absorbed import announce_absorbed, fit_absorbed  # loads scipy.sparse
 
         check_intercept(intercept)
+        if penalty is not None:
+            raise ValueError(
+                "absorb takes no penalty; pass the dummies as columns, left free by it"
+            )
         state = fit_absorbed(X, y, absorb, weights, ridge, missing)
         announce_absorbed(state)
         return Fit(*state)
     if is_dask(X, y, weights):
         from gramfit._api.gram import ols_blocks
 
-        return ols_blocks(X, y, weights, ridge, intercept, missing)
-    inputs = prepare(X, y, weights, ridge, intercept, _STATISTICS)
-    problem, backend, options, bits, one_response, _, _ = inputs
-    layout = _ONE if one_response else _SHARED
-    if missing == "drop":
-        solution, problem, separate = fit_present(backend, problem, options)
-        layout = Layout.SEPARATE if separate else layout
+        return ols_blocks(X, y, weights, ridge, penalty, intercept, missing)
+    if penalty is None and isinstance(ridge, (float, int)):
+        inputs, separate = prepare(X, y, weights, ridge, intercept, _STATISTICS), False
+        problem, backend, options, bits, one_response, _, _ = inputs
+        if missing == "drop":
+            solution, problem, separate = fit_present(backend, problem, options)
+        else:
+            solution = backend.fit(problem, options)
     else:
-        solution = backend.fit(problem, options)
+        inputs, solution, separate, penalty = fit_penalised(
+            (X, y, weights), ridge, penalty, intercept, _STATISTICS, drop=missing == "drop"
+        )
+        problem, backend, _, bits, one_response, _, _ = inputs
+    layout = Layout.SEPARATE if separate else _ONE if one_response else _SHARED
     if not backend.all_ok(solution.status):
         announce(backend, solution, problem, names=inputs.names.columns, takes_missing=True)
-    return Fit(solution, layout, bits, None, *inputs.names, None, None, problem.ridge)
+    return Fit(solution, layout, bits, None, *inputs.names, None, None, problem.ridge, penalty)
 
 
 def fit_of(inputs: Inputs) -> Fit:

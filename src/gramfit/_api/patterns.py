@@ -7,7 +7,7 @@ XᵀY, plus one XᵀX for each pattern rather than for each response.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import numpy as np
@@ -28,15 +28,18 @@ _BY_RESPONSE = ("coef", "status", "level", "residual", "total")
 
 
 def fit_present(
-    backend: Backend, problem: Problem, options: Options
+    backend: Backend,
+    problem: Problem,
+    options: Options,
+    fit: Callable[[Problem, Options], Solution] | None = None,
 ) -> tuple[Solution, Problem, bool]:
     """The fit of `drop_missing`'s problem, the rows as fitted, and whether it is separate."""
-    xp, (n, p) = backend.xp, problem.X.shape[-2:]
+    xp, fit, (n, p) = backend.xp, fit or backend.fit, problem.X.shape[-2:]
     held = (p + 1) * (n + 1 if tolerances.is_wide(n, p) else 2 * (p + 1))
     problem, separate, plan = _dropped(backend, problem, held)
     if not plan:
-        return backend.fit(problem, options), problem, separate
-    parts = [_separated(xp, backend.fit(part, options)) for part in _parts(backend, problem, plan)]
+        return fit(problem, options), problem, separate
+    parts = [_separated(xp, fit(part, options)) for part in _parts(backend, problem, plan)]
     return _by_response(backend, problem, parts, plan), problem, True
 
 

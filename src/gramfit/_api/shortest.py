@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from gramfit._api import gram_fit
 from gramfit._api.gram import Gram
 from gramfit._api.gram_state import sum_rows
 from gramfit._core.records import Array, Detail, Options, Solution, Status
@@ -36,7 +37,7 @@ def checked_sums(X: Any, Y: Any, weights: Any) -> Gram:
     """`Gram.of`, with `fit_rows`' rule for bad cells."""
     state, _ = sum_rows(X, Y, weights, "raise")
     gram = Gram(state)
-    backend = gram._backend
+    backend = state.backend
     if not bool(backend.xp.all(backend.xp.isfinite(state.triple.sums.hi[-1, :]))):
         problem = prepare(X, Y, weights, intercept=True, detail=Detail.COEF).problem
         _refuse(find_fault(backend, problem))
@@ -44,9 +45,9 @@ def checked_sums(X: Any, Y: Any, weights: Any) -> Gram:
 
 
 def fit_sums(gram: Gram, ridge: float, intercept: bool) -> Shortest:
-    options = gram._options(intercept, Detail.STATISTICS)._replace(minimum_norm=True)
-    solution, _ = gram._fit(options, ridge, None)
-    return _finished(gram._backend, solution, options)
+    options = gram_fit.options_for(gram.state, intercept, Detail.STATISTICS, minimum_norm=True)
+    solution = gram_fit.fit_sums(gram.state, options, ridge).solution
+    return _finished(gram.state.backend, solution, options)
 
 
 def _refuse(fault: Fault | None) -> None:

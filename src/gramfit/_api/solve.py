@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from gramfit._api.penalised import fit_penalised
 from gramfit._backends import is_dask
 from gramfit._backends.compilable import compilable
 from gramfit._core.records import Array, ArrayLike, Detail
@@ -14,7 +15,12 @@ _COEF = Detail.COEF  # looking a member up would be a fiftieth of a small fit
 
 @compilable
 def solve(
-    X: ArrayLike, y: ArrayLike, *, weights: ArrayLike | None = None, ridge: ArrayLike = 0.0
+    X: ArrayLike,
+    y: ArrayLike,
+    *,
+    weights: ArrayLike | None = None,
+    ridge: ArrayLike = 0.0,
+    penalty: ArrayLike | None = None,
 ) -> Array:
     """The β that minimises `‖y - Xβ‖²`: a replacement for `solve(X.T @ X, X.T @ y)`.
 
@@ -28,7 +34,9 @@ def solve(
     weights : (..., n) array, optional
         Each row's weight in the sum of squares, zero or more.
     ridge : float or (...) array, default 0
-        Adds `ridge·‖β‖²`.
+        Adds `ridge·‖β‖²`. A list gives a path of fits, from one pass over the rows.
+    penalty : (p,) or (p, p) array, optional
+        Adds βᵀPβ, for P diagonal, with zeros for the free columns, or positive semidefinite.
 
     Returns
     -------
@@ -50,12 +58,15 @@ def solve(
     if is_dask(X, y, weights):
         from gramfit._api.gram import solve_blocks
 
-        return solve_blocks(X, y, weights, ridge)
-    inputs = prepare(X, y, weights, ridge, False, _COEF, True)
-    problem, backend, options, bits, one_response, _, is_complex = inputs
-    solution = backend.fit(
-        complexes.as_real(backend.xp, problem) if is_complex else problem, options
-    )
+        return solve_blocks(X, y, weights, ridge, penalty)
+    if penalty is None and isinstance(ridge, (float, int)):
+        inputs = prepare(X, y, weights, ridge, False, _COEF, True)
+        problem, backend, options, bits, one_response, _, is_complex = inputs
+        real = complexes.as_real(backend.xp, problem) if is_complex else problem
+        solution = backend.fit(real, options)
+    else:
+        inputs, solution, _, _ = fit_penalised((X, y, weights), ridge, penalty, False, _COEF, True)
+        problem, backend, _, bits, one_response, _, is_complex = inputs
     if not backend.all_ok(solution.status):
         shown = complexes.by_complex_column(solution) if is_complex else solution
         announce(backend, shown, problem, aliasing=SHORTEST, names=inputs.names.columns)

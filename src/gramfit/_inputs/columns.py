@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from gramfit._backends import backend_of
-from gramfit._backends.containers import cells, opened
-from gramfit._core.records import Array, Sums
+from gramfit._backends.containers import opened
+from gramfit._core.records import Array, ArrayLike, Sums
 from gramfit._core.seam import Backend
 from gramfit._inputs.labels import listed, match_columns
+
+Columns: TypeAlias = Sequence[int | str] | str | slice | ArrayLike | None
 
 
 def checked_columns(columns: Any, p: int, names: tuple[str, ...] | None = None) -> list[int]:
@@ -27,7 +30,7 @@ def checked_columns(columns: Any, p: int, names: tuple[str, ...] | None = None) 
             columns = [_number(j, names) if isinstance(j, str) else j for j in columns]
             return checked_columns(columns, p)
     container, value = opened(columns)
-    chosen = np.atleast_1d(backend_of(cells(value)).to_host(cells(value)))
+    chosen = np.atleast_1d(backend_of(value).to_host(value))
     if chosen.dtype.kind in "OUT" and chosen.ndim == 1 and str in map(type, chosen.tolist()):
         return checked_columns(chosen.tolist(), p, names)
     if chosen.dtype.kind == "b" and names and (axes := container.axes(value)):

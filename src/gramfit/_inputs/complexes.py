@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from gramfit._core.records import Array, Problem, Solution
+from gramfit._core.seam import Backend
 from gramfit._inputs.arrays import is_complex
 
 
@@ -19,6 +20,15 @@ def as_real(xp: Any, problem: Problem) -> Problem:
     halves = [xp.reshape(xp.stack(pair, axis=-1), (*batch, n, 2 * p)) for pair in ((a, -b), (b, a))]
     weights = None if problem.weights is None else xp.concat([problem.weights] * 2, axis=-1)
     return Problem(xp.concat(halves, axis=-2), xp.concat(y, axis=-2), weights, problem.ridge)
+
+
+def real_penalty(backend: Backend, P: Array) -> Array:
+    """A real penalty for the columns of `as_real`: the same on both parts of each coefficient."""
+    xp, p = backend.xp, P.shape[0]
+    if P.ndim == 1:
+        return xp.reshape(xp.stack([P, P], axis=-1), (2 * p,))
+    parts = xp.eye(2, dtype=P.dtype, device=backend.device(P))
+    return xp.reshape(P[:, None, :, None] * parts[:, None, :], (2 * p, 2 * p))
 
 
 def complex_coef(xp: Any, coef: Array) -> Array:

@@ -2,49 +2,121 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from gramfit._core.merge import sums as algebra
+from gramfit._core.merge.stream import solve_path
 from gramfit._core.precision.double_double import DoubleDouble, power_of_two
-from gramfit._core.records import Array, Options, Solution, Status, Sums
+from gramfit._core.records import Array, Detail, Options, Solution, Status, Sums, TripleSums
+from gramfit._core.reuse import path
+from gramfit._core.reuse.penalty import scaled_coefficients
 from gramfit._core.seam import Backend, each
+from gramfit._core.solve import tolerances
 from gramfit._core.solve.fitting import solve_sums
 from gramfit._core.solve.scaling import Scaling
 from gramfit._core.stats.inference import blank
 
 
-def complements(xp: Any, folds: Sums) -> Sums:
+class Scores(NamedTuple):
+    """Of each training fit, `(..., k)`."""
+
+    on_train: Array  # the mean squared error
+    on_test: Array
+    status: Array
+
+
+def complements(backend: Backend, folds: TripleSums) -> TripleSums:
     """For each of two or more folds, the sums of all the others, by additions alone.
 
     A fold's complement is its partner plus the complement of the two: a tree of linear cost.
     """
-    count = folds.nobs.shape[0]
+    xp, count = backend.xp, folds.guard.shape[0]
     if count == 2:
         return each(lambda a: xp.flip(a, axis=0), folds)
+    half = count // 2
+    first, second, odd = (
+        each(lambda a, span=span: a[span, ...], folds)
+        for span in (slice(0, half), slice(half, 2 * half), slice(2 * half, count))
+    )
+    twos = backend.merge_sums(first, second)
     if count % 2:
-        last = each(lambda a: a[-1:, ...], folds)
-        nothing = {name: xp.zeros_like(getattr(last, name)) for name in ("hi", "lo", "nobs")}
-        folds = each(lambda *a: xp.concat(a, axis=0), folds, last._replace(**nothing))
-    even, odd = each(lambda a: a[0::2, ...], folds), each(lambda a: a[1::2, ...], folds)
-    rest = complements(xp, algebra.merge(xp, even, odd))
-
-    def interleaved(a: Array, b: Array) -> Array:
-        return xp.reshape(xp.stack([a, b], axis=1), (2 * a.shape[0], *a.shape[1:]))[:count, ...]
-
-    return each(interleaved, algebra.merge(xp, rest, odd), algebra.merge(xp, rest, even))
+        twos = each(lambda *a: xp.concat(a, axis=0), twos, odd)
+    rest = complements(backend, twos)
+    beside = each(lambda a: a[:half, ...], rest)
+    parts = backend.merge_sums(beside, second), backend.merge_sums(beside, first)
+    return each(lambda a, b, c: xp.concat([a, b, c[half:, ...]], axis=0), *parts, rest)
 
 
-def errors(
+def scores(
+    backend: Backend, train: TripleSums, test: Sums, ridges: Array | None, options: Options
+) -> Scores:
+    """Of every fold for each of the `(L,)` ridges, along a new axis 0; or for no ridge.
+
+    Ordinary precision will do for most. A ridge with a near-perfect fit is scored again.
+    """
+    xp, batch = backend.xp, train.sums.nobs.shape
+
+    def exactly(i: int) -> Scores:
+        ridge = None if ridges is None else xp.broadcast_to(ridges[i], batch)
+        return _exact_scores(backend, train.sums, test, ridge, options)
+
+    count = 1 if ridges is None else ridges.shape[0]
+    if not backend.concrete(train.guard) or not (ridges is None or backend.concrete(ridges)):
+        return each(lambda *a: xp.stack(a), *map(exactly, range(count)))
+    fits = _training_fits(backend, train, ridges, options._replace(detail=Detail.COEF))
+    (on_train, a), (on_test, b) = (_plain(xp, s, fits, options) for s in (train.sums, test))
+    plain = Scores(on_train, on_test, fits.status)
+    sure = backend.to_host(xp.all(xp.reshape(a & b, (count, -1)), axis=-1))
+    if sure.all():
+        return plain
+    mixed = (each(lambda s, i=i: s[i, ...], plain) if sure[i] else exactly(i) for i in range(count))
+    return each(lambda *a: xp.stack(a), *mixed)
+
+
+def _training_fits(
+    backend: Backend, train: TripleSums, ridges: Array | None, options: Options
+) -> Solution:
+    xp, batch = backend.xp, train.sums.nobs.shape
+    if ridges is None:
+        sums = algebra.solvable(xp, train.sums, None, intercept=options.intercept)
+        return each(lambda a: a[None, ...], solve_sums(backend, sums, None, options))
+    ridge = xp.broadcast_to(xp.reshape(ridges, (-1, *(1,) * len(batch))), (*ridges.shape, *batch))
+    if path.suits_sums(train.sums, ridge):
+        return solve_path(backend, train, ridge, options)
+    sums = algebra.solvable(xp, train.sums, xp.max(ridge, axis=0), intercept=options.intercept)
+    sums = each(lambda a: xp.broadcast_to(a, (*ridges.shape, *a.shape)), sums)
+    return solve_sums(backend, sums, ridge, options)
+
+
+def _plain(xp: Any, sums: Sums, fits: Solution, options: Options) -> tuple[Array, Array]:
+    """The mean squared residual over `sums` in the working precision, and whether it will do."""
+    q, limits = sums.hi.shape[-2] - 1, options.limits
+    scale, shift, y_units = sums.scale[..., 1:q], sums.shift[..., 1:q], sums.scale[..., None, q:]
+    slopes = fits.coef[..., int(options.intercept) :, :] * y_units / scale[..., None]
+    gap, level = (shift - fits.origin * scale)[..., None, :], fits.level[..., None, :] * y_units
+    beta = xp.concat([level - sums.shift[..., None, q:] + gap @ slopes, slopes], axis=-2)
+    design, squares = sums.hi[..., :q, :q], sums.hi[..., q:, :]
+    weight, yy = sums.hi[..., 0, :1], squares[..., 0, q:]
+    rss = yy - xp.sum(beta * (2 * sums.hi[..., :q, q:] - design @ beta), axis=-2)
+    # The terms that cancel in the sum of squares, and those that cancel in each residual.
+    size = yy + (squares[..., :q] @ (beta * beta))[..., 0, :]
+    offset = (xp.abs(level) + xp.abs(gap) @ xp.abs(slopes))[..., 0, :]
+    error = limits.fast_noise * (size + offset * xp.sqrt(weight * rss))
+    sure = (error <= tolerances.PLAIN_SCORE * limits.statistics * rss) & xp.isfinite(rss)
+    sure = sure & (rss >= limits.smallest_square) & (fits.status <= int(Status.RANK_DEFICIENT))
+    return xp.square(xp.sqrt(rss / weight) / y_units[..., 0, :]), sure
+
+
+def _exact_scores(
     backend: Backend, train: Sums, test: Sums, ridge: Array | None, options: Options
-) -> tuple[Array, Array, Array]:
-    """Each fit's mean squared error on `train` and on `test`, and its status: `(..., k)`."""
+) -> Scores:
     xp = backend.xp
     train = algebra.solvable(xp, train, ridge, intercept=options.intercept)
     solution = solve_sums(backend, train, ridge, options)
     beta = _coefficients(backend, train, solution, ridge, options)
     failed = solution.status >= int(Status.NONFINITE)
     on_train, on_test = (_mean_square(backend, sums, train, beta) for sums in (train, test))
-    return blank(xp, failed, on_train), blank(xp, failed, on_test), solution.status
+    return Scores(blank(xp, failed, on_train), blank(xp, failed, on_test), solution.status)
 
 
 def weight_shares(xp: Any, sums: Sums) -> Array:
@@ -62,19 +134,16 @@ def _coefficients(
     On a near-perfect fit, the rounding of one word would show in the test error.
     """
     xp, q, first = backend.xp, sums.hi.shape[-2] - 1, int(options.intercept)
-    units, y_units = sums.scale[..., :q, None], sums.scale[..., None, q:]
-    level = (solution.level[..., None, :] * y_units - sums.shift[..., None, q:]) * first
-    slopes = solution.coef[..., first:, :] * y_units / units[..., 1:, :]
-    beta = DoubleDouble.of(xp, xp.concat([level, slopes], axis=-2))
+    beta = DoubleDouble.of(xp, scaled_coefficients(xp, sums, solution))
     gradient, _ = algebra.residuals(backend, DoubleDouble(sums.hi, sums.lo), beta)
-    units = units * sums.row_scale[..., None, None]
+    units = sums.scale[..., :q, None] * sums.row_scale[..., None, None]
     if ridge is not None:
         penalty = (ridge[..., None, None] * units * units)[..., 1:, :]
         penalty = xp.concat([xp.zeros_like(units[..., :1, :]), penalty], axis=-2)
         gradient = gradient.minus(beta.times(penalty))
     root = solution.root / units[..., 1 - first :, :]
     step = root @ (root.mT @ gradient.hi[..., 1 - first :, :])
-    step = xp.concat([xp.zeros_like(level)[..., first:, :], step], axis=-2)
+    step = xp.concat([xp.zeros_like(beta.hi[..., first:1, :]), step], axis=-2)
     return beta.plus(DoubleDouble.of(xp, step))
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from gramfit._core.merge import sums as algebra
@@ -25,6 +26,7 @@ from gramfit._core.records import (
     Sums,
     TripleSums,
 )
+from gramfit._core.reuse import path, penalty
 from gramfit._core.seam import Backend
 from gramfit._core.solve import tolerances
 from gramfit._core.solve.estimate import estimate
@@ -83,6 +85,42 @@ def solve_triple(
         return reconsidered(backend, triple.sums, inputs[1], solution, options)
 
     return with_one_batch_axis(backend, flat, (triple, ridge), triple.sums.nobs.shape)
+
+
+def solve_path(backend: Backend, triple: TripleSums, ridge: Array, options: Options) -> Solution:
+    """`solve_triple` for ridges that `path.suits_sums`, whose first axes the sums lack."""
+
+    def flat(triple: TripleSums, ridges: Array) -> Solution:
+        sums = backend.stage(_for_model, triple, options).sums
+        solution = backend.stage(path.fit_sums, (sums, ridges), options)
+        afresh = partial(solve_triple, backend, options=options)
+        return path.completed(backend, solution, triple, ridges, afresh)
+
+    return path.along(backend, flat, triple, triple.sums.nobs.shape, ridge)
+
+
+def solve_penalised(
+    backend: Backend, triple: TripleSums, ridge: Array | None, P: Array, options: Options
+) -> Solution:
+    """`solve_triple` with the penalty P besides."""
+
+    def flat(inputs: tuple[TripleSums, Array | None]) -> Solution:
+        triple, ridge = backend.stage(_for_model, inputs[0], options), inputs[1]
+        solution = penalty.fit_sums(backend, triple.sums, ridge, P, options)
+        if not _third_word_helps(backend, triple.sums, options):
+            return solution
+        flagged = backend.xp.any(solution.status == int(Status.ILL_CONDITIONED), axis=-1)
+        again = partial(penalty.fit_sums, backend, P=P, options=options)
+        return backend.redo(flagged, again, (triple, ridge), solution)
+
+    return with_one_batch_axis(backend, flat, (triple, ridge), triple.sums.nobs.shape)
+
+
+def _for_model(backend: Backend, triple: TripleSums, options: Options) -> TripleSums:
+    if options.intercept:
+        return triple
+    scaling = algebra.model_scaling(backend.xp, triple.sums, None, intercept=False)
+    return rescaled(backend, triple, scaling)
 
 
 def _in_double_double(

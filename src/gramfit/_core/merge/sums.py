@@ -27,37 +27,31 @@ class Change(NamedTuple):
     gap: DoubleDouble  # (..., m)
 
 
-def merge(xp: Any, a: Sums, b: Sums) -> Sums:
-    """The sums of the rows of both, shifted near their joint mean.
-
-    Each merge rounds by about u² of the result. `triple_sums.merge` is for long chains of them.
-    """
-    scaling = common_scaling(xp, a, b)
-    left, right = (moved(xp, DoubleDouble(s.hi, s.lo), change(xp, s, scaling)) for s in (a, b))
-    return Sums(*left.plus(right), *scaling, a.nobs + b.nobs)
-
-
-def rescaled(xp: Any, sums: Sums, scaling: Scaling) -> Sums:
-    """The same sums in other units and about another origin."""
-    return Sums(
-        *moved(xp, DoubleDouble(sums.hi, sums.lo), change(xp, sums, scaling)), *scaling, sums.nobs
-    )
+def rescaled(xp: Any, sums: Sums, scaling: Scaling, *, shifts: bool = True) -> Sums:
+    """The same sums in other units, and about another origin unless `shifts` is false."""
+    words = moved(xp, DoubleDouble(sums.hi, sums.lo), change(xp, sums, scaling), shifts=shifts)
+    return Sums(*words, *scaling, sums.nobs)
 
 
 def solvable(xp: Any, sums: Sums, ridge: Array | None, *, intercept: bool) -> Sums:
     """The sums as `solve_sums` needs them for this model. `ridge` has their leading axes."""
     if intercept and ridge is None:
         return sums
-    return rescaled(xp, sums, model_scaling(xp, sums, ridge, intercept=intercept))
+    scaling = model_scaling(xp, sums, ridge, intercept=intercept)
+    return rescaled(xp, sums, scaling, shifts=not intercept)
 
 
 def model_scaling(xp: Any, sums: Sums, ridge: Array | None, *, intercept: bool) -> Scaling:
-    """No shift unless there is an intercept, and units in which the penalty cannot overflow."""
+    """No shift unless there is an intercept, and units in which the penalty cannot overflow.
+
+    `ridge` has the sums' leading axes, and may have one more, for the columns of [1, X].
+    """
     row_scale = 1 / power_of_two(xp, _root_weight(xp, sums))
     sizes = _sizes(xp, sums, row_scale)
     if ridge is not None:
         q = sums.hi.shape[-2] - 1
-        penalised = xp.maximum(sizes[..., :q], (xp.sqrt(ridge) * row_scale)[..., None])
+        ridge = ridge[..., None] if ridge.ndim == row_scale.ndim else ridge
+        penalised = xp.maximum(sizes[..., :q], xp.sqrt(ridge) * row_scale[..., None])
         sizes = xp.concat([penalised, sizes[..., q:]], axis=-1)
     scale = _scale(xp, sizes)
     shift = _in_units(xp, sums, scale) if intercept else xp.zeros_like(scale)

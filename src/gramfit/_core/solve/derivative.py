@@ -46,29 +46,34 @@ def fit(backend: Backend, problem: Problem, options: Options) -> Solution:
         solution = backend.fit(
             held, options._replace(detail=max(options.detail, Detail.STATISTICS))
         )
-        solution = _through_columns(backend, problem, solution, options)
-        if options.detail < Detail.STATISTICS:
-            return solution._replace(root=None, intercept_root=None, residual=None, total=None)
-        return solution
+        return through_columns(backend, problem, solution, options)
 
     return fitting.with_one_batch_axis(backend, flat, problem, problem.X.shape[:-2])
 
 
-def _through_columns(
-    backend: Backend, problem: Problem, solution: Solution, options: Options
+def through_columns(
+    backend: Backend, problem: Problem, solution: Solution, options: Options, P: Array | None = None
 ) -> Solution:
-    """`solution`, a constant with statistics, with the derivatives of the formula above."""
+    """`solution`, a constant with statistics, with the derivatives of the formula above.
+
+    Λ is the ridge, plus any penalty P on the slopes.
+    """
     xp, first = backend.xp, int(options.intercept)
     rows = _rows(backend, problem, solution, options)
+    if P is not None:
+        P = _finite(xp, P) if P.ndim == 2 else _identity(backend, P) * _finite(xp, P)
     R, beta = _finite(xp, solution.root), _finite(xp, solution.coef)
     beta = xp.concat([xp.zeros_like(beta[:, :first, :]), beta[:, first:, :]], axis=-2)
     if options.minimum_norm:
-        R, beta = _in_row_space(backend, rows, solution, R, beta)
+        R, beta = _in_row_space(backend, rows, solution, R, beta, P)
     # Responses go in units of their own norms, whose squares are in range.
     total: Array = solution.total
     unit = xp.where(total > 0, total, xp.ones_like(total))[:, None, :]
     U, r = _tame(xp, rows.D @ R), _tame(xp, (rows.Y - rows.D @ beta) / unit)
     left, penalised = (rows.w * U).mT, (rows.penalty * R).mT
+    if P is not None:
+        own = xp.concat([xp.zeros_like(R[:, :first, :]), P @ R[:, first:, :]], axis=-2)
+        penalised = penalised + own.mT
     inverse = xp.linalg.inv(xp.linalg.cholesky(_near_identity(backend, left @ U + penalised @ R)))
     step = inverse.mT @ (inverse @ (left @ r - penalised @ beta / unit))
     beta = beta + R @ (step * unit)
@@ -84,6 +89,8 @@ def _through_columns(
         smooth["total"] = _spread(xp, _tame(xp, rows.Y / unit), rows.w, options) * unit[:, 0, :]
     if solution.factor is not None:
         smooth["factor"] = inverse @ (left @ rows.D + penalised)
+    if options.detail < Detail.STATISTICS:
+        solution = solution._replace(root=None, intercept_root=None, residual=None, total=None)
     return _attached(backend, problem, solution, smooth, options)
 
 
@@ -150,27 +157,29 @@ def _rows(backend: Backend, problem: Problem, solution: Solution, options: Optio
 
 
 def _in_row_space(
-    backend: Backend, rows: _Rows, solution: Solution, R: Array, beta: Array
+    backend: Backend, rows: _Rows, solution: Solution, R: Array, beta: Array, P: Array | None
 ) -> tuple[Array, Array]:
     """Carry R and β₀ along with the span of X's rows, where the shortest slopes lie.
 
     At constant rank that is the span of XᵀW₀U₀, for X centred and R cut to its slopes. With
     T = (X - X₀)ᵀW₀U₀ and P = R U₀ᵀW₀X₀ the projector onto the old span, the new one holds
-    v + (I - P) T (I + RᵀT)⁻¹ Rᵀv for each v in the old.
+    v + (I - P) T (I + RᵀT)⁻¹ Rᵀv for each v in the old. A penalty counts as more rows.
     """
     xp, first = backend.xp, R.shape[-2] - solution.origin.shape[-1]
     X, w, slopes = rows.D[..., first:], backend.hold(rows.w), R[:, first:, :]
     held = backend.hold(X)
     U = _tame(xp, held @ slopes)
     left = w * (U - _mean(xp, U, w) if first else U)
-    T = (X - held).mT @ left
+    T, back = (X - held).mT @ left, left.mT @ held
+    if P is not None:
+        T, back = T + (P - backend.hold(P)) @ slopes, back + slopes.mT @ backend.hold(P)
     # The span cannot turn towards a column that is in no relation, whatever its units.
     if solution.null is not None:
         related = xp.any(_finite(xp, solution.null[:, first:, :]) != 0, axis=-1, keepdims=True)
     else:
         related = xp.any(solution.aliased, axis=-1)[:, None, None]
     outside = _only(xp, related, T)
-    outside = _only(xp, related, outside - slopes @ _finite(xp, (left.mT @ held) @ outside))
+    outside = _only(xp, related, outside - slopes @ _finite(xp, back @ outside))
     turn = outside @ xp.linalg.inv(_identity(backend, R) + slopes.mT @ T)
     turn = xp.concat([xp.zeros_like(R[:, :first, :]), turn], axis=-2)
     return tuple(A + turn @ _finite(xp, slopes.mT @ A[:, first:, :]) for A in (R, beta))

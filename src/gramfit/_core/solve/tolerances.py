@@ -167,6 +167,32 @@ def clearly_worse(limits: Limits, best: Any, residual: Any, total: Any) -> Any:
     return residual > 1.25 * best + share / 2 * total
 
 
+# Refinements from a given inverse. Its first product may have no digits at all at the promise's
+# limit, where an elimination in double-double has many, so there is one more than for a plain fit.
+REUSE_REFINEMENTS = 3
+
+
+# A fold's error is computed in the working precision if that takes no more than this share of the
+# error allowed to a statistic. The rest is for the coefficients' own, which enters at first order.
+PLAIN_SCORE = 1 / 256
+
+
+def under_penalty(limits: Limits) -> Limits:
+    """A penalty makes the answer unique, so that only our own rounding can alias a column."""
+    return limits._replace(
+        alias_centred=0.0, alias_raw=0.0, alias_cancelled=limits.exact_noise**0.5
+    )
+
+
+def semidefinite_slack(bits: int, p: int) -> float:
+    """How far rounding may take a penalty with a unit diagonal from symmetric and semidefinite.
+
+    Entries that are each off by δ move an eigenvalue by about 2δ√p. This allows δ = 32u, for a
+    product such as DᵀD.
+    """
+    return 64 * UNIT[bits] * float(max(p, 1) ** 0.5)
+
+
 def is_wide(n: int, p: int) -> bool:
     """Whether the p × p Gram matrix would dwarf X, so that the fit goes by X's rows instead."""
     return p > max(2 * n, 512)

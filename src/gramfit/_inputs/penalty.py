@@ -1,0 +1,88 @@
+"""`penalty=`: a diagonal, or a symmetric positive semidefinite matrix."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from gramfit._backends.containers import cells, opened
+from gramfit._core.records import Array
+from gramfit._core.seam import Backend
+from gramfit._core.solve import tolerances
+from gramfit._inputs.arrays import as_floats, is_complex
+from gramfit._inputs.labels import match_columns
+
+
+def checked_penalty(
+    backend: Backend, penalty: Any, like: Array, p: int, names: tuple[str, ...] | None
+) -> Array | None:
+    """P for `p` columns, in the working dtype. Under a compiler, a bad one is all NaN."""
+    if penalty is None:
+        return None
+    xp, P = backend.xp, as_floats(backend, like, cells(penalty), "penalty")
+    if is_complex(xp, P):
+        raise TypeError("penalty is complex; pass real numbers")
+    if tuple(P.shape) not in ((p,), (p, p)):
+        cure = "pass one number as ridge" if P.ndim == 0 else "an intercept is never penalised"
+        raise ValueError(
+            f"penalty has shape {tuple(P.shape)}, but needs an entry for each of the {p} columns: "
+            f"({p},) for a diagonal, or ({p}, {p}); {cure}"
+        )
+    container, value = opened(penalty)
+    for axis, labelled in enumerate(container.axes(value)):
+        labels = [] if labelled.index is None else labelled.index.tolist()
+        own = None if labels == list(range(len(labels))) else [*map(str, labels)]
+        if order := match_columns(own, names, "penalty", "X"):
+            P = xp.take(P, xp.asarray(order, device=backend.device(P)), axis=axis)
+    slack = tolerances.semidefinite_slack(xp.finfo(P.dtype).bits, p)
+    with backend.scope():
+        P = xp.astype(P, backend.widest_float(like))
+        if backend.concrete(P):
+            _refuse_unless_semidefinite(backend.to_host(P).astype(np.float64, copy=False), slack)
+        elif p:
+            P = P * xp.where(_is_semidefinite(backend, backend.hold(P), slack), 1.0, xp.nan)
+        return P if P.ndim == 1 else P / 2 + P.mT / 2
+
+
+def _refuse_unless_semidefinite(P: Array, slack: float) -> None:
+    diagonal = P if P.ndim == 1 else P.diagonal()
+    if not np.isfinite(P).all():
+        raise ValueError("penalty holds NaN or inf; to fix a coefficient at 0, drop its column")
+    if (diagonal < 0).any():
+        j = int(diagonal.argmin())
+        raise ValueError(
+            f"penalty is {diagonal[j]:g} for column {j}, so it is not positive semidefinite; "
+            "pass zero or more, and zero for a free column"
+        )
+    if P.ndim == 1:
+        return
+    scaled = _unit_diagonal(np, P)
+    if (np.abs(scaled - scaled.T) > slack).any():
+        raise ValueError("penalty is not symmetric; to penalise ‖Dβ‖², pass D.T @ D rather than D")
+    np.fill_diagonal(scaled, 1 + slack)
+    try:
+        definite = np.isfinite(np.linalg.cholesky(scaled).diagonal()).all()
+    except np.linalg.LinAlgError:
+        definite = False
+    if not definite:
+        raise ValueError(
+            "penalty is not positive semidefinite, so it would reward some coefficients for "
+            "growing; to penalise ‖Dβ‖², pass D.T @ D"
+        )
+
+
+def _is_semidefinite(backend: Backend, P: Array, slack: float) -> Array:
+    xp = backend.xp
+    if P.ndim == 1:
+        return xp.all((P >= 0) & xp.isfinite(P))
+    scaled = _unit_diagonal(xp, P)
+    symmetric = xp.all(xp.abs(scaled - scaled.mT) <= slack)
+    values = xp.linalg.eigvalsh(xp.where(symmetric, scaled, xp.zeros_like(scaled)))
+    return symmetric & (values[0] >= -slack * values[-1])
+
+
+def _unit_diagonal(xp: Any, P: Array) -> Array:
+    """So that no column's units matter. An entry beside a zero on the diagonal becomes inf."""
+    roots = xp.sqrt(xp.linalg.diagonal(P))
+    return xp.where(P == 0, P, P / roots / roots[:, None])
