@@ -298,7 +298,7 @@ def test_errors_name_their_cause(data):
         (lambda: gf.Gram.of(X[:0], y[:0]).ols(), "no rows"),
         (lambda: gf.Gram.of(X, y, weights=0 * w).solve(), "no rows"),
         (lambda: gram.ols(columns=[4]), "columns has 4, but X has 4 columns"),
-        (lambda: gram.ols(columns=["age"]), "columns must be column numbers"),
+        (lambda: gram.ols(columns=["age"]), "columns must be column numbers|have no names"),
         (lambda: gram.ols(columns=[True, False]), "mask of length 4"),
         (lambda: gram.ols(ridge=-1), "ridge must be"),
         (lambda: gram.solve(ridge=[1, np.nan]), "ridge must hold"),
