@@ -203,7 +203,8 @@ def _gpu(sizes: Sizes) -> Iterator[Entry]:
     for p in GPU_COLUMNS:
         yield workload(f"gpu-{p}", GPU_ENTRIES, p, "gf.ols", "one-liner", "cuml")
     for p in (16, 256):
-        yield workload(f"gpu-float32-{p}", GPU_ENTRIES, p, "gf.ols/float32", "one-liner/float32")
+        single = ("gf.ols/float32", "gf.solve/float32", "one-liner/float32")
+        yield workload(f"gpu-float32-{p}", GPU_ENTRIES, p, *single)
     for p in (16, 256):
         hard = ("gf.ols/cond1e8", "gf.ols/aliased", "gf.ols/noiseless", "one-liner/cond1e8")
         yield workload(f"gpu-hard-{p}", GPU_ENTRIES // 4, p, *hard)

@@ -44,7 +44,8 @@ def test_kernels_compile_into_registers(file, architecture):
     # What the emulation could not show.
     assert "add.rn.f64" in ptx
     assert not re.search(r"\b(add|sub|mul)\.f64", ptx), "without .rn, ptxas may fuse it"
-    assert not re.search(r"\.ftz\.", ptx), "float32 subnormals would be lost"
+    # Products in floats are tried only on columns for which flushing cannot matter.
+    assert (".ftz." in ptx) == (file == "single.cu"), "float32 subnormals would be lost"
     assert not re.search(r"\b(atom|red)\.\S*f64", ptx), "the order of summation would vary"
     assert not re.search(r"\b(shfl|vote|match|activemask)\.", ptx), "warps are not emulated"
 

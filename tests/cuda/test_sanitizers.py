@@ -33,7 +33,10 @@ def python(sanitizer, *arguments):
 
 @pytest.mark.parametrize("sanitizer", RUNTIMES)
 def test_the_kernels_are_clean(sanitizer):
-    tests = [f"tests/cuda/test_{name}.py" for name in ("routes", "results", "selfcheck", "tiny")]
+    tests = [
+        f"tests/cuda/test_{name}.py"
+        for name in ("routes", "results", "selfcheck", "single", "tiny")
+    ]
     tests += ["tests/kernels/test_contract.py"]
     options = ["--backend=emulated", "-xqs", "--assert=plain", "-p", "no:cacheprovider"]
     # These are slow, and reach no layout, barrier or shape that the others do not.

@@ -18,6 +18,7 @@ HOMES = {
     **dict.fromkeys(["fast_pass", "exact_pass", "residual_pass", "survey_pass", "gather"], FUSED),
     **dict.fromkeys(["pack", "collect", "write_system", "read_factor"], WIDE),
     **dict.fromkeys(["eliminate_panel", "subtract_panel"], WIDE),
+    **dict.fromkeys(["single_fast_pass", "single_residual_pass"], FUSED._replace(single=True)),
     **dict.fromkeys(["merge_sums", "standard_errors"], None),
 }
 

@@ -52,7 +52,7 @@ _ADDRESSES = [
 ]
 _SETTINGS = [
     *_each(_INDEX, "fits", "n", "goal", "polish", "room", "chain"),
-    *_each(_INDEX, "segments", "segment_rows", "grid_factor", "tiny"),
+    *_each(_INDEX, "segments", "segment_rows", "grid_factor", "single", "tiny"),
     ("spec", _SPEC),
 ]
 JOB = np.dtype(_ADDRESSES + _SETTINGS, align=True)

@@ -22,7 +22,7 @@ from gramfit._backends.cupy.plan import (
     plan,
     product_tasks,
 )
-from gramfit._core.records import Array, Options, Problem, Solution, Sums, solution_layout
+from gramfit._core.records import Array, Detail, Options, Problem, Solution, Sums, solution_layout
 from gramfit._core.solve.tolerances import BLOCK_ROWS
 from gramfit._kernels import cuda
 
@@ -61,8 +61,11 @@ def new_solution(
 
 
 @lru_cache(maxsize=256)
-def _prepared(tuning: Tuning, goal: Goal, shape: Shape, options: Options) -> tuple[Plan, bytes]:
-    (fits, n, p, k, _), chosen, limits = shape, plan(tuning, shape), options.limits
+def _prepared(
+    tuning: Tuning, goal: Goal, shape: Shape, options: Options, floats: bool
+) -> tuple[Plan, bytes]:
+    (fits, n, p, k, _), limits = shape, options.limits
+    chosen = plan(tuning, shape, floats and goal is Goal.FIT and options.detail == Detail.COEF)
     chosen = chosen._replace(tiny=chosen.tiny and goal is Goal.FIT)
     if chosen.packed_blocks:  # the noise of plain sums is in proportion to their longest chain
         limits = limits._replace(fast_noise=limits.fast_noise * max(1, PRODUCT_ROWS / BLOCK_ROWS))
@@ -85,8 +88,9 @@ class Launches:
     ) -> None:
         self.driver, self.tuning, self.goal, self.options = driver, tuning, goal, options
         self.shape = fits, _, _, k, _ = arrays.shape
-        self.plan, settings = _prepared(tuning, goal, self.shape, options)
         (problem, out, sums, passes), empty = arrays, driver.xp.empty
+        floats = problem.weights is None and self.shape.itemsize == problem.Y.dtype.itemsize == 4
+        self.plan, settings = _prepared(tuning, goal, self.shape, options, floats)
         workspaces, segments = self.plan.workspaces, self.plan.segments
         self.work = empty((workspaces, self.plan.room), np.float64) if workspaces else None
         self.scratch: Array = empty((self._scratch_size(),), np.float64) if segments else None
@@ -107,12 +111,13 @@ class Launches:
         self._advance(Step.START)
         if not self.plan.segments:
             return None
-        steps = self._usual_steps()
+        # A fit that tries floats is finished by the usual steps, or has gone back to doubles.
+        steps, single = self._usual_steps(), self.plan.single
         while steps:
             for step in steps:
-                self._make(step)
+                self._make(step, single)
                 self._advance(step)
-            status = self.driver.read(self.waiting)
+            status, single = self.driver.read(self.waiting), False
             steps = [Step(-code) for code in np.unique(status[..., 0]).tolist() if code < 0]
         return status
 
@@ -148,17 +153,17 @@ class Launches:
         shared = SCRATCH_BYTES * threads + (0 if workspaces else 8 * room)
         self.driver.launch("advance", blocks, threads, shared, self.record, int(made))
 
-    def _make(self, step: Step) -> None:
+    def _make(self, step: Step, single: bool) -> None:
         if step is Step.CHOLESKY:
             self._through_cusolver()
         elif step is Step.ELIMINATE:
             self._eliminate()
-        elif step is Step.FAST and self.plan.packed_blocks:
+        elif step is Step.FAST and self.plan.packed_blocks and not single:
             self._through_cublas()
         else:
-            self._pass(step)
+            self._pass(step, f"{'single_' * single}{step.name.lower()}_pass")
 
-    def _pass(self, step: Step) -> None:
+    def _pass(self, step: Step, name: str) -> None:
         (fits, n, p, k, _), segments, rows = self.shape, self.plan.segments, self.plan.segment_rows
         q, m = p + 1, p + 1 + k
         tasks, row_work = {
@@ -169,7 +174,6 @@ class Launches:
         }[step]
         height = pieces(rows, pieces(fits * n * row_work, self.tuning.launch_work))
         for skip in range(0, min(rows, n), height):
-            name = f"{step.name.lower()}_pass"
             self._spread(name, fits * segments * tasks, skip, min(height, rows - skip))
         if step is not Step.SURVEY:
             # About eight segments to a thread, while a warp still reads whole sectors.

@@ -30,6 +30,9 @@ class Tuning(NamedTuple):
     segment_rows: int = 1024  # the fewest that pay for a segment's own sums
     widest_fused: int = 127  # past it, cuBLAS's tensor cores make up for writing the rows out
     widest_in_block: int = 64  # past it, the whole grid factors a fit's sums
+    # Float32 products save more than their residual pass costs from so many columns, with twelve
+    # more for each response. These are the CPU kernel's figures.
+    narrowest_single: int = 56
     panel_rows: int = 32  # of the exact elimination
     # A desktop's watchdog ends a launch after about two seconds. A consumer card runs some 2**38
     # float64 instructions a second, and one of its multiprocessors 2**31.
@@ -61,6 +64,7 @@ class Plan(NamedTuple):
     segment_rows: int = 0
     packed_blocks: int = 0  # of PRODUCT_ROWS, given to cuBLAS at a time; 0 for the fused pass
     grid_factor: bool = False
+    single: bool = False  # each fit first tries float32 products
 
 
 def pieces(count: int, size: int) -> int:
@@ -80,11 +84,14 @@ def fits_at_once(tuning: Tuning, shape: Shape) -> int:
     return max(1, tuning.workspace_bytes // (8 * _room(shape)))
 
 
-def plan(tuning: Tuning, shape: Shape) -> Plan:
+def plan(tuning: Tuning, shape: Shape, floats: bool = False) -> Plan:
+    """`floats` says that only coefficients are wanted, of unweighted float32 data."""
     fits, n, p, k, itemsize = shape
     spare = max(tuning.spare_bytes, fits * n * (p + k) * itemsize // 40)
-    route = _in_blocks if _block_for_each(tuning, shape) else _in_segments
-    return route(tuning, shape, spare)
+    if _block_for_each(tuning, shape):
+        return _in_blocks(tuning, shape, spare)
+    single = floats and p >= tuning.narrowest_single + 12 * k and n >= 4 * p
+    return _in_segments(tuning, shape, spare)._replace(single=single)
 
 
 def product_tasks(q: int, m: int) -> int:

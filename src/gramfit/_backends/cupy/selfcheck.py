@@ -16,7 +16,7 @@ from gramfit._backends.cupy.driver import Driver
 from gramfit._backends.cupy.job import Goal
 from gramfit._backends.cupy.launch import Arrays, Launches, new_solution
 from gramfit._backends.cupy.plan import Plan, Shape, Tuning
-from gramfit._core.records import Detail, Options, Problem, Solution, Sums, TripleSums
+from gramfit._core.records import Detail, Limits, Options, Problem, Solution, Sums, TripleSums
 from gramfit._core.solve import tolerances
 
 _LIMITS = tolerances.limits(64, 64, 64)._replace(polish_cells=0)
@@ -29,11 +29,12 @@ class Route(NamedTuple):
     cublas: bool
     grid_factor: bool
     tiny: tuple[int, int, bool] | None  # the p, k and intercept that it is compiled for
+    single: bool = False
 
     @classmethod
     def of(cls, plan: Plan, shape: Shape, options: Options) -> Route:
         tiny = (shape.p, shape.k, options.intercept) if plan.tiny else None
-        return cls(plan.segments > 0, plan.packed_blocks > 0, plan.grid_factor, tiny)
+        return cls(plan.segments > 0, plan.packed_blocks > 0, plan.grid_factor, tiny, plan.single)
 
     def tuning(self) -> Tuning:
         """Sends a small problem this way, in several segments and panels."""
@@ -43,6 +44,7 @@ class Route(NamedTuple):
             tiny_fits=1 if self.tiny else usual.tiny_fits,
             widest_fused=0 if self.cublas else usual.widest_fused,
             widest_in_block=0 if self.grid_factor else usual.widest_in_block,
+            narrowest_single=-12 if self.single else usual.narrowest_single,
             segment_rows=9,
             panel_rows=2,
         )
@@ -54,6 +56,8 @@ class _Case(NamedTuple):
     Y: Any
     coef: Any
     passes: list[int]  # fast, residual and exact: a later pass must not hide an earlier one's fault
+    detail: Detail = Detail.STATISTICS
+    limits: Limits = _LIMITS
 
 
 def verify(driver: Driver, route: Route | None) -> None:
@@ -70,14 +74,17 @@ def verify(driver: Driver, route: Route | None) -> None:
 
 def _fits(driver: Driver, route: Route) -> Iterator[tuple[str, Any, Any]]:
     p, k, intercept = route.tiny or (3, 1, True)
-    options = Options(intercept, Detail.STATISTICS, _LIMITS, np.float64)
-    for case in _cases(p, k, intercept):
+    cases = list(_cases(p, k, intercept))
+    for case in [*cases, _in_floats(cases[0])] if route.single else cases:
+        options = Options(intercept, case.detail, case.limits, np.float64)
         X, Y = driver.xp.asarray(case.X[None]), driver.xp.asarray(case.Y[None])
         out = new_solution(driver, (1,), X.shape[-1], k, options)
         arrays = Arrays(Problem(X, Y, None, None), out, None, driver.xp.empty((1, 3), np.int64))
         Launches(driver, route.tuning(), Goal.FIT, arrays, options).run()
         yield f"{case.name} by {route}", driver.read(out.coef)[0], case.coef
-        yield f"the passes of {case.name} by {route}", driver.read(arrays.passes)[0], case.passes
+        fast, residual, exact = driver.read(arrays.passes)[0]
+        # How many refinements are needed may turn on a library's rounding.
+        yield f"the passes of {case.name} by {route}", (fast, min(residual, 1), exact), case.passes
 
 
 def _operations(driver: Driver) -> Iterator[tuple[str, Any, Any]]:
@@ -107,6 +114,13 @@ def _operations(driver: Driver) -> Iterator[tuple[str, Any, Any]]:
         residual=put([6]),
     )
     yield "two standard errors", driver.read(results.standard_errors(driver, fit)), [[26], [10]]
+
+
+def _in_floats(plain: _Case) -> _Case:
+    """Integers whose products a float cannot hold, refined to the digits of a double."""
+    X, Y = (np.float32(4099) * a.astype(np.float32) for a in (plain.X, plain.Y))
+    coef = np.vstack([4099 * plain.coef[:1], plain.coef[1:]])
+    return _Case("a float32 fit", X, Y, coef, [1, 1, 0], Detail.COEF)
 
 
 def _cases(p: int, k: int, intercept: bool) -> Iterator[_Case]:

@@ -13,6 +13,7 @@ _KERNELS = {
     "fit.cu": ("advance",),
     "tiny.cu": ("tiny_fits",),
     "passes.cu": ("fast_pass", "exact_pass", "residual_pass", "survey_pass", "gather"),
+    "single.cu": ("single_fast_pass", "single_residual_pass"),
     "cublas.cu": ("pack", "collect"),
     "factor.cu": ("write_system", "read_factor", "eliminate_panel", "subtract_panel"),
     "results.cu": ("merge_sums", "standard_errors"),

@@ -39,6 +39,12 @@ class AdaptiveFit {
     GF_INLINE Spec spec() const {
         Spec spec = fit.spec(now.anchor);
         if (now.uneven) spec.limits.alias_raw = 0;
+        if (now.single) {
+            // Mixed-precision refinement, as on the CPU: the same steps, each a precision lower.
+            Limits& limits = spec.limits;
+            limits.exact_noise = limits.fast_noise, limits.fast_noise = limits.single_noise;
+            limits.contraction = limits.single_contraction, limits.smallest_square = 0x1p-63;
+        }
         return spec;
     }
 
@@ -50,7 +56,7 @@ class AdaptiveFit {
     }
 
     GF_INLINE Next start() {
-        now.exact = job.goal != FIT;
+        now.exact = job.goal != FIT, now.single = job.single;
         if (job.goal == SOLVE) return take_sums();
         if (job.goal == FIT && !job.spec.intercept && fit.ridge() == 0)
             now.anchor = likely_anchor(workers, fit);
@@ -64,6 +70,7 @@ class AdaptiveFit {
         }
         if (next == Next::RESTART || next == Next::RESHIFT)
             reset_shift(workers, fit, spec(), now.row_scale);
+        if (now.single && next == Next::RESTART) round_shift_to_floats(workers, fit);
         if (next == Next::SURVEY)
             GF_SHARE(j, fit.m()) fit.peaks()[j] = 0;
         if (next <= Next::RESUM && workers.rank == 0) *fit.live_rows() = 0;
@@ -76,11 +83,29 @@ class AdaptiveFit {
     }
 
     GF_INLINE Next summed() {
+        if (now.single) return suits_floats() ? Next::CHECK : leave_floats();
         if (now.range_checked) return Next::CHECK;
         now.range_checked = true;
         bool outside = false;
         GF_SHARE(j, fit.m()) outside = outside || !in_range(spec(), sums(), fit.ridge(), j);
         return workers.any(outside) ? Next::SURVEY : Next::CHECK;
+    }
+
+    // CuPy has floats flush to zero, and a column that only looks constant for that reason must not
+    // pass. Beside a shift of 2⁻³⁰ or more, the square of any other float's gap is a normal number.
+    GF_INLINE bool suits_floats() const {
+        bool outside = false;
+        GF_SHARE(j, fit.m()) {
+            const bool flushed =
+                squares_of(spec(), sums(), j) == 0 && magnitude(fit.shift()[j]) < 0x1p-30;
+            outside = outside || flushed || !in_range(spec(), sums(), fit.ridge(), j);
+        }
+        return !workers.any(outside);
+    }
+
+    GF_INLINE Next leave_floats() {
+        now.single = false;
+        return Next::RESTART;
     }
 
     // Weights that are out of range are scaled first, and the columns surveyed again under them.
@@ -99,7 +124,7 @@ class AdaptiveFit {
         const int anchor = now.anchor;
         if (anchor && !(squares_of(spec(), sums(), anchor) == 0 && fit.shift()[anchor] != 0)) {
             now.anchor = 0;
-            return Next::RESTART;
+            return leave_floats();
         }
         if (now.exact && now.recentrings < MOST_RECENTRINGS) {
             now.recentrings += 1;
@@ -136,7 +161,7 @@ class AdaptiveFit {
         const bool settled = is_settled(sums, e), polish = job.polish && now.refinements == 0;
         const bool may_refine = job.goal == FIT && now.refinements < spec.limits.refinements;
         if ((!settled || polish) && may_refine && is_refinable(spec, e)) return Next::REFINE;
-        if (!settled && !exact) return go_exact();
+        if (!settled && !exact) return now.single ? leave_floats() : go_exact();
         const Index cells = (spec.p + spec.intercept) * (spec.p + spec.intercept);
         GF_SHARE(at, cells) job.out.null[fit.index * cells + at] = 0;
         workers.sync();

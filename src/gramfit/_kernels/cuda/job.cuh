@@ -41,6 +41,7 @@ struct Job {
     // With no segments, one block takes a fit from start to end.
     Index segments, segment_rows;
     Index grid_factor;  // whether the whole grid factors the sums; only with segments
+    Index single;       // whether a fit first tries products in floats; only with segments
     Index tiny;  // whether `tiny_fits` has run, and left `waiting` only the fits it could not
     Spec spec;
 };
@@ -49,7 +50,7 @@ struct Job {
 struct Progress {
     double row_scale, growth;
     int step, anchor, refinements, fast_passes, residual_passes, exact_passes, recentrings;
-    bool exact, sound, range_checked, weighed, uneven;
+    bool exact, sound, range_checked, weighed, uneven, single;
 };
 
 // Where a pass leaves its sums, in the layout of Sums.

@@ -5,18 +5,22 @@
 
 namespace gramfit {
 
-// Entry `row` of column j of [1, X, Y] * scale - shift, without rounding.
-GF_INLINE DoubleDouble<double> shifted(const Fit& fit, const Column& column, Index j, Index row) {
-    return two_sum(column[row] * fit.scale()[j], -fit.shift()[j]);
+// Entry `row` of column j of [1, X, Y] * scale - shift, without rounding in double-double.
+template <class Number>
+GF_INLINE Number shifted(const Fit& fit, const Column& column, Index j, Index row) {
+    const DoubleDouble<double> z = two_sum(column[row] * fit.scale()[j], -fit.shift()[j]);
+    return Arithmetic<Number>::of(z.hi, z.lo);
 }
 
-GF_INLINE DoubleDouble<double> residual_of(const Fit& fit, const DoubleDouble<double>* beta,
-                                           Index r, Index row) {
+template <class Number>
+GF_INLINE Number residual_of(const Fit& fit, const DoubleDouble<double>* beta, Index r, Index row) {
+    using A = Arithmetic<Number>;
     const Index q = fit.q(), k = fit.k;
-    DoubleDouble<double> left = shifted(fit, fit.column(q + r), q + r, row) - beta[r];
+    const auto coef = [&](Index j) { return A::of(beta[j * k + r].hi, beta[j * k + r].lo); };
+    Number left = shifted<Number>(fit, fit.column(q + r), q + r, row) - coef(0);
     Column x = fit.column(1);
     for (Index j = 1; j < q; ++j, x.data += fit.job.X.column_stride)
-        left = left - shifted(fit, x, j, row) * beta[j * k + r];
+        left = A::less_product(left, shifted<Number>(fit, x, j, row), coef(j));
     return left;
 }
 
@@ -24,37 +28,36 @@ GF_INLINE int residual_groups(const Block& workers, const Spec& spec) {
     return pieces(int(spec.p) + 2, workers.size);
 }
 
-// [1, X, r]ᵀ W r in double-double, for one response's residuals r and as many columns as there are
-// threads. Each thread finds one row's residual; then the block reads those rows again, from the
-// cache.
+// [1, X, r]ᵀ W r, for one response's residuals r and as many columns as there are threads. Each
+// thread finds one row's residual; then the block reads those rows again, from the cache.
+template <class Number>
 GF_INLINE void sum_residuals(const Block& workers, const Fit& fit, const DoubleDouble<double>* beta,
                              double row_scale, int task, Rows rows, Target to) {
+    using A = Arithmetic<Number>;
     const int q = int(fit.q()), groups = residual_groups(workers, fit.spec());
     const int r = task / groups, first = task % groups * workers.size;
     const Split split(workers, least(workers.size, q + 1 - first), rows.bottom - rows.top);
     const int j = first + split.item;
     const Column column = j > 0 && j < q ? fit.column(j) : Column{};
-    DoubleDouble<double>*const plain = workers.scratch<DoubleDouble<double>>(), *const weighted =
-                                                                                    plain +
-                                                                                    workers.size;
+    Number* const plain = workers.scratch<Number>();
+    Number* const weighted = plain + workers.size;
     DoubleDouble<double> total[1] = {};
     for (Index top = rows.top; top < rows.bottom; top += workers.size) {
         const int count = int(least<Index>(workers.size, rows.bottom - top));
         const Index row = top + workers.rank;
         const double weight = workers.rank < count ? scaled_weight(fit.weight(row), row_scale) : 0;
-        const DoubleDouble<double> residual =
-            weight != 0 ? residual_of(fit, beta, r, row) : DoubleDouble<double>{};
+        const Number residual = weight != 0 ? residual_of<Number>(fit, beta, r, row) : Number{};
         workers.sync();
         plain[workers.rank] = residual, weighted[workers.rank] = residual * weight;
         workers.sync();
-        DoubleDouble<double> sum{};
+        Number sum{};
         for (int i = split.works() ? split.lane : count; i < count; i += split.lanes) {
-            const DoubleDouble<double> z = j == 0   ? DoubleDouble<double>{1, 0}
-                                           : j == q ? plain[i]
-                                                    : shifted(fit, column, j, top + i);
-            if (weighted[i].hi != 0) sum = sum + z * weighted[i];
+            const Number z = j == 0   ? A::of(1)
+                             : j == q ? plain[i]
+                                      : shifted<Number>(fit, column, j, top + i);
+            if (high(weighted[i]) != 0) sum = sum + z * weighted[i];
         }
-        total[0] = total[0] + sum;
+        total[0] = total[0] + A::widened(sum);
     }
     add_lanes(workers, split, total);
     const Index at = j * fit.m() + q + r;
@@ -89,10 +92,13 @@ GF_INLINE int count_tasks(const Block& workers, const Spec& spec) {
     return pieces(int(spec.p + 1 + spec.k), workers.size);
 }
 
-template <int STEP>
+// With SINGLE, the fast pass and the residual pass are each a precision lower.
+template <int STEP, bool SINGLE = false>
 GF_INLINE void do_task(const Block& workers, const Fit& fit, const Progress& progress, int task,
                        Rows rows, Target to) {
-    if constexpr (STEP == FAST) {
+    if constexpr (STEP == FAST && SINGLE) {
+        sum_products<float>(workers, fit, 1, task, rows, to);
+    } else if constexpr (STEP == FAST) {
         sum_products<double>(workers, fit, progress.row_scale, task, rows, to);
     } else if constexpr (STEP == EXACT) {
         sum_products<DoubleDouble<double>>(workers, fit, progress.row_scale, task, rows, to);
@@ -101,9 +107,27 @@ GF_INLINE void do_task(const Block& workers, const Fit& fit, const Progress& pro
         const DoubleDouble<double>* beta =
             progress.exact ? Estimate<DoubleDouble<double>>(spec, fit.estimate_memory()).beta
                            : Estimate<double>(spec, fit.estimate_memory()).beta;
-        sum_residuals(workers, fit, beta, progress.row_scale, task, rows, to);
+        const double row_scale = progress.row_scale;
+        if constexpr (SINGLE) sum_residuals<double>(workers, fit, beta, row_scale, task, rows, to);
+        else sum_residuals<DoubleDouble<double>>(workers, fit, beta, row_scale, task, rows, to);
     } else {
         find_peaks(workers, fit, progress.row_scale, task, rows);
+    }
+}
+
+// Tasks that read the same rows are neighbours in the grid, so that they meet in the L2 cache. A
+// launch takes `height` rows of each segment after the first `skip`, so that none runs for long.
+template <int STEP, bool SINGLE = false>
+GF_INLINE void shared_pass(const Job& job, Index skip, Index height) {
+    const Block workers;
+    const int tasks = count_tasks<STEP>(workers, job.spec);
+    for (Index unit = blockIdx.x; unit < job.fits * job.segments * tasks; unit += gridDim.x) {
+        const Fit fit = fit_of(job, unit / tasks / job.segments);
+        const Index segment = unit / tasks % job.segments, top = segment * job.segment_rows + skip;
+        const Rows rows{top, least(job.n, top + height), skip == 0};
+        const Progress& now = fit.saved();
+        if (now.step != STEP || now.single != SINGLE || top >= job.n) continue;
+        do_task<STEP, SINGLE>(workers, fit, now, int(unit % tasks), rows, fit.partial(segment));
     }
 }
 

@@ -4,21 +4,6 @@
 
 using namespace gramfit;
 
-// Tasks that read the same rows are neighbours in the grid, so that they meet in the L2 cache. A
-// launch takes `height` rows of each segment after the first `skip`, so that none runs for long.
-template <int STEP>
-GF_INLINE void shared_pass(const Job& job, Index skip, Index height) {
-    const Block workers;
-    const int tasks = count_tasks<STEP>(workers, job.spec);
-    for (Index unit = blockIdx.x; unit < job.fits * job.segments * tasks; unit += gridDim.x) {
-        const Fit fit = fit_of(job, unit / tasks / job.segments);
-        const Index segment = unit / tasks % job.segments, top = segment * job.segment_rows + skip;
-        const Rows rows{top, least(job.n, top + height), skip == 0};
-        if (fit.saved().step != STEP || top >= job.n) continue;
-        do_task<STEP>(workers, fit, fit.saved(), int(unit % tasks), rows, fit.partial(segment));
-    }
-}
-
 // Two blocks to a multiprocessor leave a thread 168 registers.
 extern "C" __global__ void __launch_bounds__(MOST_THREADS, 2)
     fast_pass(const Job job, const Index skip, const Index height) {

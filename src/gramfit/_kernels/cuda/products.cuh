@@ -13,6 +13,7 @@ namespace gramfit {
 template <class Number>
 struct Tile {
     static constexpr bool exact = Arithmetic<Number>::exact;
+    static constexpr bool single = sizeof(Number) == sizeof(float);
     static constexpr int SIDE = exact ? 3 : 6, PITCH = SIDE + 1, DEPTH = exact ? 8 : 14;
 };
 
@@ -102,7 +103,7 @@ class Loader {
     GF_INLINE void fetch(int count) {
         mine_ = pieces(count - row_, step);
         if (!next_) return;
-        if (single_) {
+        if (T::single || single_) {
             GF_UNROLL for (int u = 0; u < T::DEPTH; ++u)
                 if (u < mine_) raw_[u].x = __ldg(reinterpret_cast<const int*>(take()));
         } else {
@@ -115,7 +116,12 @@ class Loader {
     GF_INLINE int put(Number* stage, int stride) const {
         Number* to = stage + afresh(row_ * stride + place_);
         int live = 0;
-        if (place_ == T::SIDE) {
+        if constexpr (T::single) {
+            // There are no weights or scales, and the shift is a float.
+            const float shift = float(shift_);
+            GF_UNROLL for (int u = 0; u < T::DEPTH; ++u, to += step * stride)
+                if (u < mine_) *to = __int_as_float(raw_[u].x) - shift;
+        } else if (place_ == T::SIDE) {
             GF_UNROLL for (int u = 0; u < T::DEPTH; ++u, to += step * stride)
                 if (u < mine_) *to = A::of(scaled_weight(value(u), scale_)), live += value(u) != 0;
         } else {
@@ -149,7 +155,7 @@ GF_INLINE void add_row(Number (&sums)[COUNT], const Number* row, int left, int r
     constexpr int SIDE = Tile<Number>::SIDE;
     Number a[SIDE];
     GF_UNROLL for (int i = 0; i < SIDE; ++i) a[i] = row[left + i];
-    if (weighted) {
+    if (!Tile<Number>::single && weighted) {
         const double weight = high(row[SIDE]);
         if (weight == 0) return;
         GF_UNROLL for (int i = 0; i < SIDE; ++i) a[i] = a[i] * weight;
@@ -159,9 +165,17 @@ GF_INLINE void add_row(Number (&sums)[COUNT], const Number* row, int left, int r
         GF_UNROLL for (int i = 0; i < SIDE; ++i) {
             Number& sum = sums[i * SIDE + j];
             if constexpr (Tile<Number>::exact) sum = sum + a[i] * b;
+            else if constexpr (Tile<Number>::single) sum = fmaf(a[i], b, sum);
             else sum = fused(a[i], b, sum);
         }
     }
+}
+
+template <class Number>
+GF_INLINE DoubleDouble<double> added(DoubleDouble<double> total, Number sum) {
+    // Beside the rounding of floats, that of a plain double does not show.
+    if constexpr (Tile<Number>::single) return {total.hi + sum, 0};
+    else return total + Arithmetic<Number>::widened(sum);
 }
 
 // Add the tile whose corner is (top, left) to the sums in `to`, or start them if `fresh`. Entries
@@ -178,7 +192,7 @@ GF_INLINE void commit(Number (&sums)[COUNT], int top, int left, int q, int m, Ta
             if (!fresh && left + j >= row && left + j < end) old[j] = to.get(at + j);
         GF_UNROLL for (int j = 0; j < SIDE; ++j)
             if (left + j >= row && left + j < end)
-                to.set(at + j, old[j] + Arithmetic<Number>::widened(sums[j]));
+                to.set(at + j, added(old[j], sums[j]));
         // Registers cannot be indexed, so the next row moves up.
         GF_UNROLL for (int c = SIDE; c < COUNT; ++c) sums[c - SIDE] = sums[c];
     }
@@ -204,8 +218,9 @@ GF_INLINE void sum_products(const Block& workers, const Fit& fit, double row_sca
 
     Loader<Number> loader(workers, fit, row_scale, left, right, offset, rows.top);
     Number* const stage = workers.scratch<Number>();
-    const int chain = int(fit.job.chain) - 8;  // the tree over the lanes adds the rest
-    const int room = workers.size * SCRATCH / int(sizeof(Number) / sizeof(double)) / stride;
+    // The tree over the lanes adds the rest. `single_noise` allows chains twice as long.
+    const int chain = int(fit.job.chain) * (T::single ? 2 : 1) - 8;
+    const int room = workers.size * SCRATCH * int(sizeof(double)) / int(sizeof(Number)) / stride;
     const int height =
         loader.step * least(T::DEPTH, least(room, chain * split.lanes) / loader.step);
     const int period = chain / pieces(height, split.lanes);

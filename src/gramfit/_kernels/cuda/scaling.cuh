@@ -71,6 +71,15 @@ GF_INLINE void reset_shift(const Block& workers, const Fit& fit, const Spec& spe
     if (is_shifted(spec)) sample_shift(workers, fit, row_scale);
 }
 
+// Keep 24 bits of each shift, by Veltkamp's splitting.
+GF_INLINE void round_shift_to_floats(const Block& workers, const Fit& fit) {
+    workers.sync();
+    GF_SHARE(j, fit.m()) {
+        const double shift = fit.shift()[j], wide = shift * (0x1p29 + 1);
+        fit.shift()[j] = wide - (wide - shift);
+    }
+}
+
 // The first column of X that is constant and not zero in a sample, numbered from 1; or 0.
 // The sums will confirm it.
 GF_INLINE int likely_anchor(const Block& workers, const Fit& fit) {
