@@ -184,3 +184,13 @@ def test_a_stream_whose_early_chunks_are_exact(noise):
     fit = sum(rest, first).ols()
     assert fit.status == gf.Status.OK
     assert_promise(fit.coef, x, y, intercept=True, sigma=fit.sigma, stderr=fit.stderr)
+
+
+def test_a_heavy_row_in_windows_and_folds():
+    x, w = k + 1.0, np.where(k == 15, 1e40, 1)
+    y = 2 * x + x % 3
+    windows = gf.rolling(x, y, 20, weights=w)
+    for end in (19, 34, 35):
+        rows = slice(end - 19, end + 1)
+        assert_promise(windows.coef[end], x[rows], y[rows], w[rows], intercept=True)
+    assert gf.cross_validate(x, 2 * x, weights=w, folds=4).train_mse < 1e-60

@@ -14,6 +14,7 @@ from gramfit._api.partition import deal, fold_sums, moved
 from gramfit._backends import NUMPY, backend_of
 from gramfit._core.merge import triple_sums
 from gramfit._core.merge.folds import Scores, complements, scores, weight_shares
+from gramfit._core.merge.weights import for_weights
 from gramfit._core.records import (
     Array,
     ArrayLike,
@@ -99,6 +100,7 @@ def cross_validate(
     inputs = prepare(X, y, weights, 0.0, intercept, Detail.STATISTICS, labelled=labelled)
     problem, backend, options, _, one_response = inputs[:5]
     _check_shapes(problem)
+    options = for_weights(backend, problem, options)
     models, several = _models(columns, problem.X.shape[-1], inputs.names.columns)
     ridge = _ridges(backend, ridge, problem.X, options)
     problem, separate = drop_missing(backend, problem) if missing == "drop" else (problem, False)

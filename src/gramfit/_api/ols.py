@@ -98,7 +98,7 @@ def ols(
         )
         problem, backend, _, bits, one_response, _, _ = inputs
     layout = Layout.SEPARATE if separate else _ONE if one_response else _SHARED
-    if not backend.all_ok(solution.status):
+    if not backend.all_ok(solution.status) or backend.ends_in_tiny_column(problem.X):
         announce(backend, solution, problem, names=inputs.names.columns, takes_missing=True)
     return Fit(solution, layout, bits, None, *inputs.names, None, None, problem.ridge, penalty)
 

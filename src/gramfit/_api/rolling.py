@@ -9,6 +9,7 @@ import numpy as np
 
 from gramfit._api.many import fit_many
 from gramfit._backends import NUMPY
+from gramfit._core.merge.weights import for_weights
 from gramfit._core.merge.windows import fit_windows
 from gramfit._core.records import Array, Detail, Status, Windows
 from gramfit._inputs.door import check_missing, prepare
@@ -42,6 +43,7 @@ def rolling(
     check_missing(missing)
     inputs = prepare(X, y, weights, ridge, intercept=intercept, detail=Detail.STATISTICS)
     backend, options, (*batch, n, p) = inputs.backend, inputs.options, inputs.problem.X.shape
+    options = for_weights(backend, inputs.problem, options)
     windows = _windows(_count(window, "window"), _count(min_rows, "min_rows"), n, p + intercept)
     solution, layout = fit_many(
         inputs,

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 from gramfit._api import gram_fit
 from gramfit._api.gram import Gram
 from gramfit._api.gram_state import sum_rows
-from gramfit._core.records import Array, Detail, Options, Solution, Status
+from gramfit._core.records import Array, Detail, Options, Problem, Solution, Status, Sums
 from gramfit._core.seam import Backend
 from gramfit._inputs.door import prepare
-from gramfit._results.faults import Fault, announce, find_fault
+from gramfit._results.faults import Fault, announce, announce_nearly_constant, find_fault
 from gramfit._results.fit import Fit, Layout
 
 
@@ -30,7 +30,7 @@ def fit_rows(X: Any, Y: Any, weights: Any, ridge: float, intercept: bool) -> Sho
     solution = backend.fit(problem, options)
     if (backend.to_host(solution.status) == Status.NONFINITE).any():
         _refuse(find_fault(backend, problem))
-    return _finished(backend, solution, options)
+    return _finished(backend, solution, options, problem)
 
 
 def checked_sums(X: Any, Y: Any, weights: Any) -> Gram:
@@ -47,21 +47,24 @@ def checked_sums(X: Any, Y: Any, weights: Any) -> Gram:
 def fit_sums(gram: Gram, ridge: float, intercept: bool) -> Shortest:
     options = gram_fit.options_for(gram.state, intercept, Detail.STATISTICS, minimum_norm=True)
     solution = gram_fit.fit_sums(gram.state, options, ridge).solution
-    return _finished(gram.state.backend, solution, options)
+    return _finished(gram.state.backend, solution, options, gram.state.triple.sums)
 
 
 def _refuse(fault: Fault | None) -> None:
     raise ValueError(f"{fault or 'the data hold NaN or inf'}; correct, impute or drop such rows")
 
 
-def _finished(backend: Backend, solution: Solution, options: Options) -> Shortest:
+def _finished(
+    backend: Backend, solution: Solution, options: Options, source: Problem | Sums
+) -> Shortest:
     xp = backend.xp
     if (backend.to_host(solution.status) == Status.EMPTY).any():
         raise ValueError("every weight is zero; give some rows a positive weight")
-    announce(backend, solution, aliasing=None)
+    announce(backend, solution, source if isinstance(source, Problem) else None, aliasing=None)
     aliased = int(backend.to_host(solution.aliased).sum())
     coef, stderr = solution.coef, Fit(solution, Layout.SHARED, 64).stderr
     if aliased:
+        announce_nearly_constant(backend, solution, source, options)
         with backend.scope():
             unknown = _undetermined(xp, solution, options)
             stderr = xp.where(unknown[:, None], xp.full_like(stderr, xp.nan), stderr)

@@ -7,8 +7,8 @@ from gramfit._backends import is_dask
 from gramfit._backends.compilable import compilable
 from gramfit._core.records import Array, ArrayLike, Detail
 from gramfit._inputs import complexes
-from gramfit._inputs.door import prepare
-from gramfit._results.faults import SHORTEST, announce
+from gramfit._inputs.door import Inputs, prepare
+from gramfit._results.faults import SHORTEST, announce, announce_residue
 
 _COEF = Detail.COEF  # looking a member up would be a fiftieth of a small fit
 
@@ -70,6 +70,16 @@ def solve(
     if not backend.all_ok(solution.status):
         shown = complexes.by_complex_column(solution) if is_complex else solution
         announce(backend, shown, problem, aliasing=SHORTEST, names=inputs.names.columns)
+    elif backend.ends_in_tiny_column(problem.X) and penalty is None:
+        _look_for_residue(inputs)
     coef = solution.coef if bits == 64 else backend.to_float32(solution.coef)
     coef = complexes.complex_coef(backend.xp, coef) if is_complex else coef
     return backend.squeezed(coef) if one_response else coef
+
+
+def _look_for_residue(inputs: Inputs) -> None:
+    """It takes standard errors to tell, and only an unpenalised, tall fit comes to harm."""
+    problem, backend, options = inputs[:3]
+    if problem.ridge is None and problem.X.shape[0] > problem.X.shape[1]:
+        detailed = backend.fit(problem, options._replace(detail=Detail.STATISTICS))
+        announce_residue(backend, detailed, problem, inputs.names.columns)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from gramfit._backends.generic import Generic
+from gramfit._backends.generic import Generic, is_tiny_at_end
 from gramfit._core.precision.double_double import DoubleDouble
 from gramfit._core.records import (
     Array,
@@ -24,6 +24,7 @@ from gramfit._core.records import (
 )
 from gramfit._core.row_records import Plane, RowResults, Wanted
 from gramfit._core.seam import each
+from gramfit._core.solve.tolerances import RESIDUE_PEAKS, RESIDUE_ROWS
 from gramfit._kernels import loader
 
 _BLANK = Solution._make(None for _ in Solution._fields)
@@ -43,6 +44,9 @@ class PlainNumPy(Generic):
 
     def all_ok(self, status: Array) -> bool:
         return bool(status.tobytes() == _ONE_OK or not np.count_nonzero(status))
+
+    def ends_in_tiny_column(self, X: Array) -> bool:
+        return tiny_at_end(X)
 
     def special(self) -> Any:
         return import_module("scipy.special")
@@ -149,4 +153,7 @@ BACKEND: Generic = GENERIC if KERNEL is None else NumPy("numpy", np, kernel=KERN
 # The kernel's share of the door. Without it, Python does the same work.
 _module = None if KERNEL is None else import_module("gramfit._kernels._cpu")
 recognise: Callable[..., Any] = _module.recognise if _module else lambda *arguments: None
+tiny_at_end: Callable[[Array], bool] = (
+    _module.tiny_at_end(RESIDUE_ROWS, *RESIDUE_PEAKS) if _module else is_tiny_at_end
+)
 from_list: Callable[[Any], Any] = _module.from_list if _module else lambda rows: rows

@@ -187,6 +187,10 @@ class Backend(ABC):
         """Whether every status is known to be OK, which none is under a compiler."""
         return self.concrete(status) and not self.to_host(status).any()
 
+    @abstractmethod
+    def ends_in_tiny_column(self, X: Array) -> bool:
+        """Whether one fit's X may hold rounding residue: see `tolerances.RESIDUE_PEAKS`."""
+
     def is_sparse(self, array: Array) -> bool:
         return hasattr(type(array), "todense")
 

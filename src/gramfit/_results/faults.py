@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gramfit._core.records import Array, Problem, Solution, Status
+from gramfit._core.records import Array, Options, Problem, Solution, Status, Sums
 from gramfit._core.seam import Backend, each
 from gramfit._inputs.labels import listed
+from gramfit._results.residue import nearly_constant_columns, residue_columns
 
 _PACKAGE = str(Path(__file__).parent.parent / "_")[:-1]
 _SEARCH_CELLS = 2**20
@@ -70,6 +71,7 @@ def announce(
     if not backend.concrete(solution.status):
         return False
     status = backend.to_host(solution.status)
+    announce_residue(backend, solution, problem, names)
     if not status.any():
         return True
     if status.ndim > 1:
@@ -102,6 +104,28 @@ def announce(
     if notes:
         warn("; also, ".join(notes))
     return False
+
+
+def announce_residue(
+    backend: Backend, solution: Solution, problem: Problem | None, names: Sequence[str] | None
+) -> None:
+    """Warn of columns that seem to be rounding residue, if the solution has its statistics."""
+    if columns := residue_columns(backend, solution, problem):
+        warn(
+            f"{_columns_are(columns, names)} as small as rounding error, like sin(pi*k) for whole "
+            "k, and of no help in explaining y; drop such a column, or rescale it if it is real"
+        )
+
+
+def announce_nearly_constant(
+    backend: Backend, solution: Solution, source: Problem | Sums, options: Options
+) -> None:
+    """For a caller that passes over aliasing: such a column may have been meant to vary."""
+    if columns := nearly_constant_columns(backend, solution, source, options):
+        warn(
+            f"{_columns_are(columns, None)} constant but for the last bit or two, and so aliased "
+            "with the intercept; drop such a column, or subtract its offset in a wider dtype"
+        )
 
 
 def find_fault(backend: Backend, problem: Problem, with_y: bool = True) -> Fault | None:

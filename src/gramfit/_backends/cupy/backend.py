@@ -66,6 +66,10 @@ class Cuda(Generic):
     def to_host(self, array: Array) -> Any:
         return self.launcher.to_host(array)
 
+    def ends_in_tiny_column(self, X: Array) -> bool:
+        """To look would be a second wait for the GPU in every fit."""
+        return False
+
     def require_room(self, size: int, what: str, cure: str) -> None:
         if size > (room := self.launcher.driver.memory()) / 2:
             raise MemoryError(

@@ -17,6 +17,7 @@ from jax.sharding import NamedSharding, PartitionSpec, auto_axes
 
 from gramfit._backends.generic import Generic
 from gramfit._backends.jax import cuda, ffi, primitive, rows, subnormals
+from gramfit._backends.numpy import tiny_at_end
 from gramfit._core.records import Array, Options, Problem, Solution, Sums, Windows
 from gramfit._core.row_records import Plane, RowResults, Wanted
 from gramfit._core.seam import Backend, each
@@ -145,6 +146,13 @@ class Jax(Generic):
 
     def squeezed(self, array: Array) -> Array:
         return lax.squeeze(array, (-1,))
+
+    def ends_in_tiny_column(self, X: Array) -> bool:
+        """On one CPU the whole array is at hand, and a slice would cost more than a small fit."""
+        if not self.concrete(X) or len(devices := X.devices()) > 1:
+            return False
+        on_host = next(iter(devices)).platform == "cpu"
+        return tiny_at_end(np.asarray(X)) if on_host else super().ends_in_tiny_column(X)
 
     def repeat(self, step: Callable[[T], tuple[T, Array]], state: T) -> T:
         def body(current: tuple[T, Array]) -> tuple[T, Array]:

@@ -17,6 +17,7 @@ from gramfit._backends.torch import cuda, host
 from gramfit._backends.torch.tensors import followed, plain, readable, tracked
 from gramfit._core.records import Array, Options
 from gramfit._core.seam import each
+from gramfit._core.solve.tolerances import RESIDUE_ROWS
 
 T = TypeVar("T")
 _NO_SCOPE = nullcontext()
@@ -86,6 +87,11 @@ class Steps(Generic):
             dtype = str(array.dtype).removeprefix("torch.")
             return np.array(array.tolist(), dtype).reshape(array.shape)
         return array.numpy(force=True)
+
+    def ends_in_tiny_column(self, X: Array) -> bool:
+        if X.ndim != 2 or not self.concrete(X):
+            return False
+        return numpy_backend.tiny_at_end(self.to_host(X[-RESIDUE_ROWS:]))
 
     def all_ok(self, status: Array) -> bool:
         if status.shape == (1,) and plain([status]):  # the commonest case, at half the cost

@@ -39,3 +39,10 @@ class WeightTotals(NamedTuple):
         """`limits` for a fit to rows of these weights."""
         uneven = self.weight * self.reciprocals > limits.uneven_weights * self.rows**2
         return limits._replace(alias_raw=0.0) if uneven else limits
+
+
+def for_weights(backend: Backend, problem: Problem, options: Options) -> Options:
+    """`options` for fits that are solved from sums of some of these rows."""
+    return options._replace(
+        limits=WeightTotals.of(backend, problem, options).adapted(options.limits)
+    )

@@ -92,7 +92,8 @@ def weight_totals(backend: Backend, weights: Array, options: Options) -> Array:
 
     def part(weights: Array) -> Array:
         w = xp.astype(weights, options.dtype, copy=False)
-        terms = (xp.where(w > 0, term, xp.zeros_like(w)) for term in (xp.ones_like(w), w, 1 / w))
+        live = w > 0
+        terms = xp.astype(live, w.dtype), w, 1 / xp.where(live, w, xp.inf)
         return xp.stack([xp.sum(term, axis=1) for term in terms], axis=-1)
 
     rows = max(BLOCK_ROWS, backend.chunk // max(1, weights.shape[0]))

@@ -97,6 +97,29 @@ def limits(design_bits: int, result_bits: int, work_bits: int) -> Limits:
     )
 
 
+# sin(θ) at a multiple of π is θ's own rounding, about θ·u. These are the largest root mean squares
+# taken for such residue, by X's float width: θ up to 2e6, or up to 1e3 in float32.
+RESIDUE_SIZE = {64: 2.0**-32, 32: 2.0**-14}
+# A column whose t is below this explains nothing. Chance exceeds it once in 15,000 fits.
+RESIDUE_T = 4
+# Plain fits look for residue only if a column's peak in X's last rows is between the first of these
+# and the one for its width. With a cyclic k, some rows hold sin(0). A peak is up to 4 × the rms.
+RESIDUE_ROWS = 4
+RESIDUE_PEAKS = UNIT[64] / 2**7, 4 * RESIDUE_SIZE[64], 4 * RESIDUE_SIZE[32]
+
+
+def has_residue_size(sizes: Any, n: int, bits: int) -> Any:
+    """Which of these root mean squares, one for each column of X, could be rounding residue.
+
+    Any design may hold the size of sin(π·k) itself, for k up to n. Other phases and amplitudes
+    count only in a seasonal design, which has a column of a sine's or a cosine's size.
+    """
+    u = UNIT[64]
+    if ((sizes > 0.6) & (sizes < 1.01)).any():
+        return (sizes >= u / 2**7) & (sizes <= RESIDUE_SIZE[bits])
+    return (sizes >= u / 4) & (sizes <= min(8 * n * u, RESIDUE_SIZE[64]))
+
+
 def largest_inverse_eigenvalue(xp: Any, excess: Any) -> Any:
     """Bound μ from `excess` = trace(A⁻¹) - rank, for A with a unit diagonal.
 

@@ -113,7 +113,7 @@ NB_MODULE(_cpu, module) {
         .def("demean", &demean)
         .def("row_pass", &row_pass, arg, arg, any, arg)
         .def("fit_small", &fit_small);
-    module.def("from_list", &from_list);
+    module.def("from_list", &from_list).def("tiny_at_end", &tiny_at_end);
     module.def("recognise", &recognise, any, any, any, any, any, arg, any);
     module.def("thread_limit", &thread_limit).def("limit_this_thread", &limit_this_thread);
     module.def("cpu_quota", &cpu_quota);

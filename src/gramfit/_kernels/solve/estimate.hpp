@@ -67,7 +67,7 @@ struct Estimate {
     Real *accurate, *settled;                   // k, as 0 or 1
     Real* scratch;       // 2 · q × k
     Real growth, noise;  // μ and γ
-    Mask sound;          // exact, or no doubt about the rank
+    Mask sound;          // exact, or of certain rank
 
     // The Reals of memory that the constructor lays out.
     static GF_INLINE Index size(const Spec& spec) {

@@ -1,0 +1,119 @@
+"""Columns that hold only rounding: residue of zero, and constants that differ in their last bit."""
+
+import numpy as np
+import pytest
+
+import gramfit as gf
+from gramfit._backends.generic import is_tiny_at_end
+from gramfit._backends.numpy import tiny_at_end
+from gramfit.sklearn import LinearRegression
+from tests.libraries import host
+from tests.promise import assert_promise, design, rows_for
+
+k = np.arange(120)
+noise = np.random.default_rng(0).normal(size=(2, 120))
+y = 3 + np.cos(np.pi * k / 6) + noise[0]
+RESIDUE = "column 3 is as small as rounding"
+
+
+def seasonal(phase=k, dtype=np.float64):
+    """The first and the last harmonic of a period of 12."""
+    angles = [(np.pi * h / 6 * phase).astype(dtype) for h in (1, 6)]
+    return np.column_stack([wave(angle) for angle in angles for wave in (np.cos, np.sin)])
+
+
+def test_residue_is_fitted_exactly_and_named(lib):
+    if lib.name.startswith("cu"):
+        pytest.skip("plain fits on CuPy read nothing but their status")
+    for row in rows_for(lib)[: 1 if "jax" in lib.name else None]:
+        X, b = seasonal().astype(row.dtype), y.astype(row.dtype)
+        with pytest.warns(gf.FitWarning, match=RESIDUE):
+            fit = gf.ols(lib.array(X), lib.array(b))
+        assert int(fit.status) == gf.Status.OK
+        assert_promise(host(fit.coef), X, b, intercept=True, row=row)
+    with pytest.warns(gf.FitWarning, match=RESIDUE):
+        gf.solve(lib.array(X), lib.array(b))
+
+
+@pytest.mark.parametrize(
+    "X",
+    [
+        seasonal(k[::-1]),
+        seasonal((k + 1) % 12),
+        seasonal(k + 24_000),
+        seasonal(dtype=np.float32),
+        np.c_[k, k**2, 5 * noise[1], np.sin(np.pi * k)],
+    ],
+    ids=["reversed", "cyclic", "far phase", "made in float32", "beside a trend"],
+)
+def test_residue_of_any_kind(X):
+    weights = 1e9 * (1 + k % 3)
+    for call, columns in ((gf.ols, X), (gf.solve, np.c_[X, np.ones(120, X.dtype)])):
+        with pytest.warns(gf.FitWarning, match=RESIDUE):
+            call(columns, y, weights=weights)
+
+
+def test_residue_through_sums_and_formulas():
+    with pytest.warns(gf.FitWarning, match=RESIDUE):
+        gf.Gram.of(seasonal(), y).ols()
+    with pytest.warns(gf.FitWarning, match="column 'd' is as small"):
+        gf.lm("y ~ a + b + c + d", {"y": y, **dict(zip("abcd", seasonal().T, strict=True))})
+
+
+@pytest.mark.parametrize(
+    ("column", "response"),
+    [
+        (1e-14 * noise[1], y + noise[1]),
+        (1e-200 * noise[1], y),
+        (1e-6 * noise[1], y),
+        (np.exp(-k / 4), y),
+        (np.cos(np.pi * k) + 1e-11 * noise[1], y),
+    ],
+    ids=["explains y", "far too small", "too large", "small only at the end", "nearly dependent"],
+)
+def test_other_tiny_columns_get_no_warning(column, response):
+    X = np.c_[seasonal()[:, :3], column]
+    assert gf.ols(X, response).status == gf.Status.OK
+    assert np.isfinite(gf.solve(design(X, True), response)).all()
+
+
+def test_a_ridge_makes_residue_harmless():
+    assert abs(gf.ols(seasonal(), y, ridge=1e-3).coef[-1]) < 1e-6
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("method", ["fit", "partial_fit"])
+def test_the_estimator_warns_of_a_nearly_constant_column(dtype, method):
+    def fitted(column):
+        X = np.c_[noise[1], column, np.full(120, 0.1)].astype(dtype)
+        return getattr(LinearRegression(), method)(X, y.astype(dtype), sample_weight=1 + k % 3)
+
+    with pytest.warns(gf.FitWarning, match="column 1 is constant but for the last bit"):
+        model = fitted(dtype(0.3) + np.spacing(dtype(0.3)) * (k % 3).astype(dtype))
+    assert model.rank_ == 1
+    np.testing.assert_allclose(model.coef_[1:], 0, atol=1e-8)
+    assert fitted(2 * noise[1]).rank_ == 1  # silent, as scikit-learn is
+
+
+@pytest.mark.parametrize(
+    ("x", "heavy"),
+    [
+        (np.float32(20240102 + 2 * k[:15]), 1),
+        (np.float32(1 + k[:20]), 1e14),
+        (np.float64(1 + k[:20]), 1e32),
+    ],
+    ids=["dates", "float32", "float64"],
+)
+def test_the_estimator_keeps_a_column_that_only_looks_constant(x, heavy):
+    for row in (0, 14):
+        weights = np.where(k[: len(x)] == row, heavy, 1).astype(x.dtype)
+        model = LinearRegression().fit(x[:, None], 2 * (x - x[0]), weights)
+        np.testing.assert_allclose(model.coef_, 2, rtol=1e-6)
+
+
+def test_the_kernels_probe_is_the_generic_one():
+    rng = np.random.default_rng(1)
+    for dtype in (np.float32, np.float64):
+        for n in rng.integers(0, 7, 300):
+            X = (rng.choice([0, -1, 1], (2, n)) * 10 ** rng.uniform(-22, 0, (2, 1))).astype(dtype).T
+            assert tiny_at_end(X) == is_tiny_at_end(X)
