@@ -37,6 +37,11 @@ def run(
     backend: Backend, problem: Problem, plane: Plane, wanted: Wanted, labels: Array | None = None
 ) -> RowResults:
     """`Backend.row_pass` with any leading axes, which all the arrays share."""
+    if problem.X.ndim == 2:  # the usual case, at a fifth of the cost
+        problem = Problem(*[None if a is None else a[None, ...] for a in problem[:3]], None)
+        plane = Plane(*[None if a is None else a[None, ...] for a in plane])
+        results = backend.row_pass(problem, plane, labels, wanted)
+        return RowResults(*[None if a is None else a[0, ...] for a in results])
     return with_one_batch_axis(
         backend,
         lambda both: backend.row_pass(*both, labels, wanted),

@@ -122,7 +122,7 @@ class Scores:
         if not lags and turn is None:
             return self._noted(self._run(self._wanted._replace(meat=True))).meat
         n, width = problem.X.shape[-2], math.prod(self._plane.slopes.shape)
-        step = max(backend.chunk // max(1, width), 4 * lags, 32)
+        step = max(backend.chunk // max(1, 4 * width), 4 * lags, 32)
         if n <= step or not backend.concrete(self.highest) or (lags and not self._complete):
             return bartlett(xp, closed_up(xp, *self.totals(Way()), lags), lags, turn)
 

@@ -61,20 +61,33 @@ class Plane {
     }
 };
 
+// How X is read: unpacked, if one response's values are all that is wanted of it.
+enum class Reading { PACKED, BY_ROWS, BY_COLUMNS };
+
+inline Reading reading_of(const RowPass& pass) {
+    const View& X = pass.rows.X;
+    const Index size = X.single ? 4 : 8;
+    if (pass.k != 1 || pass.r || pass.lengths || pass.exact) return Reading::PACKED;
+    if (X.row_stride == size) return Reading::BY_COLUMNS;
+    return X.column_stride == size && pass.p >= LANES ? Reading::BY_ROWS : Reading::PACKED;
+}
+
 class RowBlocks {
   public:
     // As many as stay in the second-level cache, and enough to pay for updating the meat.
     static Index block_rows(const RowPass& pass) {
         const Index fitting = (pass.r ? 32768 : 4096) / (pass.p + pass.k + 1);
-        const Index rows = least(256, most(fitting, pass.meat ? 128 : 32));
+        Index rows = least(256, most(fitting, pass.meat ? 128 : 32));
+        if (reading_of(pass) != Reading::PACKED) rows = 1024;  // nothing but the values is held
         return round_up(least(rows, pass.rows.n), RUN_ROWS);
     }
 
     RowBlocks(const RowPass& pass, const Plane& plane, Index fit)
         : pass_(pass), plane_(plane), layout_(pass), rows_(rows_of(pass.rows, fit)), fit_(fit),
-          step_(block_rows(pass)), stride_(step_ + LANES),
-          memory_(stride_ * (pass.p + pass.k + 2 * pass.r + 2)),
-          design_{memory_, stride_, pass.p + 1}, values_{design_[pass.p + 1], stride_, pass.k},
+          step_(block_rows(pass)), stride_(step_ + LANES), reading_(reading_of(pass)),
+          packed_(reading_ == Reading::PACKED ? pass.p : 0),
+          memory_(stride_ * (packed_ + pass.k + 2 * pass.r + 2)),
+          design_{memory_, stride_, packed_ + 1}, values_{design_[packed_ + 1], stride_, pass.k},
           whitened_{values_[pass.k], stride_, pass.r}, scores_{whitened_[pass.r], stride_, pass.r},
           leverage_(scores_[pass.r]) {}
 
@@ -83,13 +96,16 @@ class RowBlocks {
             top_ = top, count_ = least(step_, span.end - top), padded_ = round_up(count_, RUN_ROWS);
             Lookahead ahead;
             const Index next = top + step_, following = least(step_, span.end - next);
-            ahead.add(moved(rows_.X, 0, next), following, pass_.p);
+            ahead.add(moved(rows_.X, 0, next), following, packed_);
             ahead.add(moved(rows_.Y, 0, next), following, pass_.k);
             ahead.add(moved(rows_.weights, 0, next), following, 1);
+            if (pass_.labels)
+                ahead.add({reinterpret_cast<const char*>(pass_.labels + next), 0, 8, 8, false},
+                          following, 1);
             ahead.spread(most(1, padded_ * (pass_.p + 1) / LANES));
             find_values(ahead);
             checkpoint(row_pass_work(pass_) * double(count_));
-            if (pass_.exact) continue;
+            if (pass_.exact || !(rows_.Y.data || pass_.r)) continue;
             fill(design_[0], padded_, 1.0);
             if (rows_.Y.data) weigh(sums, ahead);
             if (pass_.r) whiten(sums, ahead);
@@ -102,8 +118,9 @@ class RowBlocks {
     void find_values(Lookahead& ahead) {
         const bool exact = pass_.exact;
         const PackedColumns X = design_.from(1);
-        pack(moved(rows_.X, 0, top_), count_, padded_, X.count,
-             {X.data, stride_, plane_.ones, exact ? plane_.zeros : plane_.origin}, ahead);
+        if (packed_)
+            pack(moved(rows_.X, 0, top_), count_, padded_, packed_,
+                 {X.data, stride_, plane_.ones, exact ? plane_.zeros : plane_.origin}, ahead);
         if (rows_.Y.data) {
             pack(moved(rows_.Y, 0, top_), count_, padded_, pass_.k,
                  {values_.data, stride_, plane_.ones, exact ? plane_.zeros : plane_.level}, ahead);
@@ -114,7 +131,10 @@ class RowBlocks {
         if (exact) {
             combine_exactly(X, plane_.origin, plane_.slopes, plane_.level, sign, values_, padded_);
         } else {
-            combine<true>(X, plane_.slopes, nullptr, values_, padded_, ahead);
+            if (reading_ == Reading::PACKED)
+                combine<true>(X, plane_.slopes, nullptr, values_, padded_, ahead);
+            else if (rows_.X.single) combine_unpacked<float>();
+            else combine_unpacked<double>();
             // The level comes last, so that the sum is rounded at its size only once.
             for (Index c = 0; !rows_.Y.data && c < pass_.k; ++c)
                 for (Index i = 0; i < padded_; i += LANES)
@@ -124,6 +144,19 @@ class RowBlocks {
         const Index at = (fit_ * rows_.n + top_) * pass_.k;
         if (pass_.single) unpack(values_, count_, static_cast<float*>(pass_.values) + at);
         else unpack(values_, count_, static_cast<double*>(pass_.values) + at);
+    }
+
+    template <class T>
+    void combine_unpacked() const {
+        const View X = moved(rows_.X, 0, top_);
+        const Index p = pass_.p, whole = count_ - count_ % LANES;
+        const double *const origin = plane_.origin, *const slopes = plane_.slopes;
+        double* const out = values_.data;
+        if (reading_ == Reading::BY_ROWS) combine_rows<T>(X, p, origin, slopes, out, whole);
+        else combine_columns<T>(X, p, origin, slopes, out, whole);
+        for (Index i = whole; i < count_; ++i)
+            for (Index j = 0; j < p; ++j)
+                out[i] = fused(value_at(X, i, j) - origin[j], slopes[j], out[i]);
     }
 
     // Multiply each row by the root of its weight, and clear those that count for nothing.
@@ -191,23 +224,26 @@ class RowBlocks {
                 for (Index j = 0; j < r; ++j) store(scores_[j] + i, load(whitened_[j] + i) * f);
             }
             if (pass_.meat) add_dots(scores_, scores_, padded_, sums + layout_.meat + c * r * r);
-            if (pass_.totals) scatter(pass_.totals + fit_ * pass_.clusters * width, width, c);
+            if (!pass_.totals) continue;
+            double* const totals = pass_.totals + fit_ * pass_.clusters * width;
+            if (r == 0 || r > 6) scatter(totals, width, c, r);
+            else with_constant<6>(r, [&](auto R) GF_LAMBDA { scatter(totals, width, c, R); });
         }
     }
 
     // A cluster's totals lie together, and end in its count of rows.
-    void scatter(double* totals, Index width, Index c) const {
-        const Index r = pass_.r, clusters = pass_.clusters, stride = stride_;
+    GF_INLINE void scatter(double* totals, Index width, Index c, const Index r) const {
+        const Index clusters = pass_.clusters, stride = stride_, count = count_, top = top_;
         const Index* const labels = pass_.labels ? pass_.labels + top_ : nullptr;
         const double *const roots = design_[0], *const scores = scores_.data;
         const Index known = rows_.n - top_;
         constexpr Index AHEAD = 24;
-        for (Index i = 0; i < count_; ++i) {
+        for (Index i = 0; i < count; ++i) {
             if (labels && i + AHEAD < known) {
                 const double* const soon = totals + most(0, labels[i + AHEAD]) * width + c * r;
                 __builtin_prefetch(soon, 1), __builtin_prefetch(soon + r, 1);
             }
-            const Index label = labels ? labels[i] : top_ + i;
+            const Index label = labels ? labels[i] : top + i;
             if (label < 0 || label >= clusters) continue;
             double* const own = totals + label * width;
             for (Index j = 0; j < r; ++j) own[c * r + j] += scores[j * stride + i];
@@ -229,6 +265,8 @@ class RowBlocks {
     const RowSums layout_;
     const Rows rows_;
     const Index fit_, step_, stride_;
+    const Reading reading_;
+    const Index packed_;  // columns of X
     const Buffer<double, 4096> memory_;
     const PackedColumns design_, values_, whitened_, scores_;  // the design is [1, X - origin]
     double* const leverage_;

@@ -1,7 +1,7 @@
 // Products of a block of rows, packed as columns of doubles, in register tiles.
 #pragma once
 
-#include "lookahead.hpp"
+#include "pack.hpp"
 
 namespace gramfit {
 inline namespace GF_TARGET {
@@ -52,6 +52,51 @@ void combine(PackedColumns in, const double* by, const Index* depths, PackedColu
         if (depths) in.count = depths[c + width - 1];
         with_constant<4>(width, [&](auto WIDTH) GF_LAMBDA {
             combine_tile<WIDTH, ADD>(in, by + c, out.count, out.from(c), rows, ahead);
+        });
+    }
+}
+
+// out += (X - shift) · by for one response, where packing X would cost more than the product.
+// These take whole vectors of rows: first of at least LANES neighbouring values.
+template <class T>
+void combine_rows(const View X, Index p, const double* shift, const double* by, double* out,
+                  Index rows) {
+    const Index last = p - LANES;
+    const VecMask fresh = from_lanes([](int l) { return double(l); }) >= double(-p & (LANES - 1));
+    for (Index i = 0; i < rows; i += LANES) {
+        const char* const first = X.data + i * X.row_stride;
+        Vec sums[LANES] = {};
+        const auto add = [&](Index j, auto keep) GF_LAMBDA {
+            const Vec origin = load(shift + j), factor = load(by + j);
+            GF_UNROLL for (int l = 0; l < LANES; ++l) {
+                const Vec x = load_as<T>(first + l * X.row_stride + j * Index(sizeof(T)));
+                sums[l] = fused(keep(x - origin), factor, sums[l]);
+            }
+        };
+        for (Index j = 0; j < last; j += LANES) add(j, [](Vec x) GF_LAMBDA { return x; });
+        add(last, [&](Vec x) GF_LAMBDA { return fresh ? x : Vec{}; });  // which may overlap
+        store(out + i, load(out + i) + lane_sums<LANES>(sums));
+    }
+}
+
+// And then of columns of neighbouring values.
+template <class T>
+void combine_columns(const View X, Index p, const double* shift, const double* by, double* out,
+                     Index rows) {
+    for (Index top = 0; top < p; top += 8) {
+        const char* const first = X.data + top * X.column_stride;
+        with_constant<8>(p - top, [&](auto WIDTH) GF_LAMBDA {
+            Vec origin[WIDTH], factor[WIDTH];
+            GF_UNROLL for (int j = 0; j < WIDTH; ++j)
+                origin[j] = splat(shift[top + j]), factor[j] = splat(by[top + j]);
+            for (Index i = 0; i < rows; i += LANES) {
+                Vec sum = load(out + i);
+                GF_UNROLL for (int j = 0; j < WIDTH; ++j) {
+                    const Vec x = load_as<T>(first + j * X.column_stride + i * Index(sizeof(T)));
+                    sum = fused(x - origin[j], factor[j], sum);
+                }
+                store(out + i, sum);
+            }
         });
     }
 }
