@@ -19,8 +19,7 @@ from gramfit._inputs.labels import require_aligned
 from gramfit._results import estimators, predictions, rows
 from gramfit._results.display import Part
 from gramfit._results.estimators import Estimator, Kind
-from gramfit._results.faults import warn
-from gramfit._results.robust import Robust
+from gramfit._results.robust import Robust, finished, warn_of_lone_rows
 from gramfit._results.state import Layout, State
 
 _OTHER_ROWS = (
@@ -79,8 +78,7 @@ class Diagnostics:
     ) -> None:
         """`heading` and `notes` go in a robust summary. Messages call row i `row_numbers()[i]`."""
         self.state = state = rows.beside(state, X)
-        self._absorbed, self._heading, self._notes = absorbed, heading, notes
-        self._row_numbers = row_numbers
+        self._absorbed, self._report, self._row_numbers = absorbed, (heading, notes), row_numbers
         self._given = {"X": X, "y": y, "weights": weights}
         X, Y = absorbed.within() if absorbed else (rows.design(state, X), None)
         Y = rows.responses(state, y, X) if Y is None else Y
@@ -117,13 +115,9 @@ class Diagnostics:
         e, h, room = self._rows.with_leverage()
         if self._absorbed is None:
             return e, h, room
-        room = room - self._absorbed.leverage()
-        alone = (
-            room
-            <= self._rows.limits.fast_noise * self._rows.accuracy.growth[..., None, None]
-            + self._rows.limits.fast_noise
-        )
-        return e, np.where(alone, 1.0, h + self._absorbed.leverage()), np.where(alone, 0.0, room)
+        more, growth = self._absorbed.leverage(), self._rows.accuracy.growth[..., None, None]
+        alone = room - more <= self._rows.limits.fast_noise * (1 + growth)
+        return e, np.where(alone, 1.0, h + more), np.where(alone, 0.0, room - more)
 
     def _by_leverage(self, function: Callable[..., Array], axes: int = 1) -> Array:
         state, problem = self.state, self._problem
@@ -219,29 +213,16 @@ class Diagnostics:
         'HAC (Newey-West, 1 lag)'
         """
         estimator = self._estimator(kind, cluster, lags, time)
-        recipe, parameters = estimator.recipe, None
-        with self._working() as xp:
+        state, recipe, parameters = self.state, estimator.recipe, None
+        with self._working():
             room = self._with_leverage()[2] if self._absorbed and recipe.power else None
             found = sandwich.estimate(self._rows, recipe, room)
-            state = self.state._replace(
-                solution=self.state.solution._replace(
-                    root=found.solution.root, intercept_root=found.solution.intercept_root
-                )
-            )
             if self._absorbed and estimator.clustered:
                 sets, used = recipe.ways[: len(estimator.counted)], self._used()[..., 0]
                 parameters = estimators.fixest_parameters(state, self._absorbed.factors, sets, used)
-            factor, df = estimators.small_sample(state, estimator, found.counts, parameters)
-            if recipe.power and found.room is not None:
-                alone = found.room[..., 0] == 0
-                self._warn_of_lone_rows(alone, estimator.kind)
-                factor = inference.blank(xp, xp.any(alone, axis=-1, keepdims=True), factor)
-            covariance = found.covariance._replace(scale=found.covariance.scale * xp.sqrt(factor))
-        counts = list(zip(estimator.counted, found.counts, strict=False))
-        robust = Robust(estimator.title, state, covariance, df, self._heading, self._notes, counts)
-        if len(recipe.ways) > 1 and state.backend.concrete(factor):
-            _warn_of_negative_variances(robust, host(state.shown(factor)))
-        return robust
+        if found.alone is not None and state.backend.concrete(found.alone):
+            self._name_lone_rows(host(found.alone), estimator.kind)
+        return finished(state, estimator, found, self._report, parameters)
 
     def _estimator(self, kind: Any, cluster: Any, lags: Any, time: Any) -> Estimator:
         timed, absorbed = lags is not None or time is not None, self._absorbed is not None
@@ -278,16 +259,11 @@ class Diagnostics:
     def _number(self, row: int) -> int:
         return row if self._row_numbers is None else int(self._row_numbers()[row])
 
-    def _warn_of_lone_rows(self, alone: Array, kind: str) -> None:
-        if not self.state.backend.concrete(alone) or not (found := host(alone)).any():
-            return
-        *fit, row = (int(i) for i in np.unravel_index(found.argmax(), found.shape))
-        place = f"row {self._number(row)}" + (f" of fit {', '.join(map(str, fit))}" if fit else "")
-        others = f", as have {found.sum() - 1:,} more" * bool(found.sum() > 1)
-        warn(
-            f"{kind} errors are NaN: {place} has leverage 1{others}, as when a level has one row; "
-            'use robust("HC1"), or leave such rows out'
-        )
+    def _name_lone_rows(self, alone: Any, kind: str) -> None:
+        if alone.any():
+            *fit, row = (int(i) for i in np.unravel_index(alone.argmax(), alone.shape))
+            of_fit = f" of fit {', '.join(map(str, fit))}" if fit else ""
+            warn_of_lone_rows(kind, f"row {self._number(row)}{of_fit}", int(alone.sum()))
 
 
 def _broadcast(state: State, X: Array, Y: Array, w: Array | None) -> Problem:
@@ -314,13 +290,3 @@ def _applied(backend: Backend, inputs: Any, function: Callable[..., Array]) -> A
     return inference.blank(
         xp, failed if values.ndim == failed.ndim else failed[..., None, :], values
     )
-
-
-def _warn_of_negative_variances(robust: Robust, factor: Any) -> None:
-    axis = -2 if robust.state.has_responses else -1
-    lost = (np.isnan(host(robust.stderr)) & np.isfinite(host(robust.coef))).any(axis=axis)
-    if (lost & np.isfinite(factor)).any():
-        warn(
-            "the two-way covariance has a negative variance, as can happen with few clusters, "
-            "and that error is NaN; cluster one way"
-        )

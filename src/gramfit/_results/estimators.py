@@ -13,7 +13,7 @@ from gramfit._backends.containers import opened
 from gramfit._backends.named import host
 from gramfit._core.records import Array
 from gramfit._core.stats import inference
-from gramfit._core.stats.sandwich import Recipe, Way
+from gramfit._core.stats.meat import Recipe, Way
 from gramfit._inputs.keys import Keys, factorise
 from gramfit._inputs.labels import column_names
 from gramfit._results.state import State
@@ -21,6 +21,7 @@ from gramfit._results.state import State
 Kind: TypeAlias = Literal["HC0", "HC1", "HC2", "HC3", "HAC"]
 
 _GLANCE = 4096  # rows, which mostly suffice to show that a factor is not nested
+_MOST_LISTED = 8  # a longer list is taken for labels
 _POWERS = {"HC0": 0.0, "HC1": 0.0, "HC2": 0.5, "HC3": 1.0, "HAC": 0.0}
 
 
@@ -38,26 +39,21 @@ class Estimator(NamedTuple):
 def ways(cluster: Any, n: int) -> dict[str | int, Any]:
     """Each way's labels, under its name or else its number.
 
-    A table, a dict and a list of columns give a way for each column.
+    A table, a dict and a list of columns, or of their names, give a way for each column.
     """
-    container, value = opened(cluster)
     if isinstance(cluster, Mapping):
         return dict(cluster)
-    if len(getattr(value, "shape", ())) == 2 and value.shape[0] == n:
-        columns, names = container.columns(value), column_names(value)
-    elif (
-        isinstance(cluster, list | tuple)
-        and len(cluster) != n
-        and cluster
-        and all(isinstance(way, str) or hasattr(way, "__len__") for way in cluster)
-        and len(cluster) <= 8
-    ):
-        columns, names = list(cluster), None
-    else:
-        columns, names = [cluster], None
-    names = names or [c if isinstance(c, str) else (column_names(c) or [None])[0] for c in columns]  # type: ignore[assignment]
-    distinct = all(names) and len(set(names)) == len(names)  # type: ignore[arg-type]
-    return dict(zip(names if distinct else range(len(columns)), columns, strict=True))  # type: ignore[arg-type]
+    container, value = opened(cluster)
+    columns: list[Any] = [cluster]
+    if len(getattr(value, "shape", ())) == 2:
+        columns = container.columns(value) if value.shape[0] == n else columns
+    elif type(cluster) in (list, tuple) and 0 < len(cluster) < min(n, _MOST_LISTED):
+        columns = list(cluster) if all(hasattr(way, "__len__") for way in cluster) else columns
+    names = [own if isinstance(own, str) else (column_names(own) or [""])[0] for own in columns]
+    if len(getattr(value, "shape", ())) == 2:
+        names = list(column_names(value) or [""])
+    named = all(names) and len(set(names)) == len(columns)
+    return dict(zip(names, columns, strict=True) if named else enumerate(columns))
 
 
 def checked_kind(kind: Any, *, clustered: bool, timed: bool, absorbed: bool) -> str:
@@ -91,13 +87,17 @@ def by_clusters(
         cells = factorise(keys[0].labels * sets[1].count + keys[1].labels, n)
         count = len(cells.distinct)
         sets.append(Way(sign=-1) if count == n else Way(cells.labels, count, -1))
-    names = [name for name in given if isinstance(name, str)]
-    by = (
-        f" by {' and '.join(names)}" if len(names) == len(given) else " two ways" * (len(given) - 1)
-    )
-    counted = tuple(f"clusters of {name}" if name in names else "clusters" for name in given)
+    return clustered(kind, list(given), sets, absorbed)
+
+
+def clustered(kind: str, names: Sequence[Any], sets: Sequence[Way], absorbed: bool) -> Estimator:
+    """`names` has an entry for each way, which is text if the way has a name."""
+    if all(isinstance(name, str) for name in names):
+        by, counted = f" by {' and '.join(names)}", [f"clusters of {name}" for name in names]
+    else:
+        by, counted = " two ways" * (len(names) - 1), ["clusters"] * len(names)
     recipe = Recipe(tuple(sets), adjust="least" if absorbed else "own")
-    return Estimator(kind, f"clustered{by} ({kind})", recipe, counted)
+    return Estimator(kind, f"clustered{by} ({kind})", recipe, tuple(counted))
 
 
 def over_time(lags: Any, time: Keys | None, rows: int, ordered: bool) -> Estimator:

@@ -9,9 +9,12 @@ from typing import Any
 from gramfit._core.records import Array, ArrayLike, Solution
 from gramfit._core.seam import Backend
 from gramfit._core.stats import inference, tails, wald
+from gramfit._core.stats.sandwich import Sandwich
 from gramfit._core.stats.wald import Covariance
 from gramfit._results.contrasts import WaldTest, wald_test
 from gramfit._results.display import Part, Summary
+from gramfit._results.estimators import Estimator, small_sample
+from gramfit._results.faults import warn
 from gramfit._results.state import State
 from gramfit._results.summary import describe, frame
 
@@ -94,6 +97,41 @@ class Robust:
         counts = [(title, state.each_response(count)) for title, count in self._counts]
         parts = describe(state, self, notes=self._notes, df=self.df, counts=counts)
         return Summary.of([*self._heading, f"Standard errors: {self.kind}", *parts])
+
+
+def finished(
+    state: State,
+    estimator: Estimator,
+    found: Sandwich,
+    report: tuple[Sequence[Part], Sequence[str]],
+    parameters: Array | None = None,
+) -> Robust:
+    """With the small-sample rule applied. `report` is a summary's heading and its notes."""
+    backend, state = state.backend, state._replace(solution=found.beside(state.solution))
+    xp = backend.xp
+    with backend.scope():
+        factor, df = small_sample(state, estimator, found.counts, parameters)
+        if found.alone is not None:
+            factor = inference.blank(xp, xp.any(found.alone, axis=-1, keepdims=True), factor)
+        covariance = found.covariance._replace(scale=found.covariance.scale * xp.sqrt(factor))
+        counts = list(zip(estimator.counted, found.counts, strict=False))
+        if len(estimator.counted) > 1 and backend.concrete(covariance.meat):
+            errors = backend.stage(_errors, (state.solution, covariance, df), None)
+            lost = xp.any(xp.isnan(errors) & ~state.solution.aliased[..., None], axis=-2)
+            if xp.any(lost & xp.isfinite(factor * state.solution.residual)):
+                warn(
+                    "the two-way covariance has a negative variance, as can happen with few "
+                    "clusters, and that error is NaN; cluster one way"
+                )
+    return Robust(estimator.title, state, covariance, df, *report, counts)
+
+
+def warn_of_lone_rows(kind: str, place: str, count: int) -> None:
+    others = f", as have {count - 1:,} more" * (count > 1)
+    warn(
+        f"{kind} errors are NaN: {place} has leverage 1{others}, as when a level has one row; "
+        "use HC1, or leave such rows out"
+    )
 
 
 def _errors(backend: Backend, inputs: tuple[Solution, Covariance, Array], _: None) -> Array:

@@ -67,6 +67,26 @@ def accuracy(
     return Accuracy(live & ~same, refinable, growth, error, sigma)
 
 
+def inexact(
+    backend: Backend, inputs: tuple[Accuracy, Array, Array | None], limits: Limits
+) -> Array:
+    """`(...)`: whether the plain pass falls short.
+
+    The inputs are its accuracy, the highest leverage, and `(..., k)` the smallest standard
+    deviation that a result rests on, if that is not σ.
+    """
+    xp, (known, h, noise) = backend.xp, each(backend.hold, inputs)
+    short = tolerances.rows_fall_short(xp, limits, known.growth, h, known.error, known.sigma)
+    if noise is not None:
+        short = short | (known.error > limits.statistics / 2 * noise)
+    return known.refinable & xp.any(short, axis=-1)
+
+
+def possibly(backend: Backend, flags: Array) -> bool:
+    """Whether any is true, or may be when the traced program runs."""
+    return not backend.concrete(flags) or bool(backend.xp.any(flags))
+
+
 class OwnRows:
     """All arrays have the solution's leading axes. The rows are read again for each statistic."""
 
@@ -87,7 +107,7 @@ class OwnRows:
         )
         self._stored: tuple[Array, Explicit] | None = None
 
-    def changed(self, results: RowResults) -> bool:
+    def _changed(self, results: RowResults) -> bool:
         """Whether a pass over all the rows is known to have found others than the first did."""
         xp, first, now = self.backend.xp, self._survey.squares, results.squares
         if not self.backend.concrete(now):
@@ -98,29 +118,12 @@ class OwnRows:
 
     def run(self, wanted: Wanted, labels: Array | None = None) -> RowResults:
         results = row_pass.run(self.backend, self.problem, self.plane, wanted, labels)
-        if self.changed(results):
+        if self._changed(results):
             raise ValueError(
                 "X, y or weights changed after the fit was shown them; they are read again for "
                 "each statistic, so pass copies if you reuse the arrays"
             )
         return results
-
-    def possibly(self, flags: Array) -> bool:
-        return not self.backend.concrete(flags) or bool(self.backend.xp.any(flags))
-
-    def inexact(self, highest: Array, noise: Array | None = None) -> Array:
-        """`(...)`: whether the plain pass falls short, given the highest leverage.
-
-        `noise` `(..., k)` is the smallest standard deviation that a result rests on.
-        """
-        xp, known = self.backend.xp, self.accuracy
-        h = self.backend.hold(highest)
-        short = tolerances.rows_fall_short(
-            xp, self.limits, known.growth, h, known.error, known.sigma
-        )
-        if noise is not None:
-            short = short | (known.error > self.limits.statistics / 2 * noise)
-        return known.refinable & xp.any(short, axis=-1)
 
     def explicit(self, needed: Array) -> Explicit:
         """Stored rows, which are refined in the fits where that is `needed`."""
@@ -147,15 +150,15 @@ class OwnRows:
     def residuals(self) -> Array:
         """`(..., n, k)`, to σ's digits."""
         known = self.accuracy
-        if self.possibly(known.error > self.limits.statistics / 2 * known.sigma):
+        if possibly(self.backend, known.error > self.limits.statistics / 2 * known.sigma):
             return self.with_leverage()[0]
         return self.run(Wanted(values=True)).values
 
     def with_leverage(self) -> tuple[Array, Array, Array]:
         """The residuals, each to the digits of its own deviation; h; and 1 - h."""
         plain = self.run(Wanted(values=True, spread=True))
-        needed = self.inexact(plain.highest)
-        if self.possibly(needed):
+        needed = self.backend.stage(inexact, (self.accuracy, plain.highest, None), self.limits)
+        if possibly(self.backend, needed):
             rows = self.explicit(needed)
             return rows.residuals * 1, rows.leverage, rows.room  # a copy, for the caller to keep
         h = self.backend.xp.square(plain.spread)[..., None]
@@ -164,4 +167,4 @@ class OwnRows:
     @cached_property
     def complete(self) -> bool:
         """Whether every row is known to count."""
-        return not self.possibly(self._survey.count != self.problem.X.shape[-2])
+        return not possibly(self.backend, self._survey.count != self.problem.X.shape[-2])

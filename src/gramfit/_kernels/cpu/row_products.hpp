@@ -85,7 +85,8 @@ void combine_columns(const View X, Index p, const double* shift, const double* b
                      Index rows) {
     for (Index top = 0; top < p; top += 8) {
         const char* const first = X.data + top * X.column_stride;
-        with_constant<8>(p - top, [&](auto WIDTH) GF_LAMBDA {
+        with_constant<8>(p - top, [&](auto width) GF_LAMBDA {
+            constexpr int WIDTH = width;
             Vec origin[WIDTH], factor[WIDTH];
             GF_UNROLL for (int j = 0; j < WIDTH; ++j)
                 origin[j] = splat(shift[top + j]), factor[j] = splat(by[top + j]);
