@@ -175,3 +175,14 @@ def test_other_rows_are_refused():
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+@pytest.mark.parametrize("k", [(), (2,)])
+def test_many_rows_are_predicted_as_a_few_are(dtype, k):
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(999, 9)).astype(dtype), rng.normal(size=(999, *k)).astype(dtype)
+    fit = gf.ols(X, y)
+    for found in (fit.predict(X), fit.predict(np.asfortranarray(X)), fit.diagnose(X, y).fitted):
+        assert found.dtype == dtype
+        assert_allclose(found, X @ fit.coef[1:] + fit.coef[0], atol=20 * np.finfo(dtype).eps)

@@ -3,6 +3,7 @@
 import json
 import pickle
 import tracemalloc
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -40,11 +41,14 @@ def test_covariances_and_tests_are_rs(case):
     assert_allclose(model.test(ANSWERS["R"], ANSWERS["value"]).f_pvalue, case["p"], 1e-9)
     for name, expected in case["errors"].items():
         errors = model if name == "classical" else model.robust(**OPTIONS[name])
-        test, V = errors.test(ANSWERS["R"], ANSWERS["value"]), np.array(expected["cov"])
+        R, V = np.array(ANSWERS["R"]), np.array(expected["cov"])
+        definite = np.linalg.eigvalsh(R @ V @ R.T).min() > 0  # which R does not ask of two ways
+        with nullcontext() if definite else pytest.warns(gf.FitWarning, match="definite"):
+            test = errors.test(R, ANSWERS["value"])
         assert_allclose(errors.cov(), V, 1e-9, err_msg=name)
         assert_allclose(errors.stderr, np.sqrt(np.diag(V)), 1e-9, err_msg=name)
         assert_allclose(test.estimate, case["estimate"], 1e-9)
-        assert_allclose(test.fvalue, expected["F"], 1e-9, err_msg=name)
+        assert_allclose(test.fvalue, expected["F"] if definite else np.nan, 1e-9, err_msg=name)
 
 
 def test_every_library(lib):

@@ -43,7 +43,7 @@ def test_the_kernel_gives_what_the_core_does(kernel):
         (problem, plane), labels = drawn(rng, n, p, k), rng.integers(0, 5, n)
         new_rows = problem._replace(Y=None, weights=None)
         for rows, wanted, given in [
-            (new_rows, Wanted(values=True, single=n == 33), None),
+            (new_rows, Wanted(values=True, single=bool(n == 33)), None),
             (new_rows, Wanted(values=True, spread=True), None),
             (new_rows, Wanted(values=True, exact=True), None),
             (problem, Wanted(values=True), None),
@@ -55,7 +55,7 @@ def test_the_kernel_gives_what_the_core_does(kernel):
         ]:
             with CORE.scope():
                 expected = CORE.row_pass(rows, plane, given, wanted)
-            found = kernel.row_pass(rows, plane, given, wanted._replace(single=bool(wanted.single)))
+            found = kernel.row_pass(rows, plane, given, wanted)
             for name, own, core in zip(expected._fields, found, expected, strict=True):
                 if core is not None:
                     tolerance = 1e-6 if wanted.single else 4e-16 if wanted.exact else 1e-11

@@ -172,7 +172,8 @@ def _tested(backend: Backend, inputs: Any, options: tuple[tuple[int, ...], Limit
     if len(kept) <= A.shape[-1]:
         A, gaps = (xp.take(a, chosen, axis=-2) for a in (A, gaps))
         f = wald.joint(backend, A, gaps, covariance, limits) / len(kept)
-    f = inference.blank(xp, ~xp.all(sound, axis=-1, keepdims=True), f)
+    singular = (df < len(kept)) & (covariance.meat is not None)  # G clusters span G - 1 directions
+    f = inference.blank(xp, singular | ~xp.all(sound, axis=-1, keepdims=True), f)
     p = tails.two_sided_p(backend, t, df[..., None, :])
     return sound, estimate, errors, t, p, f, tails.f_tail(backend, f, 0 * df + len(kept), df), df
 

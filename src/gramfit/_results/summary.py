@@ -107,8 +107,13 @@ def frame(state: State, tests: Tested, names: Sequence[str] | None = None) -> An
 
     axes = [*_axes(state), [index(coefficient_names(state, names))]]
     places = np.indices([len(levels[0]) for levels in axes]).reshape(len(axes), -1)
-    labels = [level.take(own) for levels, own in zip(axes, places, strict=True) for level in levels]
-    rows = pd.MultiIndex.from_arrays(labels) if len(labels) > 1 else labels[0]
+    levels, codes = [], []
+    for parts, own in zip(axes, places, strict=True):
+        for part in parts:  # numbered in the rows' order, which lets pandas search them
+            numbers, level = part.factorize(sort=len(parts) > 1)
+            levels.append(level)
+            codes.append(numbers[own])
+    rows = pd.MultiIndex(levels, codes) if len(levels) > 1 else axes[0][0]
     values = _flattened(state, tests, _HEADINGS)
     return pd.DataFrame({title: values[key].ravel() for key, title in _HEADINGS.items()}, rows)
 

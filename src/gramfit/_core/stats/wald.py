@@ -107,7 +107,7 @@ def _whitened(backend: Backend, A: Array, gaps: Array, limits: Limits) -> tuple[
     xp = backend.xp
     A, lengths = _unit_rows(xp, A)
     Q, T = xp.linalg.qr(xp.where(xp.isfinite(A), A, 0.0).mT)
-    sound = xp.all(xp.abs(xp.linalg.diagonal(T)) > limits.fast_noise, axis=-1)[..., None, None]
+    sound = xp.all(xp.abs(xp.linalg.diagonal(T)) > limits.alias_centred, axis=-1)[..., None, None]
     T = xp.where(sound, T, _identity_like(backend, T))
     gaps = gaps / xp.where(lengths == 0, 1.0, lengths)
     known = xp.all(xp.isfinite(gaps), axis=-2, keepdims=True)

@@ -52,6 +52,8 @@ inline View view_of(nb::handle array, std::initializer_list<Index> shape) {
 template <class T>
 inline constexpr int TYPE = NPY_DOUBLE;
 template <>
+inline constexpr int TYPE<float> = NPY_FLOAT;
+template <>
 inline constexpr int TYPE<int> = NPY_INT32;
 template <>
 inline constexpr int TYPE<bool> = NPY_BOOL;
