@@ -59,3 +59,56 @@ def test_errors_are_numpys():
     a[1, 2] = np.nan
     with pytest.raises(np.linalg.LinAlgError, match="a has NaN at row 1, column 2"):
         gf.lstsq(a, [1, 2, 3])
+
+
+@pytest.mark.parametrize("shape", [(7, 3), (4, 4), (3, 6), (30, 10)])
+@pytest.mark.parametrize("rcond", [None, 1e-3])
+def test_a_stack_is_a_loop(shape, rcond):
+    rng = np.random.default_rng(0)
+    a, b = rng.normal(size=(2, 9, *shape)), rng.normal(size=(2, 9, shape[0], 2))
+    a[0, 1, :, 2], a[1, 2, 0] = a[0, 1, :, 0], 1e-6 * a[1, 2, 0]
+    x, rss, rank, s = gf.lstsq(a, b, rcond)
+    for at in np.ndindex(2, 9):
+        want = np.linalg.lstsq(a[at], b[at], rcond)
+        assert_allclose(x[at], want[0], rtol=1e-7, atol=1e-12)
+        assert rank[at] == want[2]
+        assert_allclose(s[at], want[3], atol=1e-12)
+    squares = np.sum((b - a @ x) ** 2, axis=-2)
+    assert_allclose(rss, squares if shape[0] > shape[1] else squares[..., :0])
+    assert_allclose(gf.lstsq(a, b[..., 0], rcond)[0], x[..., 0], rtol=1e-9, atol=1e-12)
+    assert gf.lstsq(a, b[0, 0, :, 0])[0].shape == (2, 9, shape[1])
+
+
+def test_a_bad_member_of_a_stack_spoils_only_itself():
+    a = np.stack([np.eye(3), np.full((3, 3), np.nan)])
+    with pytest.warns(gf.FitWarning, match="a or b holds NaN"):
+        x, _, _, s = gf.lstsq(a, [1, 2, 3])
+    assert_allclose(x, [[1, 2, 3], [np.nan] * 3])
+    assert_allclose(s, [[1] * 3, [np.nan] * 3])
+
+
+def test_any_small_problem_is_numpys():
+    """Sizes on either side of the kernel's limits, in every dtype and layout."""
+    for seed in range(300):
+        rng = np.random.default_rng(seed)
+        n, p, k = rng.choice([1, 2, 4, 5, 8, 9, 17, 40], size=3)
+        dtype = np.dtype("dDfF"[seed % 4])
+        a, b = (rng.normal(size=(2 * n, 2 * m, 2)).view(complex)[..., 0] for m in (p, k))
+        a, b = ((v if dtype.kind == "c" else v.real).astype(dtype) for v in (a, b))
+        a = [a[:n, :p], np.asfortranarray(a[:n, :p]), a[::-2, ::2]][seed % 3]
+        a = a * dtype.type(2.0 ** rng.choice([0, 0, -60, 60])) if seed % 5 == 0 else a
+        b, rcond = b[::2, :k] if seed % 7 else b[:n, 0], [None, 1e-6, 0.3][rng.integers(3)]
+        wide = [v.astype(np.promote_types(dtype, float)) for v in (a, b)]
+        got, want = gf.lstsq(a, b, rcond), np.linalg.lstsq(*wide, rcond)
+        assert got[0].dtype == dtype
+        for ours, theirs in zip(got, want, strict=True):
+            assert ours.shape == theirs.shape, seed
+            size = np.abs(theirs).max(initial=0)
+            assert_allclose(ours, theirs, atol=size * (1e-6 if dtype.char in "fF" else 1e-11))
+
+
+@pytest.mark.parametrize("unit", [1, 1e-290, 1e280])
+def test_small_singular_values_keep_their_digits(unit):
+    turn = np.linalg.qr(np.random.default_rng(0).normal(size=(5, 5)))[0]
+    want = unit * np.geomspace(1e12, 1e-12, 5)
+    assert_allclose(gf.lstsq(turn * want[::-1], np.zeros(5))[3], want, rtol=1e-13)

@@ -57,12 +57,14 @@ def lstsq(
     # LAPACK's rule: a cutoff outside (0, 1) means machine precision.
     cutoff = None if rcond is None else float(rcond) if 0 < rcond < 1 else 2.0**-53
     x, rss, rank, s, status = backend.lstsq(
-        complexes.as_real(backend.xp, problem) if is_complex else problem, options, cutoff
+        complexes.as_real(backend.xp, problem) if is_complex else problem,
+        options,
+        (cutoff, is_complex),
     )
     if bits == 32:
         x, rss, s = backend.to_float32(x), backend.to_float32(rss), backend.to_float32(s)
     if is_complex:
-        x, rank, s = complexes.complex_coef(backend.xp, x), (rank + 1) // 2, _even(s)
+        x = complexes.complex_coef(backend.xp, x)
     if not backend.all_ok(status) and backend.concrete(status):
         _announce(inputs, backend.to_host(status))
         if rank.ndim == 0 and rss.shape[0] and int(rank) < x.shape[0]:
@@ -89,11 +91,6 @@ def _prepared(a: ArrayLike, b: ArrayLike) -> Inputs:
     if inputs.problem.X.shape[-1] == 1 and np.ndim(a) < 2:
         raise LinAlgError(f"a has shape {tuple(np.shape(a))}; it must be at least two-dimensional")
     return inputs
-
-
-def _even(s: Array) -> Array:
-    """The real form of a complex matrix has each singular value twice."""
-    return s[..., ::2] if s.shape[-1] else s
 
 
 def _announce(inputs: Inputs, status: Array) -> None:

@@ -17,14 +17,16 @@ from gramfit._core.records import (
     Problem,
     Solution,
     Spectral,
+    Spectrum,
     Sums,
     TripleSums,
 )
 from gramfit._core.row_records import Plane, RowResults, Wanted
 from gramfit._core.seam import Backend
-from gramfit._core.solve import adaptive, derivative, fitting, passes, pivoting, spectrum
+from gramfit._core.solve import adaptive, derivative, fitting, passes, pivoting
 from gramfit._core.solve.estimate import estimate
 from gramfit._core.solve.report import report
+from gramfit._core.solve.spectrum import with_spectrum
 from gramfit._core.solve.tolerances import RESIDUE_PEAKS, RESIDUE_ROWS
 from gramfit._core.stats import row_pass
 
@@ -42,8 +44,8 @@ class Generic(Backend):
     def fit(self, problem: Problem, options: Options) -> Solution:
         return self.derive(fitting.fit, derivative.fit, problem, options)
 
-    def lstsq(self, problem: Problem, options: Options, cutoff: float | None) -> Spectral:
-        return self.stage(spectrum.lstsq, problem, (options, cutoff))
+    def lstsq(self, problem: Problem, options: Options, spectrum: Spectrum) -> Spectral:
+        return self.stage(with_spectrum, problem, (options, spectrum))
 
     def fit_columns(self, problem: Problem, options: Options) -> Solution:
         return adaptive.fit_columns(self, problem, options)

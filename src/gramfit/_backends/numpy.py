@@ -18,12 +18,15 @@ from gramfit._core.records import (
     Problem,
     Solution,
     Spectral,
+    Spectrum,
     Sums,
     TripleSums,
     Windows,
+    at_detail,
 )
 from gramfit._core.row_records import Plane, RowResults, Wanted
 from gramfit._core.seam import each
+from gramfit._core.solve import tolerances
 from gramfit._core.solve.tolerances import RESIDUE_PEAKS, RESIDUE_ROWS
 from gramfit._kernels import loader
 
@@ -60,16 +63,35 @@ class NumPy(PlainNumPy):
 
     def fit(self, problem: Problem, options: Options) -> Solution:
         small: Solution | None = self.kernel.fit_small(problem, options, _BLANK)
-        if small is None and problem.X.ndim == 2 and problem.X.size <= _SMALL_CELLS:
-            small = self.fit_rows(problem, options)
-        return small or super().fit(problem, options)
+        return small or self._deficient(problem, options) or super().fit(problem, options)
 
-    def lstsq(self, problem: Problem, options: Options, cutoff: float | None) -> Spectral:
+    def _deficient(self, problem: Problem, options: Options) -> Solution | None:
+        """One small fit of short rank, if it is easy."""
+        if problem.X.ndim != 2 or problem.X.size > _SMALL_CELLS:
+            return None
+        n, p = problem.X.shape
+        if n < p:
+            return self.fit_rows(problem, options)
+        margins = tolerances.plain_margins(options.limits)
+        options = options._replace(limits=tolerances.for_minimum_norm(options.limits, n))
+        whole: Solution | None = self.kernel.fit_aliased(problem, options, *margins, _BLANK)
+        return whole and at_detail(whole, options.detail)
+
+    def lstsq(self, problem: Problem, options: Options, spectrum: Spectrum) -> Spectral:
+        cutoff, paired = spectrum
         easy: Spectral | None = self.kernel.lstsq(problem, options, cutoff or 0.0, _NO_SPECTRUM)
-        if easy is not None and easy.s.ndim == 2:  # a matrix that is better left to LAPACK
-            s = np.linalg.svd(easy.s, compute_uv=False)
-            easy = None if cutoff and s[-1] <= cutoff * s[0] else Spectral(*easy[:3], s, easy[4])
-        return easy or super().lstsq(problem, options, cutoff)
+        if easy is None:
+            return super().lstsq(problem, options, spectrum)
+        coef, rss, rank, s, status = easy
+        if s.ndim == 1 and not paired:
+            return easy
+        if s.ndim == 2 and paired and rss.size:  # its even rows are the complex design's factor
+            s = np.linalg.svd(s[::2].view(complex), compute_uv=False)
+        else:
+            s = (s if s.ndim == 1 else np.linalg.svd(s, compute_uv=False))[:: 1 + paired]
+        if cutoff and s[-1] <= cutoff * s[0]:
+            return super().lstsq(problem, options, spectrum)
+        return Spectral(coef, rss, rank // 2 if paired else rank, s, status)
 
     def fit_rows(self, problem: Problem, options: Options) -> Solution | None:
         solution: Solution | None = self.kernel.fit_rows(problem, options, _BLANK)
@@ -153,6 +175,7 @@ BACKEND: Generic = GENERIC if KERNEL is None else NumPy("numpy", np, kernel=KERN
 # The kernel's share of the door. Without it, Python does the same work.
 _module = None if KERNEL is None else import_module("gramfit._kernels._cpu")
 recognise: Callable[..., Any] = _module.recognise if _module else lambda *arguments: None
+real_form: Callable[..., Any] = KERNEL.real_form if KERNEL else lambda *arrays: None
 tiny_at_end: Callable[[Array], bool] = (
     _module.tiny_at_end(RESIDUE_ROWS, *RESIDUE_PEAKS) if _module else is_tiny_at_end
 )

@@ -143,6 +143,18 @@ class Solution(NamedTuple):
     factor: Array | None  # (..., q, q): factorᵀ @ factor = DᵀWD + ridge
 
 
+def at_detail(solution: Solution, detail: Detail) -> Solution:
+    """`solution` without the fields that only a greater detail has."""
+    if detail < Detail.STATISTICS:
+        solution = solution._replace(root=None, intercept_root=None, residual=None, total=None)
+    return solution._replace(factor=None) if detail < Detail.FACTOR else solution
+
+
+# What `lstsq` adds to Options: the share of the largest singular value up to which one counts as
+# zero, and whether the problem is the real form of a complex one, which has each of them twice.
+Spectrum: TypeAlias = tuple[float | None, bool]
+
+
 class Spectral(NamedTuple):
     """Minimum-norm fits with their designs' singular values, in the working dtype."""
 

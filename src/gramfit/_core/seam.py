@@ -21,6 +21,7 @@ from gramfit._core.records import (
     Problem,
     Solution,
     Spectral,
+    Spectrum,
     Sums,
     TripleSums,
     Windows,
@@ -53,8 +54,8 @@ class Backend(ABC):
         """The whole operation: any leading axes, any shape and rank, and its derivative."""
 
     @abstractmethod
-    def lstsq(self, problem: Problem, options: Options, cutoff: float | None) -> Spectral:
-        """`fit` with singular values, of which those up to `cutoff` times the first count as 0."""
+    def lstsq(self, problem: Problem, options: Options, spectrum: Spectrum) -> Spectral:
+        """`fit` for the minimum norm, with singular values and a cutoff on them."""
 
     # The steps that a tuned kernel may take over. Each sees one leading axis and at least one row.
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from gramfit._backends.numpy import real_form
 from gramfit._core.records import Array, Problem, Solution
 from gramfit._core.seam import Backend
 from gramfit._inputs.arrays import is_complex
@@ -15,6 +16,8 @@ def holds_complex(xp: Any, problem: Problem) -> bool:
 
 def as_real(xp: Any, problem: Problem) -> Problem:
     """Column j becomes columns 2j and 2j + 1, for its coefficient's real and imaginary parts."""
+    if problem.weights is None and (quick := real_form(problem.X, problem.Y)) is not None:
+        return Problem(*quick, None, problem.ridge)
     (a, b), y = _parts(xp, problem.X), _parts(xp, problem.Y)
     *batch, n, p = a.shape
     halves = [xp.reshape(xp.stack(pair, axis=-1), (*batch, n, 2 * p)) for pair in ((a, -b), (b, a))]

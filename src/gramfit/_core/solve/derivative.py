@@ -15,7 +15,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from gramfit._core.records import Array, Detail, Options, Problem, Solution, Status
+from gramfit._core.records import Array, Detail, Options, Problem, Solution, Status, at_detail
 from gramfit._core.seam import Backend, each
 from gramfit._core.solve import fitting
 
@@ -89,9 +89,7 @@ def through_columns(
         smooth["total"] = _spread(xp, _tame(xp, rows.Y / unit), rows.w, options) * unit[:, 0, :]
     if solution.factor is not None:
         smooth["factor"] = inverse @ (left @ rows.D + penalised)
-    if options.detail < Detail.STATISTICS:
-        solution = solution._replace(root=None, intercept_root=None, residual=None, total=None)
-    return _attached(backend, problem, solution, smooth, options)
+    return _attached(backend, problem, at_detail(solution, options.detail), smooth, options)
 
 
 def _through_rows(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from gramfit._core.records import Array, Detail, Options, Problem, Spectral
+from gramfit._core.records import Array, Detail, Options, Problem, Solution, Spectral, Spectrum
 from gramfit._core.seam import Backend
 from gramfit._core.solve.fitting import with_one_batch_axis
 from gramfit._core.stats.inference import blank
@@ -10,18 +10,30 @@ from gramfit._core.stats.inference import blank
 _ORDERS = 3  # of the derivatives of a truncated fit that are exact
 
 
-def lstsq(backend: Backend, problem: Problem, choices: tuple[Options, float | None]) -> Spectral:
+def with_spectrum(
+    backend: Backend, problem: Problem, choices: tuple[Options, Spectrum]
+) -> Spectral:
     """`Backend.lstsq`, in terms of `Backend.fit`. The signature is that of `backend.stage`."""
-    return with_one_batch_axis(
-        backend, lambda flat: _lstsq(backend, flat, *choices), problem, problem.X.shape[:-2]
-    )
-
-
-def _lstsq(backend: Backend, problem: Problem, options: Options, cutoff: float | None) -> Spectral:
-    xp, (_, n, p) = backend.xp, problem.X.shape
+    options, (cutoff, paired) = choices
+    *batch, n, p = problem.X.shape
     solution = backend.fit(
         problem, options._replace(detail=Detail.FACTOR if n > p else Detail.COEF)
     )
+    found = with_one_batch_axis(
+        backend,
+        lambda flat: _of_fit(backend, *flat, options, cutoff),
+        (problem, solution),
+        tuple(batch),
+    )
+    if not paired or found.s.shape[-1] == 0:
+        return found
+    return found._replace(rank=(found.rank + 1) // 2, s=found.s[..., ::2])
+
+
+def _of_fit(
+    backend: Backend, problem: Problem, solution: Solution, options: Options, cutoff: float | None
+) -> Spectral:
+    xp, (_, n, p) = backend.xp, problem.X.shape
     rank = xp.astype(xp.count_nonzero(~solution.aliased, axis=-1), xp.int32)
     x, status = solution.coef, solution.status
     rss = xp.square(solution.residual) if n > p else solution.level[:, :0]

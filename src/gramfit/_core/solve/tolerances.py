@@ -181,13 +181,26 @@ def result_unit(limits: Limits) -> float:
     return UNIT[64 if limits.exact_fit < UNIT[64] ** 2 else 32]
 
 
-def clearly_worse(limits: Limits, best: Any, residual: Any, total: Any) -> Any:
-    """Whether a residual norm has used up half of what the promise allows beyond an SVD's.
+def misfit_share(limits: Limits) -> float:
+    """Half the share of ‖y‖ that the promise lets a residual exceed an SVD's by."""
+    return (1e-7 if result_unit(limits) == UNIT[64] else 1e-4) / 2
 
-    That is half as much again as the `best`, and a share of ‖y‖, which is `total`.
+
+def plain_margins(limits: Limits) -> tuple[float, float, float]:
+    """Within which an aliased fit in column order is as good as a pivoted one.
+
+    They are a relation's largest entry; the norm of the kept columns' scaled root, below which
+    none is near being aliased and rounding the coefficients moves the fit by a share of ‖y‖; and
+    that share.
     """
-    share = 1e-7 if result_unit(limits) == UNIT[64] else 1e-4
-    return residual > 1.25 * best + share / 2 * total
+    share = misfit_share(limits) / 2
+    growth = min(limits.contraction / limits.alias_centred, share / result_unit(limits))
+    return PLAIN_MULTIPLE, growth, share
+
+
+def clearly_worse(limits: Limits, best: Any, residual: Any, total: Any) -> Any:
+    """Whether a residual norm is past the `best` by half the promised margins. ‖y‖ is `total`."""
+    return residual > 1.25 * best + misfit_share(limits) * total
 
 
 # Refinements from a given inverse. Its first product may have no digits at all at the promise's

@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "aliased.hpp"
 #include "rank_api.hpp"
 #include "released.hpp"
 #include "small_call.hpp"
@@ -111,6 +112,51 @@ inline nb::object lstsq(const Kernel& kernel, nb::tuple given, nb::tuple options
     return s[size - 1] > cutoff * s[0] ? arrays.tuple() : nb::none();
 }
 
+// `Backend.fit` for one small, tall problem, as a Solution with every field; None unless it has
+// plainly aliased columns. `options` holds the minimum norm's limits.
+inline nb::object fit_aliased(const Kernel& kernel, nb::tuple given, nb::tuple options,
+                              double multiple, double growth, double share, nb::tuple blank) {
+    if (plain_axes(item(given, 0)) != 2) return nb::none();
+    const Problem problem = any_problem(given);
+    Spec spec = model_of(extent(item(given, 0), 1), extent(item(given, 1), 1), options);
+    const bool shortest = item(options, 4).ptr() == Py_True;
+    if (problem.n <= spec.p || spec.p < 1 || spec.k < 1 || !is_small(problem.n, spec.p, spec.k) ||
+        (shortest && spec.intercept) || problem.ridge.data)
+        return nb::none();
+    spec.detail = FACTOR;
+    const SolutionArrays arrays(-1, spec, true, Py_TYPE(blank.ptr()));
+    kernel.fit(problem, spec, arrays.out, 1);
+    for (Index r = 0; r < spec.k; ++r)
+        if (arrays.out.status[r] != RANK_DEFICIENT) return nb::none();
+    Aliased fit(spec, arrays.out);
+    const bool done = fit.is_plain({multiple, growth, share}) && (!shortest || fit.shorten(share));
+    return done ? arrays.tuple() : nb::none();
+}
+
+// X and Y of `complexes.as_real`, for two complex128 matrices; else None.
+inline nb::object real_form(nb::handle X, nb::handle Y) {
+    for (const nb::handle array : {X, Y})
+        if (!holds(array, NPY_CDOUBLE) || PyArray_NDIM(as_array(array)) != 2) return nb::none();
+    const Index n = extent(X, 0), p = extent(X, 1), k = extent(Y, 1);
+    require_shape(Y, {n, k});
+    Results arrays(-1, 2);
+    double *design = arrays.add<double>({2 * n, 2 * p}),
+           *responses = arrays.add<double>({2 * n, k});
+    double z[2];
+    for (Index i = 0; i < n; ++i) {
+        double *upper = design + i * 2 * p, *lower = upper + n * 2 * p;
+        for (Index j = 0; j < p; ++j) {
+            __builtin_memcpy(z, PyArray_GETPTR2(as_array(X), i, j), sizeof z);
+            upper[2 * j] = lower[2 * j + 1] = z[0], upper[2 * j + 1] = -z[1], lower[2 * j] = z[1];
+        }
+        for (Index r = 0; r < k; ++r) {
+            __builtin_memcpy(z, PyArray_GETPTR2(as_array(Y), i, r), sizeof z);
+            responses[i * k + r] = z[0], responses[(n + i) * k + r] = z[1];
+        }
+    }
+    return arrays.tuple();
+}
+
 inline nb::object pivots(const Kernel& kernel, nb::handle columns, nb::handle lengths,
                          nb::handle floors, double cancelled) {
     const Index fits = extent(columns, 0), p = extent(columns, 1), rows = extent(columns, 2);
@@ -148,7 +194,8 @@ inline nb::object singular_values(const Kernel& kernel, nb::handle matrices) {
 
 inline void define_rank(nb::class_<Kernel>& methods) {
     methods.def("fit_rows", &fit_rows).def("lstsq", &lstsq).def("pivots", &pivots);
-    methods.def("singular_values", &singular_values);
+    methods.def("singular_values", &singular_values).def("fit_aliased", &fit_aliased);
+    methods.def_static("real_form", &real_form);
 }
 
 }  // namespace gramfit

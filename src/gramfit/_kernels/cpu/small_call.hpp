@@ -42,6 +42,10 @@ inline int plain_axes(nb::handle object) {
     return real || PyArray_ISINTEGER(as_array(object)) ? PyArray_NDIM(as_array(object)) : 0;
 }
 
+inline bool is_complex(nb::handle object) {
+    return PyArray_CheckExact(object.ptr()) && holds(object, NPY_CDOUBLE);
+}
+
 // A plain array as floats with `axes` axes, of which a new last one has length 1.
 inline nb::object as_floats(nb::handle plain, int axes) {
     nb::object array =
@@ -97,7 +101,13 @@ inline nb::object from_list(nb::list rows) {
 // The `Inputs` of _inputs/door.py for one fit of plain arrays; None for all else, right or wrong.
 inline nb::object recognise(nb::handle X, nb::handle y, nb::handle weights, nb::handle ridge,
                             nb::handle intercept, nb::tuple blanks, nb::handle containers) {
-    const int x_axes = plain_axes(X), y_axes = plain_axes(y);
+    // Only the minimum norm takes complex data.
+    const bool complex =
+        item(item(item(blanks, 0), 2), 4).ptr() == Py_True && is_complex(X) && is_complex(y);
+    const auto axes = [&](nb::handle array) {
+        return complex ? PyArray_NDIM(as_array(array)) : plain_axes(array);
+    };
+    const int x_axes = axes(X), y_axes = axes(y);
     if (x_axes < 1 || x_axes > 2 || y_axes < 1 || y_axes > 2 || extent(X, 0) != extent(y, 0) ||
         !(weights.is_none() || (plain_axes(weights) == 1 && extent(weights, 0) == extent(X, 0))) ||
         !PyBool_Check(intercept.ptr()) || !PyFloat_Check(ridge.ptr()))
@@ -110,7 +120,13 @@ inline nb::object recognise(nb::handle X, nb::handle y, nb::handle weights, nb::
         item(blank, 0),
         {as_floats(X, 2), as_floats(y, 2), weights.is_none() ? nb::object() : as_floats(weights, 1),
          penalty == 0 ? nb::object() : checked(PyArray_FROM_OT(ridge.ptr(), NPY_DOUBLE))});
-    return filled(blank, {problem, {}, {}, {}, y_axes == 1 ? Py_True : Py_False, containers});
+    return filled(blank, {problem,
+                          {},
+                          {},
+                          {},
+                          y_axes == 1 ? Py_True : Py_False,
+                          containers,
+                          complex ? Py_True : Py_False});
 }
 
 // The float array of one fit, which has this shape; or None.

@@ -1,0 +1,68 @@
+"""The CPU kernel's steps for wide designs and rank, against the core's."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from gramfit._backends.numpy import GENERIC, NumPy
+from gramfit._core.records import Detail, Status
+from gramfit._inputs.door import prepare
+from tests import shapes
+from tests.libraries import KERNELS
+
+
+@pytest.fixture(params=KERNELS)
+def tuned(request):
+    return NumPy("numpy", np, kernel=KERNELS[request.param])
+
+
+@pytest.mark.parametrize("shape", [(30, 11), (11, 30)])
+def test_the_same_pivots(tuned, shape):
+    rng = np.random.default_rng(0)
+    columns = rng.normal(size=(3, shape[0], 7)) @ rng.normal(size=(3, 7, shape[1]))
+    columns[1], columns[2, 4] = rng.normal(size=shape), 0
+    sizes = np.linalg.norm(columns, axis=-1)
+    columns /= np.where(sizes > 0, sizes, 1)[..., None]
+    given = (
+        columns,
+        sizes * 10 ** rng.uniform(-3, 3, sizes.shape),
+        np.full_like(sizes, 1e-13),
+        1e-15,
+    )
+    with GENERIC.scope():
+        ours, theirs = tuned.pivots(*given), GENERIC.pivots(*given)
+    assert_array_equal(ours.chosen, theirs.chosen)
+    assert np.count_nonzero(ours.sizes, axis=-1).tolist() == [7, 11, 7]
+    for got, want in zip(ours[1:], theirs[1:], strict=True):
+        assert_allclose(got, want, rtol=1e-8, atol=1e-9)
+
+
+@pytest.mark.parametrize("ridge", [0.0, 0.5])
+def test_it_takes_the_easy_wide_fits_and_declines_the_rest(tuned, ridge):
+    rng = np.random.default_rng(0)
+    X = np.stack([shapes.independent_rows(rng, 5, 700, c, float) for c in (1, 300, 1, 1)])
+    X[2, 0, 0], X[3] = np.nan, 1e200 * X[3]
+    y = rng.normal(size=5)
+    problem, _, options, *_ = prepare(X, y, None, ridge, minimum_norm=True)
+    easy, core = tuned.fit_rows(problem, options), GENERIC.fit(problem, options)
+    assert_array_equal(easy.status[2:], Status.ILL_CONDITIONED)
+    for got, want in zip(easy[:6], core[:6], strict=True):
+        assert_allclose(got[:2], want[:2], atol=1e-11)
+    assert_array_equal(tuned.fit(problem, options).status, core.status)
+
+
+@pytest.mark.parametrize("detail", Detail)
+def test_a_small_aliased_fit_is_the_cores(tuned, detail, monkeypatch):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(40, 3)) @ np.c_[np.eye(3), [0.1, 0.3, 0], [2, 0, -1]]
+    problem, _, options, *_ = prepare(
+        X, rng.normal(size=(40, 2)), rng.random(40), 0.0, False, detail, True
+    )
+    core = GENERIC.fit(problem, options)
+    monkeypatch.setattr(tuned, "fit_columns", None)
+    ours = tuned.fit(problem, options)
+    assert [field is None for field in ours] == [field is None for field in core]
+    assert_allclose(ours.coef, core.coef, rtol=1e-12)
+    assert_array_equal(ours.status, core.status)
+    if detail:
+        assert_allclose(ours.root @ ours.root.T, core.root @ core.root.T, atol=1e-14)
