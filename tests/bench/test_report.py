@@ -1,9 +1,11 @@
 import pytest
 
 from bench import cli, report
+from bench.contests import Contest
+from bench.problems import Sizes
 from bench.results import Results
 from bench.targets import TARGETS
-from bench.workloads import Probe, Sizes, catalogue
+from bench.workloads import Probe, catalogue
 
 MACHINE = {
     "cpu": "a processor",
@@ -23,17 +25,39 @@ def row(case="gf.solve", workload="line", backend="numpy", **figures):
     return {"workload": workload, "backend": backend, "case": case} | usual | figures
 
 
+def cases_of(entry):
+    if isinstance(entry, Contest):
+        return {entry.backend: ("gf", "one-liner" if entry.facts else "peer")}
+    return {"numpy": entry.cases} if isinstance(entry, Probe) else entry.cases
+
+
 def whole_catalogue():
     names = ("limit", "compile", "extra_bytes", "x_bytes", "peak_bytes", "growth", "seconds")
+    figures = dict.fromkeys((*names, "read_seconds"), 1.0) | {"device": "card", "note": ""}
     rows = [
-        row(case, entry.name, backend, device="card", **dict.fromkeys(names, 1.0))
+        row(case, entry.name, backend, **figures, **getattr(entry, "facts", {}))
         for entry in catalogue(Sizes())
-        for backend, cases in (
-            {"numpy": entry.cases} if isinstance(entry, Probe) else entry.cases
-        ).items()
+        for backend, cases in cases_of(entry).items()
         for case in cases
     ]
     return Results(MACHINE, limits={"card": {"bandwidth": 1.0, "flops": 1.0}}, rows=rows)
+
+
+def test_the_random_calls_are_reported_from_the_worst():
+    rows = []
+    for i, (speed, conditioning) in enumerate(
+        [(2, "well"), (0.5, "ill"), (0.9, "well"), (4, "well")]
+    ):
+        draw = {"library": "numpy", "conditioning": conditioning}
+        rows += [
+            row("gf", f"random-{i}", draw=draw, note=""),
+            row("one-liner", f"random-{i}", median=speed),
+        ]
+    lines = [
+        line.replace(" ", "") for line in report.random(Results(MACHINE, rows=rows)).splitlines()
+    ]
+    assert "|numpy,well-conditioned|one-liner|3|67%|0.9×|2×|4×|" in lines
+    assert [line.split("|")[1] for line in lines[-4:]] == [f"random-{i}" for i in (1, 2, 0, 3)]
 
 
 def test_the_catalogue_measures_every_target():
