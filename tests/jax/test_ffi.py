@@ -13,6 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import gramfit as gf
 from gramfit._backends.jax import callback, ffi
 from gramfit._backends.numpy import KERNEL
+from gramfit._inputs.door import prepare
 from tests.jax.compiling import TIMEOUT, quick
 
 pytestmark = [TIMEOUT, pytest.mark.skipif(KERNEL is None, reason="needs the CPU kernel")]
@@ -61,20 +62,22 @@ def test_the_declarations_agree_with_jaxlibs_header():
     assert done.returncode == 0, done.stderr
 
 
+@pytest.mark.parametrize("x64", [True, False])
 def test_python_runs_only_for_what_the_kernel_does_not_settle(monkeypatch, x64):
     calls, in_numpy = [], callback.in_numpy
     monkeypatch.setattr(callback, "in_numpy", lambda *a: calls.append(1) or in_numpy(*a))
-    X, y = rng.normal(size=(13, 3)), rng.normal(size=13)
+    X, y = rng.normal(size=(43, 3)), rng.normal(size=43)
 
     @quick
     def results(X):
         wide = gf.solve(X.T, y[:3], ridge=0.5)
         return gf.solve(X, y), gf.ols(X, y).coef, gf.rolling(X, y, 6).coef, wide
 
-    jax.block_until_ready(results(X))
-    assert not calls
-    X[:, 2] = X[:, 1]
-    assert_allclose(results(X)[0], np.linalg.pinv(X) @ y, rtol=1e-12)
+    with jax.enable_x64(x64):
+        jax.block_until_ready(results(X))
+        assert not calls
+        X[:, 2] = X[:, 1]
+        assert_allclose(results(X)[0], np.linalg.pinv(X) @ y, rtol=1e-12 if x64 else 1e-4)
     assert calls
 
 
@@ -131,4 +134,7 @@ def test_a_refusal_is_shown_and_the_core_takes_over(monkeypatch, capsys):
     monkeypatch.setattr(ffi, "refusal", ffi.refusal.__wrapped__)
     gf.show_config()
     assert "generic core (this JAX refuses the kernel: the handler's" in capsys.readouterr().out
-    assert ffi.TARGET not in jax.jit(gf.ols).lower(np.ones((11, 2)), np.ones(11)).as_text()
+    inputs = prepare(jax.numpy.ones((1, 11, 2)), np.ones(11))
+    step = jax.jit(inputs.backend.fit_columns, static_argnums=1)
+    program = step.lower(inputs.problem, inputs.options)
+    assert ffi.TARGET not in program.as_text()

@@ -12,6 +12,7 @@ import numpy as np
 from gramfit._backends.numpy import KERNEL
 from gramfit._core.records import Detail, Options, Problem, Solution, Windows, solution_layout
 from gramfit._core.seam import each
+from gramfit._core.solve import tolerances
 
 TARGET = "gramfit_fit"
 _NO_WINDOWS = Windows(0, 0, 0)
@@ -48,6 +49,8 @@ def fit_rows(problem: Problem, options: Options) -> Solution | None:
     plain = problem.weights is None and not options.intercept and options.detail == Detail.COEF
     if not (plain and options.minimum_norm and problem.Y.shape[-1]):
         return None
+    if options.dtype == jnp.float32:  # the kernel's arithmetic is in float64 all the same
+        options = options._replace(limits=tolerances.limits(32, 32, 64))
     return _call(problem, options, layout(problem, options)._replace(null=None), by_rows=True)
 
 
