@@ -21,7 +21,7 @@ rng = np.random.default_rng(0)
 
 # Each of our structures: XLA's name for it, and XLA's name for each field that is used.
 FIELDS = {
-    "Extension": ("Extension_Base", {"size": "struct_size", "kind": "type", "next": "next"}),
+    "Extension": ("Link", {"size": "struct_size", "kind": "type", "next": "next"}),
     "Version": ("Api_Version", {"major": "major_version", "minor": "minor_version"}),
     "Metadata": ("Metadata", {"version": "api_version", "traits": "traits"}),
     "VersionQuery": ("Metadata_Extension", {"base": "extension_base", "answer": "metadata"}),
@@ -55,6 +55,7 @@ def test_the_declarations_agree_with_jaxlibs_header():
             claims.append(f"offsetof({ours}, {own}) == offsetof(XLA_FFI_{theirs}, {other})")
             claims.append(f"sizeof({ours}().{own}) == sizeof(XLA_FFI_{theirs}().{other})")
     source = '#include "xla_abi.hpp"\n#include "xla/ffi/api/c_api.h"\nusing namespace gramfit::xla;'
+    source += "\nusing XLA_FFI_Link = decltype(XLA_FFI_Metadata_Extension::extension_base);"
     source += "".join(f"\nstatic_assert({claim});" for claim in claims)
     folders = [f"-I{jax.ffi.include_dir()}", f"-I{Path(gf.__file__).parent / '_kernels/cpu'}"]
     command = ["c++", "-std=c++17", "-fsyntax-only", *folders, "-x", "c++", "-"]

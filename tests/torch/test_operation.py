@@ -44,7 +44,7 @@ def summed(function):
 NESTINGS = {
     "vmap": (vmap, ...),
     "jacrev": (lambda f: jacrev(f, (0, 1)), 0),
-    "jacfwd": (lambda f: jacfwd(f, (0, 1)), 0),
+    "jacfwd": (jacfwd, 0),
     "hessian": (hessian, 0),
     "jacfwd of jacfwd": (lambda f: jacfwd(jacfwd(f, 1)), 0),
     "jacrev of jacfwd": (lambda f: jacrev(jacfwd(f), 1), 0),

@@ -8,7 +8,6 @@ from operator import or_
 from typing import Any
 
 import torch
-from array_api_compat import torch as xp
 from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet
 from torch._functorch.utils import enable_single_level_autograd_function
@@ -26,7 +25,7 @@ from gramfit._backends.torch.recipe import (
     present,
     spread,
 )
-from gramfit._backends.torch.steps import Steps
+from gramfit._backends.torch.steps import Steps, namespace
 from gramfit._backends.torch.tensors import plain, tracked
 from gramfit._core.records import Options, Problem, Solution
 
@@ -58,7 +57,7 @@ class Torch(Steps):
         return Solution._make(spread(fields, [field is not None for field in solution]))
 
 
-BACKEND = Torch("torch", xp)
+BACKEND = Torch("torch", namespace())
 evaluate = partial(values.evaluate, BACKEND)
 
 

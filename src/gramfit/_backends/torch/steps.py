@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, replace
+from types import ModuleType
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from array_api_compat import torch as compat
 
 from gramfit._backends import numpy as numpy_backend
 from gramfit._backends.cupy.plan import GPU_CHUNK
@@ -21,6 +23,17 @@ from gramfit._core.solve.tolerances import RESIDUE_ROWS
 
 T = TypeVar("T")
 _NO_SCOPE = nullcontext()
+
+
+def namespace() -> Any:
+    """array-api-compat's, but with a `count_nonzero` that torch 2.11's `vmap` has a rule for."""
+
+    def count_nonzero(x: Array, /, **axes: Any) -> Array:
+        return compat.sum(x != 0, **axes)
+
+    xp = ModuleType(compat.__name__)
+    vars(xp).update(vars(compat), count_nonzero=count_nonzero)
+    return xp
 
 
 def _step(name: str, *, on_cuda: bool = False) -> Any:

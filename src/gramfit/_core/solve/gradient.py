@@ -30,7 +30,8 @@ def of_coefficients(
     """The gradients of the `wanted` fields, in the working dtype, from the cotangents of `coef`
     and `level`. None if the closed form does not apply. It reads values."""
     with backend.scope():
-        if not fitting.by_rows(*problem.X.shape[-2:], options, ridged=problem.ridge is not None):
+        n, p = problem.X.shape[-2:]
+        if not fitting.by_rows(n, p, options, ridged=problem.ridge is not None):
             return _through_columns(backend, problem, options, wanted, coef, level)
         unique = options.minimum_norm or problem.ridge is not None
         if unique and problem.weights is None and not options.intercept:
