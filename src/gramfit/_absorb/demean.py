@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -46,11 +47,12 @@ def demean(
     """
     halves, levels, m = job.effects.shape
     # Each part of the rows is a task with its own totals, which must stay small beside the rows.
-    parts = 1 if halves == 2 else min(max(len(job.X) // max(16 * levels, 2**16), 1), 16)
+    most = 1 if halves == 2 else 8 if levels < 2**13 else 2
+    parts = min(max(len(job.X) // max(16 * levels, 2**16), 1), most)
     shift, effects = _padded(job.shift), _padded(job.effects)
     padded = job._replace(X=job.X[None], Y=job.Y[None], shift=shift, effects=effects)
     if (tuned := backend.demean(padded, rows, parts * totals)) is not None:
-        return tuned[0], tuned[1].sum(axis=0)[:, :m] if totals else tuned[1]
+        return tuned[0], reduce(np.add, tuned[1])[:, :m] if totals else tuned[1]
     left, sums = np.empty((max(halves, 1), m, len(job.X))), np.empty((levels, m))
     for j, column in enumerate((*job.X.T, *job.Y.T)):
         values = _column(job, column, j)

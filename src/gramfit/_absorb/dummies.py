@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from itertools import combinations
 
 import numpy as np
@@ -34,11 +35,12 @@ class Dummies:
             self._unit, self._spread = np.sqrt(scale), np.sqrt(weights.max() / weights.min())
         self._largest = int(np.argmax(sizes))
         self._others = [f for f in range(len(sizes)) if f != self._largest]
-        self._outside = np.repeat(np.arange(len(sizes)) != self._largest, sizes)
+        self._inside = factors.span(self._largest)
+        self._outside = np.flatnonzero(np.repeat(np.arange(len(sizes)) != self._largest, sizes))
         tables = _cross_tables(codes, sizes, weights)
         self.mass = _mass(tables, codes, sizes, weights)
         self.sets: Sets = {key: _connected(table) for key, table in tables.items()}
-        self._inverse = reciprocal(self.mass[~self._outside])
+        self._inverse = reciprocal(self.mass[self._inside])
         self.rank = int(np.count_nonzero(self._inverse))
         self._schur = None
         if self._others:
@@ -88,9 +90,9 @@ class Dummies:
         others, sizes = self._others, np.diff(self.factors.starts)
         blocks = [table(self._largest, f) for f in others]
         if any(map(sparse.issparse, blocks)):
-            cross = sparse.hstack([sparse.csr_array(block) for block in blocks], format="csr")
-        else:
-            cross = np.hstack(blocks) if len(blocks) > 1 else blocks[0]
+            blocks = [sparse.csr_array(block) for block in blocks]
+        join = partial(sparse.hstack, format="csr") if sparse.issparse(blocks[0]) else np.hstack
+        cross = join(blocks) if len(blocks) > 1 else blocks[0]
         between = sparse.block_array(
             [
                 [sparse.coo_array((sizes[f], sizes[f]) if f == g else table(f, g)) for g in others]
@@ -98,7 +100,7 @@ class Dummies:
             ],
             format="csr",
         )
-        inverse, factor_of = reciprocal(mass[~self._outside]), np.repeat(others, sizes[others])
+        inverse, factor_of = reciprocal(mass[self._inside]), np.repeat(others, sizes[others])
         own = mass[self._outside]
         return Schur(inverse, cross, between, own, factor_of, self._null_sets(), free, definite)
 
@@ -108,18 +110,20 @@ class Dummies:
 
     def effects(self, totals: Floats) -> Floats:
         """A solution A of `DᵀWD·A = totals`; NaN for a level without rows."""
-        unit = power_of_two(np, np.abs(totals).max(axis=0))
-        return np.where(self.mass[:, None] > 0, self._solve(totals / unit) * unit, np.nan)
+        unit = _units(totals)
+        effects = self._solve(totals / unit) * unit
+        effects[self.mass == 0] = np.nan
+        return effects
 
     def _solve(self, totals: Floats) -> Floats:
-        means = totals[~self._outside] * self._inverse[:, None]
+        means = totals[self._inside] * self._inverse[:, None]
         if self._schur is None:
             return means
         schur, effects = self._schur, np.empty_like(totals)
         target = tolerances.DUMMY_REDUCTION * self._length(totals)
         others = schur.solve(totals[self._outside] - schur.cross.T @ means, target)
         effects[self._outside] = others
-        effects[~self._outside] = means - schur.cross @ others * self._inverse[:, None]
+        effects[self._inside] = means - schur.cross @ others * self._inverse[:, None]
         return effects
 
     def _length(self, totals: Floats) -> Floats:
@@ -130,7 +134,7 @@ class Dummies:
 
         See `tolerances.DUMMY_REDUCTION`.
         """
-        unit = power_of_two(np, np.abs(totals).max(axis=0))
+        unit = _units(totals)
         totals = totals / unit
         length = self._length(totals)
         if self._schur is not None:
@@ -144,8 +148,8 @@ class Dummies:
 
     def size(self, effects: Floats) -> Floats:
         """Σ‖D·effects‖ over the factors, weighted: the terms that `demean` subtracts."""
-        effects = np.nan_to_num(np.abs(effects), posinf=np.inf)
-        unit = power_of_two(np, effects.max(axis=0))
+        effects = effects if self.mass.all() else np.where(self.mass[:, None] > 0, effects, 0)
+        unit = _units(effects)
         squares, spans = np.square(effects / unit), map(self.factors.span, range(self._count))
         return sum(np.sqrt(self.mass[s] @ squares[s]) for s in spans) * unit * self._unit  # type: ignore[no-any-return]
 
@@ -182,6 +186,11 @@ class Dummies:
         ]
         share = (means * mixed).sum(axis=1)[first] - 2 * sum(mixed[first, a] for a in own)
         return share + sum(inverse[a, b] for a in own for b in own)  # type: ignore[no-any-return]
+
+
+def _units(values: Floats) -> Floats:
+    """For each column, a power of two that keeps its squares in range."""
+    return power_of_two(np, np.abs(values.T, order="C").max(axis=1))  # type: ignore[no-any-return]
 
 
 def _cross_tables(
@@ -221,12 +230,31 @@ def _connected(table: Table) -> tuple[Indices, Indices]:
     if rows < columns:
         return _connected(table.T)[::-1]
     if sparse.issparse(table):
-        ends = np.append(table.indptr, np.full(columns, table.nnz, table.indptr.dtype))
-        graph = sparse.csr_array((table.data, table.indices + rows, ends), (rows + columns,) * 2)
-        labels = connected_components(graph, directed=False)[1]
-        return labels[:rows], labels[rows:]
+        return _connected_sparsely(table)
     linked = (table > 0).astype(np.float32)
     count, labels = connected_components(linked.T @ linked, directed=False)
-    # All of a row's cells are in one set, whose label is then their mean.
-    cells, total = linked @ np.ones(columns, np.float32), linked @ labels.astype(np.float32)
-    return np.where(cells > 0, total // np.maximum(cells, 1), count).astype(labels.dtype), labels
+    cells = linked @ np.ones(columns, np.float32)
+    if count == 1:
+        return (cells == 0).astype(labels.dtype), labels
+    return np.where(cells > 0, labels[linked.argmax(axis=1)], count), labels
+
+
+def _connected_sparsely(table: Table) -> tuple[Indices, Indices]:
+    """A row links its first column to its others. One link a row leaves little to join."""
+    counts, cells = np.diff(table.indptr), table.indices
+    starts, ends = table.indptr[:-1][counts > 0], table.indptr[1:][counts > 0]
+
+    def sets(a: Indices, b: Indices, count: int) -> tuple[int, Indices]:
+        links = sparse.coo_array((np.ones(len(a), bool), (a, b)), (count, count))
+        return connected_components(links, directed=False)  # type: ignore[no-any-return]
+
+    count, labels = sets(
+        cells[starts], cells[starts + np.arange(len(starts)) % (ends - starts)], table.shape[1]
+    )
+    if count > 1:
+        own, first = labels.take(cells), np.repeat(labels[cells[starts]], ends - starts)
+        count, merged = sets(own[own != first], first[own != first], count)
+        labels = merged[labels]
+    of_rows = np.full(len(counts), count, labels.dtype)
+    of_rows[counts > 0] = labels[cells[starts]]
+    return of_rows, labels

@@ -76,8 +76,6 @@ def in_order(factors: Named, names: Sequence[str | int]) -> list[Any]:
 
 def located(keys: Keys, levels: NDArray[Any]) -> NDArray[np.intp]:
     """Each row's place among `levels`: -1 for a missing key, and -2 for one that is not there."""
-    if keys.distinct is levels:
-        return keys.labels  # type: ignore[no-any-return]
     place = {key: i for i, key in enumerate(_comparable(levels))}
     found = [place.get(key, -2) for key in _comparable(host(keys.distinct))]
     return np.array([*found, -1])[keys.labels]

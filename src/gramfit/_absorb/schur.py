@@ -114,13 +114,28 @@ class Schur:
         cost = np.square(heights, dtype=np.float64).sum()
         return self.free[order], cost if heights.sum() <= MOST_ENTRIES else np.inf
 
+    @cached_property
+    def _links(self) -> tuple[Table, Floats, Floats]:
+        """C, N⁻¹ and B's diagonal, without the levels that meet only one other and so cancel."""
+        if not sparse.issparse(self.cross) or self.between.nnz:
+            return self.cross, self.inverse, self.mass
+        moves = np.diff(self.cross.indptr) > 1
+        if moves.mean() > 0.9:
+            return self.cross, self.inverse, self.mass
+        cross = self.cross[moves]
+        return cross, self.inverse[moves], np.ones(cross.shape[0]) @ cross
+
     def _times(self, x: Floats) -> Floats:
-        product = self.between @ x - self.cross.T @ (self.cross @ x * self.inverse[:, None])
-        return product + (1 + tolerances.DUMMY_RIDGE) * self.mass[:, None] * x  # type: ignore[no-any-return]
+        cross, inverse, mass = self._links
+        means = cross @ x
+        means *= inverse[:, None]
+        diagonal = mass + tolerances.DUMMY_RIDGE * self.mass
+        return diagonal[:, None] * x - cross.T @ means + self.between @ x  # type: ignore[no-any-return]
 
     def _iterate(self, totals: Floats, target: Floats) -> Floats:
         """Conjugate gradients with Jacobi's preconditioner, on every column at once."""
-        diagonal = self.mass - (self.cross * self.cross).T @ self.inverse
+        cross, inverse, mass = self._links
+        diagonal = mass - inverse @ cross**2
         jacobi = reciprocal(np.maximum(diagonal, tolerances.DUMMY_DIAGONAL * self.mass))[:, None]
         inverse_mass = reciprocal(self.mass)
         x, residual = np.zeros_like(totals), self._consistent(totals)
@@ -132,7 +147,7 @@ class Schur:
                 return x
             if step == PATIENCE:
                 order, cost = self._plan()
-                limit = cost / (self.cross.size + len(x)) / len(target)
+                limit = cost / (cross.size + len(x)) / len(target)
             if order is not None and step >= limit:  # iterating has cost as much as a factor will
                 self._factorise(order)
                 if self.is_direct:

@@ -26,7 +26,10 @@ def sample_of(model: Model, data: Any) -> Sample:
         table = Table(data)
         weights = design.weights if design.weights in table.names else None
         rows = design.new_rows(table, response=True, weights=weights)
-        inputs, diagnostics = snapshot(design, table), row_values.diagnosed(state, rows)
+        inputs, diagnostics = (
+            snapshot(design, table),
+            row_values.diagnosed(state, rows, fitted=False),
+        )
     used = diagnostics.used
     values, levels = as_axes(inputs, rows.spread(used, False))
 

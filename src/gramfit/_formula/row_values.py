@@ -48,10 +48,10 @@ def errors(state: State, rows: DesignRows) -> Floats:
     return rows.y - predicted(state, replace(rows, offset=None))
 
 
-def diagnosed(state: State, rows: DesignRows, **report: Any) -> Diagnostics:
+def diagnosed(state: State, rows: DesignRows, fitted: bool = True, **report: Any) -> Diagnostics:
+    """`fitted` says that these are the fit's own rows."""
     report["row_numbers"] = lambda: rows.numbers
     if state.effects is None:
         return Diagnostics(state, rows.X, rows.y, rows.weights, **report)
-    return effects.diagnose(
-        state, rows.X, rows.y, rows.weights, dict(enumerate(rows.absorbed)), **report
-    )
+    absorb = None if fitted else dict(enumerate(rows.absorbed))
+    return effects.diagnose(state, rows.X, rows.y, rows.weights, absorb, **report)

@@ -112,7 +112,8 @@ class Table:
         if isinstance(value, Times):
             return value.in_unit(self.units.setdefault(name, value.unit), name)
         if isinstance(value, np.ndarray):
-            if name not in self.units and not np.isnan(value).all():  # nulls have no type
+            # Nulls alone have no type.
+            if name not in self.units and not (np.isnan(value[:1]).all() and np.isnan(value).all()):
                 self.units[name] = Unit("number")
             if value.dtype == np.float32:
                 self.float32.add(name)

@@ -174,6 +174,8 @@ def fixest_parameters(state: State, factors: Sequence[Any], sets: Sequence[Way],
 def _nested(codes: Any, clusters: Any) -> bool:
     if len(codes) > _GLANCE and not _nested(codes[:_GLANCE], clusters[:_GLANCE]):
         return False
+    if np.array_equal(codes, clusters):
+        return True
     owner = np.empty(codes.max(initial=0) + 1, clusters.dtype)
     owner[codes] = clusters
     return bool((owner[codes] == clusters).all())

@@ -11,120 +11,131 @@ inline namespace GF_TARGET {
 // Columns go four at a time, which is one read and one write of a level's numbers.
 typedef double Four __attribute__((vector_size(32), aligned(8)));
 
-struct FourColumns {
-    View view[4];
-    Index first, count;
+// Four values of one row. `low` is how far after a number its low half lies.
+struct PlainValues {
+    Four hi;
 
-    // Past the last column it is repeated, into the padding of the totals.
-    FourColumns(const Demeaning& job, Index at) : first(at), count(least(4, job.m - at)) {
+    GF_INLINE void set(const Four& values, const double* shift) { hi = values - at(shift); }
+    GF_INLINE void subtract(const double* effect, Index) { hi -= at(effect); }
+    GF_INLINE void weight(double w) { hi = w == 0 ? Four{} : hi * w; }
+    GF_INLINE void add_to(double* total, Index) const { *reinterpret_cast<Four*>(total) += hi; }
+    GF_INLINE void store(Index j, double* to, Index) const { *to = hi[j]; }
+    static GF_INLINE const Four& at(const double* a) { return *reinterpret_cast<const Four*>(a); }
+};
+
+struct DoubleDoubleValues {
+    using Number = DoubleDouble<double>;
+    Four hi, lo;
+
+    template <class Rule>
+    GF_INLINE void each(Rule rule) {
         for (Index j = 0; j < 4; ++j) {
-            const Index column = least(at + j, job.m - 1);
-            view[j] =
-                column < job.p ? moved(job.X, 0, 0, column) : moved(job.Y, 0, 0, column - job.p);
+            const Number value = rule(Number{hi[j], lo[j]}, j);
+            hi[j] = value.hi, lo[j] = value.lo;
         }
+    }
+    GF_INLINE void set(const Four& values, const double* shift) {
+        hi = values, lo = Four{};
+        each([&](Number a, Index j) GF_LAMBDA { return two_sum(a.hi, -shift[j]); });
+    }
+    GF_INLINE void subtract(const double* effect, Index low) {
+        add(-PlainValues::at(effect), -PlainValues::at(effect + low));
+    }
+    GF_INLINE void weight(double w) {
+        each([&](Number a, Index) GF_LAMBDA { return w == 0 ? Number{} : a * w; });
+    }
+    GF_INLINE void add_to(double* total, Index low) const {
+        DoubleDoubleValues sum = *this;
+        sum.add(PlainValues::at(total), PlainValues::at(total + low));
+        *reinterpret_cast<Four*>(total) = sum.hi, *reinterpret_cast<Four*>(total + low) = sum.lo;
+    }
+    GF_INLINE void store(Index j, double* to, Index low) const { to[0] = hi[j], to[low] = lo[j]; }
+
+    // DoubleDouble's sum, which cannot be handed vectors wider than the instruction set's.
+    GF_INLINE void add(const Four& other_hi, const Four& other_lo) {
+        const Four sum = hi + other_hi, from_other = sum - hi;
+        const Four error = (hi - (sum - from_other)) + (other_hi - from_other) + (lo + other_lo);
+        hi = sum + error, lo = error - (hi - sum);
     }
 };
 
-// One factor's part of a job.
-struct FactorLevels {
-    const int* codes;
-    Index first, count;
+constexpr Index DEMEAN_BLOCK = 256;  // rows, which stay in the cache from one loop to the next
 
-    FactorLevels() = default;
-    FactorLevels(const Demeaning& job, Index f)
-        : codes(job.codes + f * job.n), first(job.starts[f]), count(job.starts[f + 1] - first) {}
-
-    // Where row i's level has its numbers, or -1 if it has no level.
-    GF_INLINE Index place(Index i, Index width) const {
-        return codes[i] >= 0 && codes[i] < count ? (first + codes[i]) * width : -1;
-    }
-};
-
-// FACTORS is their count, or 0 if that is not known until run time.
-template <int FACTORS>
-void demean_plainly(const Demeaning job, const FourColumns columns, Span rows, double* totals) {
-    constexpr Index AHEAD = 16;  // rows: many levels' numbers outgrow the cache
-    FactorLevels known[FACTORS + 1];
-    for (Index f = 0; f < FACTORS; ++f) known[f] = FactorLevels(job, f);
-    const auto factor = [&](Index f)
-                            GF_LAMBDA { return FACTORS ? known[f] : FactorLevels(job, f); };
-    const Index at = columns.first, factors = FACTORS ? FACTORS : job.factors;
-    const Four shift = *reinterpret_cast<const Four*>(job.shift + at);
-    for (Index i = rows.begin; i < rows.end; ++i) {
-        Four left = Four{value_at(columns.view[0], i), value_at(columns.view[1], i),
-                         value_at(columns.view[2], i), value_at(columns.view[3], i)} -
-                    shift;
-        for (Index f = 0; f < factors; ++f) {
-            if (factor(f).count > 4096 && i + AHEAD < job.n) {
-                const Index later = most(factor(f).place(i + AHEAD, job.width), 0) + at;
-                if (job.effects) __builtin_prefetch(job.effects + later);
-                if (totals) __builtin_prefetch(totals + later, 1);
-            }
-            if (!job.effects) continue;
-            const Index place = factor(f).place(i, job.width);
-            if (place < 0)
-                left += not_a_number();
-            else
-                left -= *reinterpret_cast<const Four*>(job.effects + place + at);
-        }
-        for (Index j = 0; job.rows && j < 4; ++j)
-            if (j < columns.count) job.rows[(at + j) * job.n + i] = left[j];
-        if (!totals || (job.weights && job.weights[i] == 0)) continue;
-        if (job.weights) left *= job.weights[i];
-        for (Index f = 0; f < factors; ++f)
-            if (const Index place = factor(f).place(i, job.width); place >= 0)
-                *reinterpret_cast<Four*>(totals + place + at) += left;
+// visit(i, where row i's level has its numbers), or visit(i, -1) if it has no level.
+template <class Visit>
+GF_INLINE void each_level(const Demeaning& job, Index factor, Span rows, Visit visit) {
+    const int* codes = job.codes + factor * job.n + rows.begin;
+    const Index first = job.starts[factor], count = job.starts[factor + 1] - first;
+    const Index width = job.width;
+    for (Index i = 0; i < rows.end - rows.begin; ++i) {
+        if (__builtin_expect(codes[i] >= 0 && codes[i] < count, 1))
+            visit(i, (first + codes[i]) * width);
+        else
+            visit(i, -1);
     }
 }
 
-// The same in double-double: the low halves follow the high ones in every array.
-inline void demean_exactly(const Demeaning job, const FourColumns columns, Span rows,
-                           double* totals) {
-    using Number = DoubleDouble<double>;
-    const Index at = columns.first, low = job.starts[job.factors] * job.width;
-    for (Index i = rows.begin; i < rows.end; ++i) {
-        Number left[4];
-        for (Index j = 0; j < 4; ++j)
-            left[j] = two_sum(value_at(columns.view[j], i), -job.shift[at + j]);
-        for (Index f = 0; f < job.factors; ++f) {
-            const Index level = FactorLevels(job, f).place(i, job.width);
-            const double* effect = job.effects + most(level, 0) + at;
-            for (Index j = 0; j < 4; ++j)
-                left[j] = left[j] - Number{level < 0 ? not_a_number() : effect[j], effect[low + j]};
-        }
-        for (Index j = 0; job.rows && j < columns.count; ++j) {
-            job.rows[(at + j) * job.n + i] = left[j].hi;
-            job.rows[(job.m + at + j) * job.n + i] = left[j].lo;
-        }
-        if (!totals || (job.weights && job.weights[i] == 0)) continue;
-        for (Index j = 0; job.weights && j < 4; ++j) left[j] = left[j] * job.weights[i];
-        for (Index f = 0; f < job.factors; ++f) {
-            const Index level = FactorLevels(job, f).place(i, job.width);
-            for (Index j = 0; level >= 0 && j < 4; ++j) {
-                double* total = totals + level + at + j;
-                const Number sum = Number{total[0], total[low]} + left[j];
-                total[0] = sum.hi, total[low] = sum.lo;
+// A block of rows in the four columns from `at`. The last column is repeated into the padding.
+template <class Values>
+void demean_block(const Demeaning job, Span rows, Index at, double* totals) {
+    const Index size = rows.end - rows.begin, low = job.starts[job.factors] * job.width;
+    View view[4];
+    for (Index j = 0; j < 4; ++j) {
+        const Index column = least(at + j, job.m - 1);
+        view[j] = column < job.p ? moved(job.X, 0, rows.begin, column)
+                                 : moved(job.Y, 0, rows.begin, column - job.p);
+    }
+    Values left[DEMEAN_BLOCK];
+    const bool scattered = low > 1 << 17;  // the levels' numbers outgrow the cache
+    const auto load = [&](auto value) GF_LAMBDA {
+        for (Index i = 0; i < size; ++i) {
+            left[i].set(Four{value(0, i), value(1, i), value(2, i), value(3, i)}, job.shift + at);
+            for (Index f = 0; scattered && f < job.factors; ++f) {
+                const Index place =
+                    (job.starts[f] + most(job.codes[f * job.n + rows.begin + i], 0)) * job.width +
+                    at;
+                if (job.effects) __builtin_prefetch(job.effects + place, 0, 2);
+                if (totals) __builtin_prefetch(totals + place, 0, 2);
             }
         }
+    };
+    if (job.X.single || job.Y.single)
+        load([&](Index j, Index i) GF_LAMBDA { return value_at(view[j], i); });
+    else
+        load([&](Index j, Index i)
+                 GF_LAMBDA { return read<double>(view[j].data + i * view[j].row_stride); });
+
+    for (Index f = 0; job.effects && f < job.factors; ++f)
+        each_level(job, f, rows, [&](Index i, Index place) GF_LAMBDA {
+            if (place >= 0)
+                left[i].subtract(job.effects + place + at, low);
+            else
+                left[i].hi += not_a_number();
+        });
+    for (Index j = 0; job.rows && j < least(4, job.m - at); ++j) {
+        double* column = job.rows + (at + j) * job.n + rows.begin;
+        for (Index i = 0; i < size; ++i) left[i].store(j, column + i, job.m * job.n);
     }
+    if (!totals) return;
+    for (Index i = 0; job.weights && i < size; ++i) left[i].weight(job.weights[rows.begin + i]);
+    for (Index f = 0; f < job.factors; ++f)
+        each_level(job, f, rows, [&](Index i, Index place) GF_LAMBDA {
+            if (place >= 0) left[i].add_to(totals + place + at, low);
+        });
 }
 
 // Each part of the rows has its own totals, so the result does not depend on the threads.
 inline void demean(const Demeaning& job, int threads) {
-    constexpr Index BLOCK = 1024;  // rows, which stay in the cache from one four to the next
     const Index size = pieces(job.n, job.parts);
     const Index cells = (1 + job.exact) * job.starts[job.factors] * job.width;
     const double work = 16.0 * double(job.n) * double(job.width) * double(job.factors);
-    const auto block = job.exact          ? demean_exactly
-                       : job.factors == 1 ? demean_plainly<1>
-                       : job.factors == 2 ? demean_plainly<2>
-                                          : demean_plainly<0>;
+    const auto block = job.exact ? demean_block<DoubleDoubleValues> : demean_block<PlainValues>;
     parallel(job.parts, work, threads_for(work, threads), [&](Index part) {
         double* totals = job.totals ? job.totals + part * cells : nullptr;
         const Index end = least(job.n, (part + 1) * size);
-        for (Index begin = part * size; begin < end; begin += BLOCK)
+        for (Index begin = part * size; begin < end; begin += DEMEAN_BLOCK)
             for (Index at = 0; at < job.m; at += 4)
-                block(job, FourColumns(job, at), {begin, least(end, begin + BLOCK)}, totals);
+                block(job, {begin, least(end, begin + DEMEAN_BLOCK)}, at, totals);
     });
 }
 
