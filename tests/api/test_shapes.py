@@ -1,5 +1,6 @@
 """The promise's second and third clauses: wide, nearly dependent and rank-deficient designs."""
 
+import math
 import warnings
 
 import numpy as np
@@ -245,3 +246,21 @@ def test_the_root_is_that_of_the_pseudo_inverse(shape, intercept):
     assert_allclose(
         solution.level, intercept * (solution.coef[0] + solution.origin @ solution.coef[-p:])
     )
+
+
+@pytest.mark.parametrize(("fits", "n"), [(500, 4), (1, 36)])
+def test_a_square_fit_is_accurate_in_norm_whatever_the_units(fits, n):
+    turn = np.linalg.qr(np.random.default_rng(0).normal(size=(n, n)))[0]
+    X = turn * np.geomspace(1, 1e-8, n)
+    y = X @ np.ones(n)
+    want = 1 + np.linalg.solve(X, [math.fsum([b, *-row]) for row, b in zip(X, y, strict=True)])
+    for got in (gf.solve(np.stack([X] * fits), y)[0], gf.solve(X, y), gf.lstsq(X, y)[0]):
+        assert relative_error(got, want) < 1e-11
+
+
+def test_a_very_wide_ols_with_a_ridge_of_zero_among_others():
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(3, 600)), rng.normal(size=3)
+    fit = gf.ols(np.stack([X, X]), y, ridge=np.array([0.0, 1.0]), intercept=False)
+    assert fit.status.tolist() == [gf.Status.RANK_DEFICIENT, gf.Status.OK]
+    assert_allclose(X @ np.nan_to_num(fit.coef[0]), y)

@@ -136,7 +136,7 @@ def _in_cpu_kernel(*operands: Array, call: _Call) -> list[Array]:
     if fitting.by_rows(n, p, options, ridged=problem.ridge is not None):
         easy = ffi.fit_rows(problem, options)
     else:
-        easy = ffi.fit_columns(problem, fitting.for_size(options, max(n, p)))
+        easy = ffi.fit_columns(problem, fitting.for_size(options, n, p))
     if easy is None:
         return in_numpy()
     fields: list[Array] = lax.cond(jnp.any(easy.status), in_numpy, lambda: jax.tree.leaves(easy))

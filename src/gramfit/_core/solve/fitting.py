@@ -55,7 +55,7 @@ def _by_rows(backend: Backend, problem: Problem, options: Options) -> Solution:
 
 def _by_columns(backend: Backend, problem: Problem, options: Options) -> Solution:
     n, p = problem.X.shape[-2:]
-    own = for_size(options, max(n, p))
+    own = for_size(options, n, p)
     solution = backend.fit_columns(problem, own)
     if p == 0 or backend.all_ok(solution.status):
         return solution
@@ -87,7 +87,7 @@ def _reconsidered(
 ) -> Solution:
     (source, solution), (options, size) = inputs, choices
     if options.minimum_norm:
-        solution = minimum_norm.shortest(backend, source, solution, for_size(options, size))
+        solution = minimum_norm.shortest(backend, source, solution, for_size(options, size, 0))
     else:
         solution = in_order.audited(backend, source, solution, options, _best_by_sums(size))
     return solution if source[1] is None else with_prior(backend, solution, source[1], options)
@@ -119,15 +119,17 @@ def with_prior(backend: Backend, solution: Solution, ridge: Array, options: Opti
     )
 
 
-def for_size(options: Options, size: int) -> Options:
+def for_size(options: Options, n: int, p: int) -> Options:
+    """`options` with the limits that a fit by columns of this shape needs."""
     if not options.minimum_norm:
         return options
-    return options._replace(limits=tolerances.for_minimum_norm(options.limits, size))
+    limits = tolerances.for_minimum_norm(options.limits, max(n, p))
+    return options._replace(limits=tolerances.in_norm(limits) if n <= p else limits)
 
 
 def _best_by_sums(size: int) -> in_order.Best:
     def best(backend: Backend, source: Any, options: Options) -> tuple[Solution, Array]:
-        options = for_size(options._replace(minimum_norm=True), size)
+        options = for_size(options._replace(minimum_norm=True), size, 0)
         solution, rows = minimum_norm.pivoted(backend, source, options)
         return solution, rows.lengths
 

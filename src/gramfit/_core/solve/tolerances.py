@@ -139,6 +139,14 @@ def for_minimum_norm(limits: Limits, size: int) -> Limits:
     return limits._replace(alias_centred=min(limits.alias_centred, unit * max(8, size / 2)))
 
 
+def in_norm(limits: Limits) -> Limits:
+    """`limits` under which the bound on each coefficient implies the bound in norm for n ≤ p.
+
+    ‖y‖ / ‖xⱼ‖ is at most ‖β‖ times the condition number.
+    """
+    return limits._replace(absolute=limits.relative / independent_rows(limits))
+
+
 # The largest whole multiple in a relation that needs no pivoting. Its square scales the rounding of
 # the minimum norm.
 PLAIN_MULTIPLE = 16

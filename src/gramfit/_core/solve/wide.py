@@ -310,6 +310,7 @@ def _solution(
     )
     status = xp.where(failed, empty.status, xp.zeros_like(empty.status))
     status = at_least(xp, status, xp.any(aliased, axis=-1, keepdims=True), Status.RANK_DEFICIENT)
+    aliased = aliased & options.minimum_norm  # `ols` would blank their coefficients
     status = at_least(xp, status, ~(answer.vouched & held), Status.ILL_CONDITIONED)
 
     root = intercept_root = residual = None

@@ -70,7 +70,7 @@ inline nb::object lstsq(const Kernel& kernel, nb::tuple given, nb::tuple options
     const Index n = problem.n, p = extent(item(given, 0), 1), k = extent(item(given, 1), 1);
     const Index size = n < p ? n : p;
     if (size < 1 || k < 1 || (n >= p && !is_small(n, p, k))) return nb::none();
-    Spec spec = model_of(p, k, options);
+    Spec spec = polished_if_square(model_of(p, k, options), n);
     spec.detail = n > p ? FACTOR : COEF;
 
     Results arrays(-1, 5, Py_TYPE(blank.ptr()));

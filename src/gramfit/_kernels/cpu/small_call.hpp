@@ -14,6 +14,12 @@ inline bool is_small(Index n, Index p, Index k) {
            double(n) * double((p + 1 + k) * (p / 2 + 9 + k)) <= SMALL_WORK;
 }
 
+// A square fit must be accurate in norm too, whatever its columns' units. Refining it sees to that.
+inline Spec polished_if_square(Spec spec, Index n) {
+    if (n == spec.p) spec.limits.polish_cells = SMALL_WORK;
+    return spec;
+}
+
 inline nb::handle item(nb::handle tuple, Py_ssize_t i) { return PyTuple_GET_ITEM(tuple.ptr(), i); }
 
 // A copy of the NamedTuple `blank`, with each of `fields` that is not null in its place.
@@ -193,8 +199,8 @@ inline nb::object fit_small(const Kernel& kernel, nb::tuple given, nb::tuple opt
                           unbatched_view(item(given, 3), {}),
                           1,
                           n};
-    const Spec spec = model_of(p, k, options);
-    if (spec.detail == COEF && item(options, 4).ptr() == Py_True)
+    const Spec spec = polished_if_square(model_of(p, k, options), n);
+    if (n > p && spec.detail == COEF && item(options, 4).ptr() == Py_True)
         return coefficients_only(kernel, problem, spec, blank);
     const SolutionArrays arrays(-1, spec, true, Py_TYPE(blank.ptr()));
     kernel.fit(problem, spec, arrays.out, 1);
