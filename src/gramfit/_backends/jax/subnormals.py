@@ -7,6 +7,7 @@ the weights times a power of four, made from their bits, and its results are sca
 from __future__ import annotations
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from gramfit._core.records import Array, Options, Problem, Solution, Sums
@@ -42,7 +43,7 @@ def _lifted(weights: Array) -> tuple[Array, Array]:
     """Normal weights, and for each fit the root of the factor that they were multiplied by."""
     if weights.dtype not in (jnp.float32, jnp.float64):
         return weights, jnp.ones(len(weights), jnp.float32)
-    info = jnp.finfo(weights.dtype)
+    info = np.finfo(weights.dtype)
     bits = lax.bitcast_convert_type(weights, jnp.dtype(f"int{info.bits}"))
     mantissa = bits & (2 ** (info.bits - 1) - 1)
     subnormal = (mantissa > 0) & (mantissa < 2**info.nmant)
