@@ -130,6 +130,19 @@ def test_two_markets_joined_by_one_mover(rng):
     assert abs(fit.diagnose(X, y).residuals[0]) < 1e-8
 
 
+def test_degrees_of_freedom_of_thinly_linked_levels(solver, rng):
+    for _ in range(25):
+        factors = [rng.integers(0, rng.integers(20, 120), 130) for _ in range(rng.integers(2, 4))]
+        factors = [np.tile(keys, 2) for keys in factors]
+        (X, y), w = _data(rng, factors), rng.integers(0, 3, 260)
+        D = np.column_stack([keys[:, None] == np.unique(keys) for keys in factors])
+        design = np.column_stack([X, D])[w > 0] * np.sqrt(w[w > 0, None])
+        coef, _, rank, _ = np.linalg.lstsq(design, (y * np.sqrt(w))[w > 0], rcond=1e-9)
+        fit = gf.ols(X, y, absorb=factors, weights=w)
+        assert fit.df_resid == len(design) - rank
+        np.testing.assert_allclose(fit.coef, coef[:2], rtol=1e-9)
+
+
 def test_many_levels_in_three_factors_are_counted_by_their_sets(rng, monkeypatch):
     monkeypatch.setattr(dummies, "MOST_DENSE", 0)
     firm, year = rng.integers(0, 12, 150), rng.integers(0, 6, 150)

@@ -8,6 +8,7 @@ import polars as pl
 import pytest
 
 import gramfit as gf
+from gramfit._results.sample import sample_of
 from tests.absorb import panels
 
 
@@ -171,6 +172,13 @@ def test_the_effects_alone_and_nothing_to_spare(panel):
     assert fit.df_resid == 120 - 9
     with pytest.warns(gf.FitWarning, match="columns 0, 1 are aliased"):
         assert np.isnan(gf.ols(X, y, absorb=np.arange(120)).sigma)
+
+
+def test_plots_count_the_effects(panel):
+    X, y, firm, _ = panel
+    fit = gf.ols(X, y, absorb=firm)
+    sample = sample_of(fit, X, y)
+    close([sample.observed, sample.fitted], [y, fit.predict(X, absorb=firm)])
 
 
 def test_a_hundred_thousand_firms(rng):

@@ -28,6 +28,7 @@ from tests.formula.r import agrees
         ("y ~ (x | g)", "cannot read the formula"),
         ("y ~ x | g | h", "no instrumental variables"),
         ("y ~ 1 | g | x ~ z", "no instrumental variables"),
+        ("y ~ x | .", "name each factor"),
         ("y ~ x | g[z]", "absorbs slopes"),
         ("y ~ x |", "cannot read the formula"),
         ("y ~ I(" + "(" * 200 + "x" + ")" * 201, "nested more than 100 deep"),

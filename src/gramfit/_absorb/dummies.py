@@ -127,7 +127,7 @@ class Dummies:
         return effects
 
     def _length(self, totals: Floats) -> Floats:
-        return np.sqrt(reciprocal(self.mass) @ np.square(totals))  # type: ignore[no-any-return]
+        return np.sqrt(reciprocal(self.mass) @ np.square(totals))
 
     def leftover(self, totals: Floats) -> Floats:
         """The weighted length of what the dummies still explain in columns with these totals.
@@ -144,14 +144,14 @@ class Dummies:
                 length = np.maximum(length, np.sqrt(np.abs(energy)))
             else:
                 length *= 1 + self._schur.steps
-        return length * unit * self._unit  # type: ignore[no-any-return]
+        return length * unit * self._unit
 
     def size(self, effects: Floats) -> Floats:
         """Σ‖D·effects‖ over the factors, weighted: the terms that `demean` subtracts."""
         effects = effects if self.mass.all() else np.where(self.mass[:, None] > 0, effects, 0)
         unit = _units(effects)
         squares, spans = np.square(effects / unit), map(self.factors.span, range(self._count))
-        return sum(np.sqrt(self.mass[s] @ squares[s]) for s in spans) * unit * self._unit  # type: ignore[no-any-return]
+        return sum(np.sqrt(self.mass[s] @ squares[s]) for s in spans) * unit * self._unit
 
     @property
     def _count(self) -> int:

@@ -36,7 +36,7 @@ def factors_in(absorb: Any, n: int) -> Named:
             )
         columns = list(value) if is_list else [value]
         names = [":".join(column_names(column) or ()) or None for column in columns]
-    distinct = [name if names.count(name) == 1 else None for name in names]
+    distinct = [name if list(names).count(name) == 1 else None for name in names]
     return {
         name or j: column for j, (name, column) in enumerate(zip(distinct, columns, strict=True))
     }
@@ -78,7 +78,7 @@ def located(keys: Keys, levels: NDArray[Any]) -> NDArray[np.intp]:
     """Each row's place among `levels`: -1 for a missing key, and -2 for one that is not there."""
     place = {key: i for i, key in enumerate(_comparable(levels))}
     found = [place.get(key, -2) for key in _comparable(host(keys.distinct))]
-    return np.array([*found, -1])[keys.labels]
+    return np.array([*found, -1], np.intp).take(np.asarray(keys.labels))
 
 
 def _comparable(keys: NDArray[Any]) -> list[Hashable]:

@@ -28,7 +28,7 @@ MOST_STEPS = 5000  # of one solve
 MOST_ENTRIES = 30_000_000  # of S, or of its factor
 
 Table = Any  # a dense array, or a sparse one by rows
-Indices = NDArray[np.intp]
+Indices = NDArray[np.integer]
 
 
 @dataclass(eq=False)
@@ -166,11 +166,12 @@ class Schur:
 
     def _consistent(self, totals: Floats) -> Floats:
         """Without the rounding that lies along S's known null vectors, which no x could match."""
-        shares = self.mass * reciprocal(np.bincount(self.sets, self.mass))[self.sets]
+        set_mass: Any = np.bincount(self.sets, self.mass)
+        shares = self.mass * reciprocal(set_mass)[self.sets]
         excess = np.column_stack([np.bincount(self.sets, column) for column in totals.T])
-        return totals - shares[:, None] * excess[self.sets]  # type: ignore[no-any-return]
+        return totals - shares[:, None] * excess[self.sets]
 
 
 def reciprocal(values: Floats) -> Floats:
     """`1 / values`, and 0 where they are not positive."""
-    return np.divide(1, values, out=np.zeros(values.shape), where=values > 0)  # type: ignore[no-any-return]
+    return np.divide(1, values, out=np.zeros(values.shape), where=values > 0)

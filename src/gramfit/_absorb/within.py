@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gramfit._absorb.demean import Factors, Floats, Pass, demean
 from gramfit._absorb.dummies import Dummies, Sets
@@ -76,7 +78,7 @@ def fit_within(
 
     rows, totals = demean(backend, job)
     solution = backend.fit(problem._replace(X=rows[0, :p].T, Y=rows[0, p:].T), options)
-    own_error = options.limits.absolute * solution.total
+    own_error = options.limits.absolute * np.asarray(solution.total)
     sound = _sound(solution, columns, dummies.leftover(totals), rounding, own_error, limits)
     if dummies.converged and not (sound.all() and _plainly_ranked(solution, columns)):
         job = job._replace(effects=np.stack([job.effects[0], np.zeros_like(job.effects[0])]))
@@ -103,13 +105,13 @@ def _sound(
     rounding: Floats,
     own_error: Floats | float,
     limits: Limits,
-) -> Floats:
+) -> NDArray[np.bool_]:
     """For each response, whether the within columns were good enough for the promise.
 
     Each column is off by `leftover` along the dummies, and by `rounding` in any direction. The
     fit's `own_error` counts as one in y. The error model is with `tolerances.within_limits`.
     """
-    p, coef, residual = columns.p, np.abs(solution.coef), solution.residual
+    p, coef, residual = columns.p, np.abs(solution.coef), np.asarray(solution.residual)
     lengths = row_norms(np, solution.root)
     y_leftover, y_rounding = (error[p:] + error[:p] @ coef for error in (leftover, rounding))
     X_leftover, X_rounding = lengths @ leftover[:p], lengths @ rounding[:p]
@@ -140,7 +142,7 @@ def _first_aliased(solution: Solution, columns: _Columns) -> int | None:
 
     The root is triangular: column j combines the first j columns into a residual of length 1.
     """
-    root = np.abs(solution.root)
+    root = np.abs(np.asarray(solution.root))
     lost = (root.diagonal() * columns.floors >= 1) | (
         row_norms(np, root.T * columns.roundings) >= 1
     )
@@ -166,24 +168,34 @@ def _exact_fit(
     )
     # The residual's length comes from the rows below, so the sums need not vouch for it.
     options = options._replace(limits=limits._replace(absolute=b, exact_fit=1.0))
+    solution = _without_aliased(backend, sums, ridge, options, columns)
+    residual, size = (
+        np.asarray(solution.residual),
+        lengths[p:] + lengths[:p] @ np.abs(solution.coef),
+    )
+    noisy = (limits.exact_noise**0.5 * size > limits.statistics**0.5 * residual) & ~explained[p:]
+    if noisy.any():
+        errors = exact_residuals(rows, weights, problem.ridge, solution)
+        errors = errors if weights is None else errors * np.sqrt(weights)
+        residual = np.where(noisy, row_norms(np, errors), residual)
+    return solution._replace(residual=np.where(residual <= floor, 0.0, residual))
+
+
+def _without_aliased(
+    backend: Backend, sums: Sums, ridge: Floats | None, options: Options, columns: _Columns
+) -> Solution:
+    """The solver sees only the within columns, so it keeps some that the given ones alias."""
     relations = {}
     while True:
         solution = each(lambda a: a[0], backend.solve_sums(sums, ridge, options))
+        root, null = np.asarray(solution.root), np.asarray(solution.null)
         if (j := _first_aliased(solution, columns)) is None:
             break
-        relations[j] = solution.root[:, j] / solution.root[j, j]
+        relations[j] = root[:, j] / root[j, j]
         _forget(sums, [j])
     for j, relation in relations.items():
-        solution.null[:, j] = relation
-    size = lengths[p:] + lengths[:p] @ np.abs(solution.coef)
-    noisy = limits.exact_noise**0.5 * size > limits.statistics**0.5 * solution.residual
-    if (noisy := noisy & ~explained[p:]).any():
-        errors = exact_residuals(rows, weights, problem.ridge, solution)
-        errors = errors if weights is None else errors * np.sqrt(weights)
-        solution = solution._replace(
-            residual=np.where(noisy, row_norms(np, errors), solution.residual)
-        )
-    return solution._replace(residual=np.where(solution.residual <= floor, 0.0, solution.residual))
+        null[:, j] = relation
+    return solution
 
 
 def _exact_sums(
@@ -201,7 +213,7 @@ def _exact_sums(
     return sums._replace(hi=total.hi, lo=total.lo)
 
 
-def _forget(sums: Sums, columns: Floats | list[int]) -> None:
+def _forget(sums: Sums, columns: Iterable[int]) -> None:
     """Make these columns of `[X, Y]` zero."""
     for half in (sums.hi[0], sums.lo[0]):
         for j in columns:
@@ -210,10 +222,10 @@ def _forget(sums: Sums, columns: Floats | list[int]) -> None:
 
 
 def exact_residuals(
-    rows: Floats, weights: Floats | None, ridge: Floats | None, solution: Solution
+    rows: Floats, weights: Floats | None, ridge: Floats | float | None, solution: Solution
 ) -> Floats:
     """`(k, n)` residuals of double-double columns, free of the coefficients' own rounding."""
-    coef, root, p = solution.coef, solution.root, len(solution.coef)
+    coef, root, p = solution.coef, np.asarray(solution.root), len(solution.coef)
     errors = DoubleDouble(*rows[:, p:])
     for j in np.flatnonzero(~solution.aliased):
         errors = errors.minus(DoubleDouble(*rows[:, j : j + 1]).times(coef[j, :, None]))

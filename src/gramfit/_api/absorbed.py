@@ -6,14 +6,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from gramfit._absorb.demean import Factors, Floats
+from gramfit._absorb.demean import Factors
 from gramfit._absorb.levels import factors_in, numbered, packed, title
 from gramfit._absorb.within import Projection, fit_within
 from gramfit._backends import NUMPY, backend_of, is_dask
 from gramfit._backends.containers import cells
 from gramfit._backends.named import host
-from gramfit._core.records import Detail, Options, Problem, Solution, Status
+from gramfit._core.records import Array, Detail, Options, Problem, Solution, Status
 from gramfit._core.seam import each
 from gramfit._core.stats.inference import Absorbed
 from gramfit._inputs.door import Missing, prepare
@@ -81,7 +82,7 @@ def fit_absorbed(
 
 def _patterns(
     problem: Problem, factors: Factors, titles: Sequence[str], missing: Missing
-) -> list[tuple[Floats, Problem]]:
+) -> list[tuple[NDArray[np.intp], Problem]]:
     """The responses that lack the same rows, each set with a problem that weights those rows 0."""
     X, Y, weights, _ = problem
     every = np.arange(Y.shape[1])
@@ -117,7 +118,7 @@ def _patterns(
 
 def _fit(
     problem: Problem, factors: Factors, options: Options, one_of_many: bool
-) -> tuple[Solution, Projection, Floats]:
+) -> tuple[Solution, Projection, Array]:
     """Also the responses' centred lengths. A response that cannot be fitted gets NaN."""
     X, Y, weights, _ = problem
     mean_of = options._replace(intercept=True)
@@ -142,7 +143,7 @@ def _fit(
         np.concatenate([getattr(of_X, name, []), np.where(failed, 0, getattr(of_Y, name))])
         for name in ("level", "total")
     )
-    root_mass = 1 / abs(of_Y.root[0, 0])
+    root_mass = 1 / abs(np.asarray(of_Y.root)[0, 0])
     solution, projection = fit_within(NUMPY, problem, factors, shift, centred, root_mass, options)
     if failed.any():
         blank = np.where(failed, np.nan, 1)
@@ -155,7 +156,7 @@ def _fit(
 
 def _empty(
     problem: Problem, factors: Factors, options: Options
-) -> tuple[Solution, Projection, Floats]:
+) -> tuple[Solution, Projection, Array]:
     solution = NUMPY.fit(problem, options)
     unknown = np.full((1, factors.starts[-1], sum(solution.coef.shape)), np.nan)
     return solution, Projection(unknown[0, 0], unknown[0, 0], unknown, {}, 0), solution.total

@@ -70,7 +70,7 @@ def _sequential(model: Model) -> pd.DataFrame:
     squares = np.bincount(owners, np.square(effects(np, solution)[:, 0]), len(counts) + 1)[1:]
     labels = [design.terms.label(term) for term in design.terms.terms]
     if (absorbed := model.state.absorbed) is not None:
-        whole, within = absorbed.total[0], solution.total[0]
+        whole, within = absorbed.total[0], np.asarray(solution.total)[0]
         df, squares = (
             np.append(absorbed.rank - 1, df),
             np.append((whole - within) * (whole + within), squares),

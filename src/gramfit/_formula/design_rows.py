@@ -39,9 +39,10 @@ class DesignRows:
 
     def take(self, at: Indices) -> DesignRows:
         """These rows, as those of one fit."""
+        arrays: tuple[Any, ...] = self.X, self.y, self.weights, self.offset
         X, y, weights, offset = (
             values if values is None or len(values) != len(self.X) else values[at]
-            for values in (self.X, self.y, self.weights, self.offset)
+            for values in arrays
         )
         absorbed = tuple(
             without_unused(keys._replace(labels=keys.labels[at])) for keys in self.absorbed

@@ -83,8 +83,8 @@ def lm(
         )
     groups = None
     if rows.groups is not None:
-        rows = replace(rows, groups=without_unused(rows.groups))
-        groups = rows.groups.distinct
+        keys = without_unused(rows.groups)
+        rows, groups = replace(rows, groups=keys), keys.distinct
     states: tuple[State, ...] = ()
     if rows.absorbed and rows.groups is not None:
         parts = members_of(rows.groups.labels)

@@ -186,7 +186,7 @@ class Model(Fit):
         changed = {"dropped": 0, "log_weights": own.log_weights, "diagnostics": None, "states": ()}
         return self.assembled(
             context.group_state(state, g),
-            replace(context, design=replace(self.design, by=()), rows=own, **changed),  # type: ignore[arg-type]
+            replace(context, design=replace(self.design, by=()), rows=own, **changed),
         )
 
     def _require_one_fit(self, what: str) -> None:

@@ -106,6 +106,10 @@ def _absorbed(tree: Any, max_terms: int) -> tuple[tuple[Variable, ...], ...]:
         return ()
     expansion = _Expansion([], max_terms)
     terms, named = expansion.terms(tree), list(expansion.variables)
+    if expansion.has_dot or any(map(_is_offset, named)):
+        raise ValueError(
+            "after the bar, name each factor to absorb; a dot or an offset goes before it"
+        )
     return tuple(tuple(named[i] for i in term) for term in terms)
 
 
@@ -196,7 +200,7 @@ class _Expansion:
 
     def __init__(self, others: list[str], max_terms: int) -> None:
         self.variables: dict[Variable, int] = {}
-        self.intercept = True
+        self.intercept, self.has_dot = True, False
         self.notes: list[str] = []
         self._others = others
         self._max_terms = max_terms
@@ -247,7 +251,7 @@ class _Expansion:
         elif token.kind is Token.Kind.PYTHON:
             variables = [Variable.parse(token.token)]
         elif token.token == ".":
-            variables = [Variable.column(name) for name in self._others]
+            variables, self.has_dot = [Variable.column(name) for name in self._others], True
         elif token.token in ("0", "1"):
             self.intercept = adding == (token.token == "1")
             return []

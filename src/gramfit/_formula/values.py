@@ -122,8 +122,8 @@ def as_value(result: Any) -> Any:
     if not isinstance(result, np.ndarray) or result.ndim == 0:
         return result
     if np.ma.isMaskedArray(result):
-        is_text = result.dtype.kind in "OU"
-        result = np.where(np.ma.getmaskarray(result), None if is_text else np.nan, result.data)
+        absent: Any = None if result.dtype.kind in "OU" else np.nan
+        result = np.where(np.ma.getmaskarray(result), absent, result.data)
     if result.dtype.kind in "OU":
         return factorize(result, "text")
     if result.dtype.kind == "b" and result.ndim == 1:

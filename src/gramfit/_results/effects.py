@@ -66,7 +66,10 @@ def _parts(state: State) -> list[tuple[NDArray[np.intp], Projection, Solution]]:
     for chosen, projection in zip(state.effects.responses, state.effects.projections, strict=True):
         solution = state.solution
         if state.layout is Layout.SEPARATE:
-            coef, residual = solution.coef[chosen, :, 0].T, solution.residual[chosen, 0]
+            coef, residual = (
+                solution.coef[chosen, :, 0].T,
+                np.take(np.asarray(solution.residual), chosen),
+            )
             solution = each(itemgetter(chosen[0]), solution)._replace(coef=coef, residual=residual)
         parts.append((chosen, projection, solution))
     return parts
@@ -82,7 +85,7 @@ def _joined(state: State, parts: list[Any]) -> Any:
 def _about_means(projection: Projection, solution: Solution) -> Floats:
     """`(levels, k)` effects in the model of `y - ȳ` on `X - X̄`."""
     p, effects = len(solution.coef), projection.effects[0]
-    return effects[:, p:] - effects[:, :p] @ solution.coef
+    return np.asarray(effects[:, p:] - effects[:, :p] @ solution.coef)
 
 
 def effects(state: State) -> dict[str | int, Effects]:
@@ -203,7 +206,7 @@ def estimable(state: State, X: Any, absorb: Any) -> Mask:
     limits = state.limits(32 if getattr(X, "dtype", None) == np.float32 else 64)
     with NUMPY.scope():
         for chosen, projection, solution in _parts(state):
-            p, null = len(solution.coef), solution.null
+            p, null = len(solution.coef), np.asarray(solution.null)
             shifted = design - projection.shift[:p]
             within = shifted - _of_rows(factors, projection.effects[0, :, :p])
             sizes = limits.statistics * (np.abs(shifted) + projection.spread[:p])
@@ -244,7 +247,7 @@ class WithinRows:
         Y, w = rows.responses(state, y, design), rows.weights(state, weights, design)
         if state.layout is Layout.SEPARATE:
             Y, w = Y[..., 0].T, None if w is None else w[..., 0, :]
-        if Y.ndim > 2 or np.ndim(w) > 1:
+        if Y.ndim > 2 or (w is not None and w.ndim > 1):
             raise ValueError(
                 "a fit with absorbed effects is no batch; pass the y and weights of ols"
             )

@@ -33,10 +33,13 @@ class Sample:
 
 
 def sample_of(fit: Fit, X: Any, y: Any, weights: Any = None) -> Sample:
-    diagnostics = Diagnostics(fit.state, X, y, weights)
+    absorbs = fit.state.effects is not None  # then only the fitted rows have known levels
+    diagnostics = (
+        fit.diagnose(X, y, weights=weights) if absorbs else Diagnostics(fit.state, X, y, weights)
+    )
     used, design = host(diagnostics.used), host(rows.design(fit.state, X))
     fitted = host(diagnostics.fitted)[used]
-    names = list(column_labels(fit.state)) if design.shape[1] <= 2 else []
+    names = list(column_labels(fit.state)) if design.shape[1] <= 2 and not absorbs else []
 
     def interval(inputs: Mapping[str, Any], kind: str, level: float) -> Any:
         grid = np.column_stack([inputs[name] for name in names])
