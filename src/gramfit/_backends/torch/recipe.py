@@ -57,6 +57,8 @@ class Recipe(NamedTuple):
 
 def _layout(n: int, p: int, k: int, options: Options, ridged: bool) -> Solution:
     counts = "int64" if options.dtype == torch.float64 else "int32"
+    count: Any = int(options.intercept)  # torch 2.11 cannot add a bool to a symbolic size
+    options = options._replace(intercept=count)
     return fitting.layout(n, p, k, options, ridged=ridged, counts=counts)
 
 
