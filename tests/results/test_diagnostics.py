@@ -1,5 +1,7 @@
 """Statistics that need rows, against textbook formulas and refitting. R's are in tests/formula."""
 
+import pickle
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -154,6 +156,12 @@ def test_an_exact_fit_accepts_its_rows():
     X, _, _ = problem()
     y = X @ [0.1, 7] + 1e6
     assert np.abs(gf.ols(X, y).diagnose(X, y).residuals).max() < 1e-9
+
+
+def test_diagnostics_can_be_pickled():
+    X, y, w = problem()
+    rows = gf.ols(X, y, weights=w).diagnose(X, y, weights=w)
+    assert pickle.loads(pickle.dumps(rows)).loo_mse == rows.loo_mse
 
 
 def test_other_rows_are_refused():

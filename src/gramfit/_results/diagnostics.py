@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -95,6 +96,12 @@ class Diagnostics:
                 solution = solution._replace(coef=0 * solution.coef, total=solution.residual)
             limits = state.limits(xp.finfo(X.dtype).bits)
             self._rows = OwnRows(state.backend, solution, problem, state.penalties(), limits)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        (heading, notes), numbers = self._report, self._row_numbers
+        options = {"absorbed": self._absorbed, "heading": heading, "notes": notes}
+        options["row_numbers"] = numbers and numbers().copy
+        return partial(Diagnostics, **options), (self.state, *self._given.values())
 
     @contextmanager
     def _working(self) -> Iterator[Any]:

@@ -77,7 +77,7 @@ class RowScores:
         self._backend, self._problem, self._plane = backend, problem, plane
         self._wanted, self._complete = Wanted(power=power), complete
         self._run = run or (lambda *asked: row_pass.run(backend, problem, plane, *asked))
-        self.highest = backend.xp.zeros_like(plane.level[..., 0])  # leverage, in the rows read
+        self.highest = backend.xp.sum(plane.level[..., :0], axis=-1)  # leverage: none so far
 
     def _noted(self, results: RowResults) -> RowResults:
         self.highest = self._backend.xp.maximum(self.highest, results.highest)
