@@ -99,9 +99,9 @@ class Diagnostics:
 
     def __reduce__(self) -> tuple[Any, ...]:
         (heading, notes), numbers = self._report, self._row_numbers
-        options = {"absorbed": self._absorbed, "heading": heading, "notes": notes}
-        options["row_numbers"] = numbers and numbers().copy
-        return partial(Diagnostics, **options), (self.state, *self._given.values())
+        again = partial(Diagnostics, absorbed=self._absorbed, heading=heading, notes=notes)
+        arguments = self.state, *self._given.values()
+        return partial(again, row_numbers=numbers().copy if numbers else None), arguments
 
     @contextmanager
     def _working(self) -> Iterator[Any]:

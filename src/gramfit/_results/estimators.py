@@ -79,15 +79,15 @@ def by_clusters(
     if len(given) not in (1, 2):
         raise ValueError(f"clusters go one way or two, not {len(given)}")
     keys = [numbered(labels, "cluster") for labels in given.values()]
-    sets = [Way(own.labels, own.distinct.shape[0]) for own in keys]
-    if min(way.count for way in sets) < 2:
+    terms = [Way(own.labels, own.distinct.shape[0]) for own in keys]
+    if min(way.sets for way in terms) < 2:
         raise ValueError("clustered errors need at least two clusters")
-    if len(sets) == 2:
+    if len(terms) == 2:
         n = len(keys[0].labels)
-        cells = factorise(keys[0].labels * sets[1].count + keys[1].labels, n)
+        cells = factorise(keys[0].labels * terms[1].sets + keys[1].labels, n)
         count = len(cells.distinct)
-        sets.append(Way(sign=-1) if count == n else Way(cells.labels, count, -1))
-    return clustered(kind, list(given), sets, absorbed)
+        terms.append(Way(sign=-1) if count == n else Way(cells.labels, count, -1))
+    return clustered(kind, list(given), terms, absorbed)
 
 
 def clustered(kind: str, names: Sequence[Any], sets: Sequence[Way], absorbed: bool) -> Estimator:

@@ -321,7 +321,8 @@ def _flatten(fit: Fit) -> tuple[list[Any], tuple[Any, ...]]:
     """The groups' keys may be text, so they are static: as bytes, which compare and hash."""
     state = fit.state
     groups = None if state.groups is None else pickle.dumps(state.groups)
-    static = state._replace(groups=groups, **dict.fromkeys(_TRACED))
+    blank: dict[str, Any] = dict.fromkeys(_TRACED)
+    static = state._replace(groups=groups, **blank)
     return [getattr(state, name) for name in _TRACED], tuple(static)
 
 

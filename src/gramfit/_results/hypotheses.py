@@ -35,7 +35,7 @@ def spelled(row: Any, value: float, names: Sequence[str]) -> str:
     """One row of R as text."""
     terms = [
         f"{'-' if row[j] < 0 else '+'} {'' if abs(row[j]) == 1 else f'{abs(row[j]):g}*'}{names[j]}"
-        for j in np.flatnonzero(row)
+        for j in np.flatnonzero(row).tolist()
     ]
     return f"{' '.join(terms).removeprefix('+ ')} = {value:g}"
 
@@ -65,7 +65,7 @@ class _Parser:
         self._tokens, self._next = _tokens(text, names), 0
 
     def equations(self) -> list[Any]:
-        forms = []
+        forms: list[Any] = []
         while not forms or self._take(","):
             sides = [self._sum(0)]
             while self._take("="):

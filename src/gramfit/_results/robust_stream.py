@@ -20,6 +20,7 @@ from gramfit._results.faults import warn
 from gramfit._results.robust import Robust, finished, warn_of_lone_rows
 from gramfit._results.state import State
 
+_OTHER_ROWS = "the rows changed between the fit and its robust errors"
 _ADDED = ("count", "squares", "lengths", "gradient", "meat")
 
 
@@ -49,14 +50,14 @@ class _Totals:
 
 
 class _Summed(NamedTuple):
-    """The `Scores` of rows that are gone. A way's count is its place among the tables."""
+    """The `Scores` of rows that are gone. A way's labels are its place among the tables."""
 
     meat: Array | None
     tables: list[Array]
     k: int
 
     def totals(self, way: Way) -> tuple[Array, Array]:
-        return split_totals(np, self.tables[way.count], self.k)
+        return split_totals(np, self.tables[way.labels or 0], self.k)
 
     def products(self, lags: int, turn: Array | None) -> Array:
         return self.meat if turn is None else turn.mT @ self.meat @ turn
@@ -106,7 +107,8 @@ class RobustStream:
         self._sums = new
 
     def _add_clusters(self, problem: Problem, clusters: Mapping[str, Any], numbers: Any) -> None:
-        n, codes = len(problem.X), []
+        n = len(problem.X)
+        codes: list[Array] = []
         for way, totals in enumerate(self._ways):
             if way < len(self._names):
                 keys = factorise(clusters[self._names[way]], n, "cluster")
@@ -125,22 +127,21 @@ class RobustStream:
 
     def result(self, heading: Sequence[Part] = (), notes: Sequence[str] = ()) -> Robust:
         """The errors, once every row has been added."""
-        state, solution, limits, sums = (
-            self._state,
-            self._state.solution,
-            self._state.limits(),
-            self._sums,
-        )
+        state, sums = self._state, self._sums
+        if sums is None:
+            raise ValueError(_OTHER_ROWS)
+        solution, limits = state.solution, state.limits()
         estimator = estimators.by_rows(self._kind)
         if self._ways:
             if min(np.count_nonzero(way.table[:, -1]) for way in self._ways) < 2:
                 raise ValueError("clustered errors need at least two clusters")
-            sets = [Way((), i, 1 if i < 2 else -1) for i in range(len(self._ways))]
+            sets = [Way(i, sign=1 if i < 2 else -1) for i in range(len(self._ways))]
             estimator = estimators.clustered(self._kind, self._names, sets, False)
         with NUMPY.scope():
             given = solution, self._plane, state.penalties(), sums
-            if sums is None or (known := own_rows.accuracy(NUMPY, given, limits)).other_rows.any():
-                raise ValueError("the rows changed between the fit and its robust errors")
+            known = own_rows.accuracy(NUMPY, given, limits)
+            if known.other_rows.any():
+                raise ValueError(_OTHER_ROWS)
             rank = inference.rank(np, solution)
             scores = _Summed(sums.meat, [way.table for way in self._ways], self._plane.level.size)
             meat = Meat(NUMPY, scores, estimator.recipe, solution.nobs)

@@ -12,6 +12,7 @@ from gramfit._backends.named import host
 from gramfit._results import rows
 from gramfit._results.diagnostics import Diagnostics
 from gramfit._results.fit import Fit
+from gramfit._results.predictions import Interval
 from gramfit._results.summary import column_labels
 
 
@@ -24,7 +25,7 @@ class Sample:
     fitted: Any
     inputs: Mapping[str, Any]  # the regressors as given, or empty if they are more than two
     levels: Mapping[str, list[str]]  # for the categorical inputs, whose values are positions here
-    interval: Callable[[Mapping[str, Any], str, float], Any]  # (inputs, kind, level) -> (m, 3)
+    interval: Callable[[Mapping[str, Any], Any, float], Any]  # (inputs, kind, level) -> (m, 3)
     diagnostics: Diagnostics
     used: Any  # which of the rows of `diagnostics` these are
 
@@ -41,7 +42,7 @@ def sample_of(fit: Fit, X: Any, y: Any, weights: Any = None) -> Sample:
     fitted = host(diagnostics.fitted)[used]
     names = list(column_labels(fit.state)) if design.shape[1] <= 2 and not absorbs else []
 
-    def interval(inputs: Mapping[str, Any], kind: str, level: float) -> Any:
+    def interval(inputs: Mapping[str, Any], kind: Interval, level: float) -> Any:
         grid = np.column_stack([inputs[name] for name in names])
         return host(fit.predict(grid, interval=kind, level=level))
 

@@ -21,7 +21,7 @@ class Way(NamedTuple):
     """Sets of rows whose scores are added before they are multiplied."""
 
     labels: Array | None = None  # (n,), NumPy's; None makes each row a set
-    count: int = 0
+    sets: int = 0
     sign: int = 1
 
 

@@ -33,7 +33,7 @@ def measured_plane(backend: Backend, solution: Solution, _: None = None) -> Plan
     residual, total, basis, slopes = each(
         backend.hold, (solution.residual, solution.total, plane.basis, plane.slopes)
     )
-    units = 1 / power_of_two(xp, xp.maximum(residual, total * xp.finfo(total.dtype).eps))
+    units = 1 / power_of_two(xp, xp.maximum(residual, total * xp.finfo(slopes.dtype).eps))
     scales = row_norms(xp, basis)
     # A fit with no root still needs its columns' lengths, to recognise its rows.
     terms = xp.concat([backend.hold(plane.level)[..., None, :], slopes], axis=-2)

@@ -38,7 +38,7 @@ def run(
 ) -> RowResults:
     """`Backend.row_pass` with any leading axes, which all the arrays share."""
     if problem.X.ndim == 2:  # the usual case, at a fifth of the cost
-        problem = Problem(*[None if a is None else a[None, ...] for a in problem[:3]], None)
+        problem = Problem._make([None if a is None else a[None, ...] for a in problem])
         plane = Plane(*[None if a is None else a[None, ...] for a in plane])
         results = backend.row_pass(problem, plane, labels, wanted)
         return RowResults(*[None if a is None else a[0, ...] for a in results])
@@ -86,7 +86,7 @@ def in_chunks(
     sums: dict[str, Array] = {}
     for start in range(0, n, step):
         span = slice(start, min(start + step, n))
-        rows = Problem(*(None if a is None else a[:, span, ...] for a in problem[:3]), None)
+        rows = Problem._make(None if a is None else a[:, span, ...] for a in problem)
         part = whole(backend, (rows, plane, None if labels is None else labels[span]), wanted)
         for name, value in part._asdict().items():
             if value is not None and name in by_row:

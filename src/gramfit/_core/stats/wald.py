@@ -6,6 +6,7 @@ variance is a form in A, which never squares the design's condition number.
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any, NamedTuple
 
 from gramfit._core.records import Array, Limits, Solution
@@ -130,7 +131,7 @@ def fvalue(backend: Backend, inputs: tuple[Solution, Penalty], limits: Limits) -
         solution, penalty, sigma, weak, explained = inputs
         better = backend.redo(
             xp.any(weak, axis=-1),
-            lambda *inputs: _explained(backend, *inputs, limits),
+            partial(_explained, backend, limits),
             (solution, penalty, sigma),
             explained,
         )
@@ -150,7 +151,7 @@ def f_pvalue(backend: Backend, inputs: tuple[Solution, Penalty], limits: Limits)
 
 
 def _explained(
-    backend: Backend, solution: Solution, penalty: Penalty, sigma: Array, limits: Limits
+    backend: Backend, limits: Limits, solution: Solution, penalty: Penalty, sigma: Array
 ) -> Array:
     """βᵀ(XᵀWX + 2Λ)β / σ², over the slopes and the centred columns."""
     xp, first = backend.xp, int(has_intercept(solution))
