@@ -264,3 +264,20 @@ def test_a_very_wide_ols_with_a_ridge_of_zero_among_others():
     fit = gf.ols(np.stack([X, X]), y, ridge=np.array([0.0, 1.0]), intercept=False)
     assert fit.status.tolist() == [gf.Status.RANK_DEFICIENT, gf.Status.OK]
     assert_allclose(X @ np.nan_to_num(fit.coef[0]), y)
+
+
+@each_dtype
+def test_any_design_with_an_intercept_keeps_the_third_clause(dtype):
+    for seed in range(40):
+        rng = np.random.default_rng(seed)
+        X, y = shapes.smooth_basis(rng, *rng.integers(4, 40, size=2), dtype)
+        problem, backend, options, *_ = prepare(X, y, None, 0.0, True, Detail.COEF, True)
+        coef = backend.fit(problem, options).coef[:, 0].astype(dtype)
+        assert share_of_svd_bound(np.c_[np.ones_like(y), X], y, coef) <= 1, seed
+
+
+def test_dask():
+    da = pytest.importorskip("dask.array")
+    A = fft.dct(np.eye(100), norm="ortho", axis=0)[:20]
+    x = gf.solve(da.from_array(A, chunks=(7, 100)), da.ones(20, chunks=7))
+    assert_allclose(x, A.T @ np.ones(20), atol=1e-13)

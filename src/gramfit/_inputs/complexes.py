@@ -17,7 +17,7 @@ def holds_complex(xp: Any, problem: Problem) -> bool:
 def as_real(xp: Any, problem: Problem) -> Problem:
     """Column j becomes columns 2j and 2j + 1, for its coefficient's real and imaginary parts."""
     if problem.weights is None and (quick := real_form(problem.X, problem.Y)) is not None:
-        return Problem(*quick, None, problem.ridge)
+        return Problem(quick[0], quick[1], None, problem.ridge)
     (a, b), y = _parts(xp, problem.X), _parts(xp, problem.Y)
     *batch, n, p = a.shape
     halves = [xp.reshape(xp.stack(pair, axis=-1), (*batch, n, 2 * p)) for pair in ((a, -b), (b, a))]

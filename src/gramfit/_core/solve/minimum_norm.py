@@ -44,6 +44,8 @@ def shortest(backend: Backend, source: Source, solution: Solution, options: Opti
         costly = shortening_costs(
             xp, rows, basic.coef[:, first:, :], new.coef[:, first:, :], options
         )
+        # Independent rows have one shortest solution, which is the answer whatever its rounding.
+        costly = costly & (xp.count_nonzero(~basic.aliased, axis=-1) < basic.nobs)[:, None]
         new = new._replace(
             coef=xp.where(costly[:, None, :], basic.coef, new.coef),
             level=xp.where(costly, basic.level, new.level),
@@ -72,8 +74,11 @@ def shortening_costs(xp: Any, rows: Rows, basic: Array, short: Array, options: O
         xp.hypot(norms(xp, left), rows.rest)
         for left in (rows.Y - rows.M @ basic, rows.Y - rows.M @ short, rows.Y)
     )
-    unsure = rows.noise * norms(xp, rows.lengths[..., None] * short)
-    return tolerances.clearly_worse(options.limits, xp.hypot(before, unsure), after, total)
+    old, new = (norms(xp, rows.lengths[..., None] * slopes) for slopes in (basic, short))
+    # Rounding the slopes to the result's dtype counts too, where it is far worse than it was.
+    unit = tolerances.result_unit(options.limits)
+    before = xp.hypot(before, xp.hypot(rows.noise * new, 2 * unit * old))
+    return tolerances.clearly_worse(options.limits, before, xp.hypot(after, unit / 2 * new), total)
 
 
 def has_plain_relations(xp: Any, solution: Solution) -> Array:
@@ -92,7 +97,8 @@ def pivoted(backend: Backend, source: Source, options: Options) -> tuple[Solutio
     xp, first = backend.xp, int(options.intercept)
     sums, ridge = source if len(source) == 2 else (backend.exact_sums(source, options), source[3])
     whole = _with_every_column(backend, sums, ridge, options)
-    factor = whole.factor[:, first:, first:]
+    factor: Array = whole.factor
+    factor = factor[:, first:, first:]
     lengths = norms(xp, factor)
     least = least_pivot(xp, lengths, whole.total, options.limits)
     found = choose_columns(backend, factor.mT, lengths, least, options.limits)
@@ -122,10 +128,7 @@ def pivoted(backend: Backend, source: Source, options: Options) -> tuple[Solutio
         root=each(lambda root: back(root, -2, first), fit.root),
         factor=each(lambda factor: back(factor, -1, first), fit.factor),
     )
-    noise = max(
-        tolerances.diagonal_lift(options.limits, sums.hi.shape[-2] - 1) ** 0.5,
-        options.limits.alias_cancelled,
-    )
+    noise = tolerances.diagonal_lift(options.limits, sums.hi.shape[-2] - 1) ** 0.5
     return fit, Rows(factor, factor @ whole.coef[:, first:, :], whole.residual, lengths, noise)
 
 
@@ -153,8 +156,8 @@ def at_least(xp: Any, status: Array, condition: Array, value: Status) -> Array:
     return xp.maximum(status, int(value) * xp.astype(condition, status.dtype))
 
 
-def either(xp: Any, condition: Array, chosen: Any, other: Any) -> Any:
-    """Of two records with the fits along axis 0, `chosen` where `condition` holds."""
+def either(xp: Any, condition: Array, chosen: Solution, other: Solution) -> Solution:
+    """Of two solutions, `chosen` where `condition` holds."""
 
     def pick(a: Array, b: Array) -> Array:
         return xp.where(xp.reshape(condition, (-1,) + (1,) * (a.ndim - 1)), a, b)

@@ -28,7 +28,11 @@ def by_whitening(
     xp, (p, m, k), limits = backend.xp, sizes, options.limits
     unit = power_of_two(xp, xp.max(xp.abs(system.A[..., :m]), axis=-1, keepdims=True))
     A = system.A / unit
-    S, growth, independent = _whitener(backend, A[..., :m], system, options)
+    lengths = xp.linalg.vector_norm(A[..., :m], axis=-1, keepdims=True)
+    if options.intercept:  # centring mixes the rows, so none can be scaled on its own
+        longest = xp.max(lengths * unit, axis=-2, keepdims=True) / unit
+        lengths = xp.where(system.penalised[:, None, None] | (lengths == 0), lengths, longest)
+    S, growth, independent = _whitener(backend, A[..., :m], lengths, system, options)
 
     def exact(S: Array, A: Array, low: Array | None, unit: Array) -> tuple[Array, Array]:
         Q = _exact_product(backend, S, A, options)
@@ -52,14 +56,13 @@ def by_whitening(
 
 
 def _whitener(
-    backend: Backend, A: Array, system: RowSystem, options: Options
+    backend: Backend, A: Array, lengths: Array, system: RowSystem, options: Options
 ) -> tuple[Array, Array, Array]:
-    """S, or zero unless the rows are independent; its norm for rows of length 1; and whether so."""
+    """S, or zero unless the rows are independent; its norm for A / `lengths`; and whether so."""
     xp, limits = backend.xp, options.limits
     nothing = xp.zeros_like(A.mT[..., :1])
     rows = backend.fit_columns(Problem(A.mT, nothing, None, None), _in_working_dtype(xp, options))
     S: Array = rows.root
-    lengths = xp.linalg.vector_norm(A, axis=-1, keepdims=True)
     growth = xp.linalg.vector_norm(lengths * S, axis=(-2, -1))
     limit = xp.where(
         system.penalised,

@@ -84,7 +84,7 @@ def _by_pivoting(backend: Backend, system: RowSystem, sizes: Sizes, options: Opt
     options = options._replace(limits=tolerances.for_minimum_norm(options.limits, m))
     M, weighted = (_weighted(xp, a, w, options) for a in (A, Y))
     nothing = xp.zeros_like(Y[:, 0, :])
-    rows = Rows(M, weighted, nothing, norms(xp, M), options.limits.alias_cancelled)
+    rows = Rows(M, weighted, nothing, norms(xp, M), options.limits.exact_noise**0.5)
     picks, K, rank, sound = _decomposed(backend, system, rows, options.limits)
     small = _fit_to_kept(backend, Problem(A @ picks, Y, w[..., 0], None), options)
     coef = small.coef
@@ -108,10 +108,11 @@ def _decomposed(
 ) -> tuple[Array, Array, Array, Array]:
     """The `(fits, m, n)` matrix that picks the kept columns, K, the rank, and whether K holds."""
     xp, lengths, w, m = backend.xp, rows.lengths, system.w, rows.lengths.shape[-1]
-    # As in a tall fit, a column that varies only in its last bits is constant.
+    # As in a tall fit, a column that varies only in its last bits is constant. A far heavier row
+    # than the others is fitted exactly, so its rounding is not charged to them.
     lightest = xp.min(xp.where(w > 0, w, xp.ones_like(w)), axis=-2)
-    count = xp.astype(system.equations, w.dtype)[:, None]
-    noise = limits.alias_raw / 2 * xp.abs(system.reference[:, 0, :m]) * xp.sqrt(lightest * count)
+    weight = xp.minimum(xp.sum(w, axis=-2), lightest * (limits.uneven_weights * w.shape[-2]))
+    noise = limits.alias_raw * xp.abs(system.reference[:, 0, :m]) * xp.sqrt(weight)
     least = least_pivot(xp, lengths, norms(xp, rows.Y), limits)
     found = choose_columns(backend, rows.M.mT, lengths, xp.maximum(noise, least), limits)
     kept, index = found.sizes > 0, xp.arange(m, device=backend.device(w))[:, None]
