@@ -11,6 +11,7 @@ from gramfit._core.records import Status
 
 if TYPE_CHECKING:
     from gramfit._api.cross_validate import CrossValidation, cross_validate
+    from gramfit._api.factorize import Factorization, factorize
     from gramfit._api.gram import Gram
     from gramfit._api.grouped import grouped
     from gramfit._api.lstsq import lstsq
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "CrossValidation",
+    "Factorization",
     "Fit",
     "FitWarning",
     "Gram",
@@ -34,6 +36,7 @@ __all__ = [
     "Status",
     "anova",
     "cross_validate",
+    "factorize",
     "grouped",
     "lm",
     "lstsq",
@@ -46,12 +49,14 @@ __all__ = [
 # Loaded on first use, which keeps `import gramfit` quick and the extras optional.
 _HOMES = {
     "CrossValidation": "_api.cross_validate",
+    "Factorization": "_api.factorize",
     "Fit": "_results.fit",
     "FitWarning": "_results.faults",
     "Gram": "_api.gram",
     "Model": "_formula",
     "anova": "_formula",
     "cross_validate": "_api.cross_validate",
+    "factorize": "_api.factorize",
     "grouped": "_api.grouped",
     "lm": "_formula",
     "lstsq": "_api.lstsq",

@@ -21,6 +21,10 @@ class Axis(NamedTuple):
     index: Any  # a pandas Index, or None
 
 
+class Axes(tuple[Axis, ...]):
+    """The labels of a container that is gone, to compare with others later."""
+
+
 class Container:
     """Anything without labels, such as an array or a list."""
 
@@ -117,6 +121,11 @@ class _Dask(Container):
         return value.columns.tolist() if value.ndim == 2 else [value.name]  # type: ignore[no-any-return]
 
 
+class _Axes(Container):
+    def axes(self, value: Any) -> Sequence[Axis]:
+        return value  # type: ignore[no-any-return]
+
+
 _PLAIN = Container()
 _BY_LIBRARY = {
     "pandas": _Pandas(),
@@ -141,6 +150,8 @@ def cells(value: Any) -> Any:
 
 @cache
 def _container_of(kind: type) -> Container | None:
+    if kind is Axes:
+        return _Axes()
     if kind is list:
         return _List()
     for base in kind.__mro__:

@@ -40,7 +40,7 @@ def shortest(backend: Backend, source: Source, solution: Solution, options: Opti
 
     def in_pivoted_order(source: Source, old: Solution) -> Solution:
         basic, rows = pivoted(backend, source, options)
-        new = _shortened(backend, basic, options)
+        new = shortened(backend, basic, options)
         costly = shortening_costs(
             xp, rows, basic.coef[:, first:, :], new.coef[:, first:, :], options
         )
@@ -55,7 +55,7 @@ def shortest(backend: Backend, source: Source, solution: Solution, options: Opti
         return either(xp, ~xp.any(new.aliased | old.aliased, axis=-1), old, new)
 
     def in_own_order(old: Solution) -> Solution:
-        return _shortened(backend, old, options)
+        return shortened(backend, old, options)
 
     ill = xp.any(solution.status == int(Status.ILL_CONDITIONED), axis=-1)
     hard = ill | ~has_plain_relations(xp, solution)
@@ -214,7 +214,7 @@ def _reordering(backend: Backend, order: Array) -> Callable[[Array, int, int], A
     return along
 
 
-def _shortened(backend: Backend, old: Solution, options: Options) -> Solution:
+def shortened(backend: Backend, old: Solution, options: Options) -> Solution:
     """Move the slopes, and the root's, along the null space to where they are shortest."""
     xp, first, k = backend.xp, int(options.intercept), old.coef.shape[-1]
     null: Array = old.null

@@ -221,6 +221,11 @@ REUSE_REFINEMENTS = 3
 PLAIN_SCORE = 1 / 256
 
 
+def clearly_independent(limits: Limits) -> float:
+    """The μ up to which no solver would leave a column out: just past the promise's condition."""
+    return min(limits.contraction / limits.alias_centred**2, limits.relative / limits.exact_noise)
+
+
 def under_penalty(limits: Limits) -> Limits:
     """A penalty makes the answer unique, so that only our own rounding can alias a column."""
     return limits._replace(

@@ -1,0 +1,213 @@
+"""`factorize`: one X, for any number of later y."""
+
+from __future__ import annotations
+
+import math
+import pickle
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from gramfit._backends import backend_of, trees
+from gramfit._backends.compilable import compilable, compilable_members
+from gramfit._backends.containers import Axes, cells, opened
+from gramfit._core.records import Array, ArrayLike, Detail, Problem, Solution
+from gramfit._core.reuse import factorized
+from gramfit._core.reuse.factorized import Factors
+from gramfit._core.seam import each
+from gramfit._core.solve import fitting
+from gramfit._core.stored import reduced, restored, stored
+from gramfit._inputs.arrays import as_floats, is_complex
+from gramfit._inputs.door import Inputs, prepare
+from gramfit._inputs.labels import column_names, require_aligned
+from gramfit._results.faults import SHORTEST, announce, find_fault
+from gramfit._results.fit import Fit
+from gramfit._results.state import Layout
+
+_COEF, _STATISTICS = Detail.COEF, Detail.STATISTICS
+
+
+@stored
+class FactorizedCall(NamedTuple):
+    """What the call to `factorize` looked like. It is hashable, as a pytree's static part."""
+
+    shape: tuple[int, ...]  # X's, broadcast against the weights and the ridge
+    axes: int  # how many X had as given, which decides whether y holds several responses
+    intercept: bool
+    columns: tuple[str, ...] | None
+    index: bytes | None  # X's labelled axes, pickled
+
+
+@compilable_members
+class Factorization:
+    """A design that is ready for any number of responses. Make one with `factorize`.
+
+    It holds its own copy of X. It is immutable and picklable, and is a JAX pytree.
+    """
+
+    __module__ = "gramfit"
+    __slots__ = ("_call", "_factors")
+    _call: FactorizedCall
+    _factors: Factors
+
+    def __init__(self, factors: Factors, call: FactorizedCall) -> None:
+        if not isinstance(call, FactorizedCall):
+            raise TypeError("build a Factorization with factorize(X)")
+        object.__setattr__(self, "_factors", factors)
+        object.__setattr__(self, "_call", call)
+        trees.register()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise AttributeError("a Factorization is immutable")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return reduced(self, (self._factors, self._call))
+
+    def __setstate__(self, pickled: dict[str, Any]) -> None:
+        Factorization.__init__(self, *restored(pickled))
+
+    def __repr__(self) -> str:
+        return f"Factorization(X {self._call.shape}, intercept={self._call.intercept})"
+
+    def solve(self, y: ArrayLike) -> Array:
+        """The coefficients alone, as from `gramfit.solve`.
+
+        Parameters
+        ----------
+        y : (..., n) or (..., n, k) array
+            One response, or `k` of them.
+
+        Returns
+        -------
+        (..., q) or (..., q, k) array
+            Any intercept comes first. Where columns are dependent, the slopes are those of
+            minimum norm.
+        """
+        inputs, solution = self._fit(y, _COEF)
+        problem, backend, _, bits, one_response, _, _ = inputs
+        if not backend.all_ok(solution.status):
+            announce(backend, solution, problem, aliasing=SHORTEST, names=self._call.columns)
+        coef = solution.coef if bits == 64 else backend.to_float32(solution.coef)
+        return coef[..., 0] if one_response else coef
+
+    def ols(self, y: ArrayLike) -> Fit:
+        """The fit with its statistics, as from `gramfit.ols`.
+
+        Parameters
+        ----------
+        y : (..., n) or (..., n, k) array
+            One response, or `k` of them.
+
+        Returns
+        -------
+        Fit
+        """
+        inputs, solution = self._fit(y, _STATISTICS)
+        names = self._call.columns
+        announce(inputs.backend, solution, inputs.problem, names=names)
+        layout = Layout.ONE if inputs.one_response else Layout.SHARED
+        shown = solution, layout, inputs.bits, None, names, inputs.names.responses
+        return Fit(*shown, None, None, inputs.problem.ridge)
+
+    def _fit(self, y: Any, detail: Detail) -> tuple[Inputs, Solution]:
+        factors, call = self._factors, self._call
+        *batch, n, _ = call.shape
+        xp = backend_of(factors.padded).xp
+        X, weights, ridge = factors.padded[:, :n, :], factors.weights, factors.ridge
+        if batch:
+            X, weights, ridge = each(
+                lambda a: xp.reshape(a, (*batch, *a.shape[1:])), (X, weights, ridge)
+            )
+            X = X[(0,) * (len(call.shape) - call.axes) + (...,)]
+        else:
+            X, weights, ridge = each(lambda a: a[0, ...], (X, weights, ridge))
+        ridge = 0.0 if ridge is None else ridge
+        inputs = prepare(X, y, weights, ridge, call.intercept, detail, detail is _COEF)
+        problem, backend, options = inputs[:3]
+        if inputs.is_complex:
+            raise TypeError("y is complex; pass its real and imaginary parts as two responses")
+        if call.index is not None and opened(y)[0].axes(opened(y)[1]):
+            rows = {"X": -2, "y": -1 if inputs.one_response else -2}
+            require_aligned({"X": pickle.loads(call.index), "y": y}, rows)
+        if tuple(problem.X.shape) != call.shape or backend.xp is not xp:
+            return inputs, backend.fit(problem, options)  # y brought more fits, or another library
+        Y = xp.reshape(problem.Y, (math.prod(batch), *problem.Y.shape[-2:]))
+        solution = backend.stage(factorized.fit, (factors, Y), options)
+        if not batch:
+            return inputs, each(lambda a: a[0, ...], solution)
+        return inputs, each(lambda a: xp.reshape(a, (*batch, *a.shape[1:])), solution)
+
+
+@compilable
+def factorize(
+    X: ArrayLike,
+    *,
+    intercept: bool = False,
+    weights: ArrayLike | None = None,
+    ridge: ArrayLike = 0.0,
+) -> Factorization:
+    """Prepare X once, so that each later y costs about one product `X.T @ y`.
+
+    Parameters
+    ----------
+    X : (..., n, p) array or data frame
+        The design, of any rank. It is copied, so later changes to it have no effect.
+    intercept : bool, default False
+        Whether to fit an intercept, which is then the first coefficient and is never penalised.
+    weights : (..., n) array, optional
+        Each row's weight in the sum of squares, zero or more.
+    ridge : float or (...) array, default 0
+        Adds `ridge·‖β‖²`.
+
+    Returns
+    -------
+    Factorization
+        Its `solve(y)` and `ols(y)` keep the same promise as the functions of those names.
+
+    Examples
+    --------
+    >>> line = factorize([0, 1, 2, 3], intercept=True)
+    >>> line.solve([1, 3, 5, 7]).round(9).tolist(), line.ols([4, 3, 2, 1]).coef.round(9).tolist()
+    ([1.0, 2.0], [4.0, -1.0])
+    """
+    values = cells(X)
+    values = as_floats(backend_of(values), values, values, "X")
+    if is_complex(backend_of(values).xp, values):
+        raise TypeError("complex data are supported by solve and lstsq only; pass real arrays")
+    design = values[:, None] if values.ndim == 1 else values
+    if design.ndim == 0:
+        raise ValueError("X must be (..., n, p), or (n,) for one column; not a single number")
+    inputs = prepare(design, design[..., :0], weights, ridge, intercept, _STATISTICS)
+    problem, backend, options = inputs[:3]
+    require_aligned({"X": X, "weights": weights}, {"X": -2, "weights": -1})
+    *batch, n, p = shape = tuple(problem.X.shape)
+    fits = math.prod(batch)
+    backend.require_room(16 * fits * n * p, f"copies of X, {shape}", "fit each y with solve or ols")
+    fitting.require_room(backend, problem, options, fitting.by_rows(n, p, options, ridged=False))
+    with backend.scope():
+        flat = each(lambda a: backend.xp.reshape(a, (fits, *a.shape[len(batch) :])), problem)
+        factors, finite = factorized.factorize(backend, flat, options)
+    if not batch and backend.concrete(finite) and not backend.to_host(finite).all():
+        _refuse(backend, problem)
+    container, value = opened(X)
+    index = pickle.dumps(Axes(axes)) if (axes := container.axes(value)) else None
+    call = FactorizedCall(shape, design.ndim, bool(intercept), column_names(X), index)
+    return Factorization(factors, call)
+
+
+def _refuse(backend: Any, problem: Problem) -> None:
+    if (fault := find_fault(backend, problem, with_y=False)) is not None:
+        raise ValueError(f"{fault}; correct it, or give its row a weight of 0")
+
+
+def _flatten(factorization: Factorization) -> tuple[list[Any], FactorizedCall]:
+    return [factorization._factors], factorization._call
+
+
+def _unflatten(call: FactorizedCall, children: Sequence[Any]) -> Factorization:
+    factorization = object.__new__(Factorization)  # `torch.compile` cannot follow `__init__`
+    object.__setattr__(factorization, "_factors", children[0])
+    object.__setattr__(factorization, "_call", call)
+    return factorization
+
+
+trees.declare(Factorization, _flatten, _unflatten)
