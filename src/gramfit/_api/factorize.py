@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 from gramfit._backends import backend_of, trees
 from gramfit._backends.compilable import compilable, compilable_members
-from gramfit._backends.containers import Axes, cells, opened
+from gramfit._backends.containers import Axes, Axis, cells, opened
 from gramfit._core.records import Array, ArrayLike, Detail, Problem, Solution
 from gramfit._core.reuse import factorized
 from gramfit._core.reuse.factorized import Factors
-from gramfit._core.seam import each
+from gramfit._core.seam import Backend, each
 from gramfit._core.solve import fitting
 from gramfit._core.stored import reduced, restored, stored
 from gramfit._inputs.arrays import as_floats, is_complex
@@ -60,10 +60,15 @@ class Factorization:
         raise AttributeError("a Factorization is immutable")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return reduced(self, (self._factors, self._call))
+        X, weights, ridge, _ = self._factors  # the rest follows from these
+        return reduced(self, (X[:, : self._call.shape[-2], :], weights, ridge, self._call))
 
     def __setstate__(self, pickled: dict[str, Any]) -> None:
-        Factorization.__init__(self, *restored(pickled))
+        X, weights, ridge, call = restored(pickled)
+        inputs = prepare(X, X[..., :0], weights, 0.0, call.intercept, _STATISTICS)
+        problem = inputs.problem._replace(ridge=ridge)
+        factors, _ = factorized.factorize(inputs.backend, problem, inputs.options)
+        Factorization.__init__(self, factors, call)
 
     def __repr__(self) -> str:
         return f"Factorization(X {self._call.shape}, intercept={self._call.intercept})"
@@ -84,7 +89,7 @@ class Factorization:
         """
         inputs, solution = self._fit(y, _COEF)
         problem, backend, _, bits, one_response, _, _ = inputs
-        if not backend.all_ok(solution.status):
+        if solution.status is not None and not backend.all_ok(solution.status):
             announce(backend, solution, problem, aliasing=SHORTEST, names=self._call.columns)
         coef = solution.coef if bits == 64 else backend.to_float32(solution.coef)
         return coef[..., 0] if one_response else coef
@@ -112,14 +117,15 @@ class Factorization:
         factors, call = self._factors, self._call
         *batch, n, _ = call.shape
         xp = backend_of(factors.padded).xp
-        X, weights, ridge = factors.padded[:, :n, :], factors.weights, factors.ridge
+        X, weights, ridge, _ = factors
         if batch:
+            X = X[:, :n, :]
             X, weights, ridge = each(
                 lambda a: xp.reshape(a, (*batch, *a.shape[1:])), (X, weights, ridge)
             )
             X = X[(0,) * (len(call.shape) - call.axes) + (...,)]
         else:
-            X, weights, ridge = each(lambda a: a[0, ...], (X, weights, ridge))
+            X, weights, ridge = X[0, :n, :], each(_only, weights), each(_only, ridge)
         ridge = 0.0 if ridge is None else ridge
         inputs = prepare(X, y, weights, ridge, call.intercept, detail, detail is _COEF)
         problem, backend, options = inputs[:3]
@@ -127,13 +133,14 @@ class Factorization:
             raise TypeError("y is complex; pass its real and imaginary parts as two responses")
         if call.index is not None and opened(y)[0].axes(opened(y)[1]):
             rows = {"X": -2, "y": -1 if inputs.one_response else -2}
-            require_aligned({"X": pickle.loads(call.index), "y": y}, rows)
+            require_aligned({"X": Axes(map(Axis._make, pickle.loads(call.index))), "y": y}, rows)
         if tuple(problem.X.shape) != call.shape or backend.xp is not xp:
             return inputs, backend.fit(problem, options)  # y brought more fits, or another library
-        Y = xp.reshape(problem.Y, (math.prod(batch), *problem.Y.shape[-2:]))
+        Y = problem.Y
+        Y = xp.reshape(Y, (math.prod(batch), *Y.shape[-2:])) if batch else Y[None, ...]
         solution = backend.stage(factorized.fit, (factors, Y), options)
         if not batch:
-            return inputs, each(lambda a: a[0, ...], solution)
+            return inputs, Solution._make([None if a is None else _only(a) for a in solution])
         return inputs, each(lambda a: xp.reshape(a, (*batch, *a.shape[1:])), solution)
 
 
@@ -183,18 +190,21 @@ def factorize(
     fits = math.prod(batch)
     backend.require_room(16 * fits * n * p, f"copies of X, {shape}", "fit each y with solve or ols")
     fitting.require_room(backend, problem, options, fitting.by_rows(n, p, options, ridged=False))
-    with backend.scope():
-        flat = each(lambda a: backend.xp.reshape(a, (fits, *a.shape[len(batch) :])), problem)
-        factors, finite = factorized.factorize(backend, flat, options)
+    flat = each(lambda a: backend.xp.reshape(a, (fits, *a.shape[len(batch) :])), problem)
+    factors, finite = factorized.factorize(backend, flat, options)
     if not batch and backend.concrete(finite) and not backend.to_host(finite).all():
         _refuse(backend, problem)
     container, value = opened(X)
-    index = pickle.dumps(Axes(axes)) if (axes := container.axes(value)) else None
+    index = pickle.dumps([*map(tuple, axes)]) if (axes := container.axes(value)) else None
     call = FactorizedCall(shape, design.ndim, bool(intercept), column_names(X), index)
     return Factorization(factors, call)
 
 
-def _refuse(backend: Any, problem: Problem) -> None:
+def _only(array: Array) -> Array:
+    return array[0, ...]
+
+
+def _refuse(backend: Backend, problem: Problem) -> None:
     if (fault := find_fault(backend, problem, with_y=False)) is not None:
         raise ValueError(f"{fault}; correct it, or give its row a weight of 0")
 

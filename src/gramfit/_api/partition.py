@@ -20,6 +20,7 @@ from gramfit._inputs.keys import factorise
 T = TypeVar("T")
 
 _GATHERED_CELLS = 2**21  # copied out of X at a time
+_SHUFFLED_ROWS = 2**14
 
 
 def deal(folds: Any, seed: Any, n: int, counted: Array | None) -> tuple[Array, int]:
@@ -34,8 +35,7 @@ def deal(folds: Any, seed: Any, n: int, counted: Array | None) -> tuple[Array, i
     count = int(folds)
     if not 2 <= count <= rows:
         raise ValueError(f"folds must lie between 2 and the {rows} rows that count, not {folds}")
-    dealt = np.tile(np.arange(count), -(-rows // count))[:rows]
-    _generator(seed).shuffle(dealt)
+    dealt = _at_random(_generator(seed), rows, count)
     if counted is None or rows == n:
         return dealt, count
     result = np.full(n, -1)
@@ -52,7 +52,7 @@ def fold_sums(
     if (tuned := backend.grouped_sums(series, *folds, options)) is None:
         sums = _in_batches(backend, home, _in_row_order(backend, series), options, folds[0])
     else:
-        sums = widened(xp, moved(backend, home, tuned))
+        sums = moved(backend, home, tuned)
         sums = each(lambda a: xp.reshape(a, (-1, folds[1], *a.shape[1:])), sums)
     return each(lambda a: xp.moveaxis(a, 0, 1) if separate else a[0, ...], sums)
 
@@ -93,6 +93,21 @@ def _in_row_order(backend: Backend, series: Problem) -> Problem:
     """
     xp, arrays = backend.xp, (series.X[:1, ...], series.Y, series.weights, None)
     return Problem(*each(lambda a: xp.reshape(xp.reshape(a, (-1,)), a.shape), arrays))
+
+
+def _at_random(rng: np.random.Generator, n: int, count: int) -> Array:
+    """Folds whose sizes differ by at most one.
+
+    Shuffling many rows takes as long as summing them. So past a first stretch, each stretch takes
+    one shuffle from a random starting point, which leaves any two stretches independent row by row.
+    """
+    length = count * -(-_SHUFFLED_ROWS // count)
+    stretches, first = divmod(n, length)
+    parts = [rng.permutation(first) % count]
+    if stretches:
+        twice = np.tile(rng.permutation(length) % count, 2)
+        parts += [twice[start : start + length] for start in rng.integers(length, size=stretches)]
+    return np.concatenate(parts)
 
 
 def _generator(seed: Any) -> np.random.Generator:

@@ -142,8 +142,10 @@ class NumPy(PlainNumPy):
     ) -> Solution | None:
         return self.kernel.solve_columns(sums[0] + sums[1:], columns, ridge, options, _BLANK)  # type: ignore[no-any-return]
 
-    def grouped_sums(self, problem: Problem, labels: Array, count: int, options: Options) -> Sums:
-        return Sums._make(self.kernel.grouped_sums(problem, labels, count, options))
+    def grouped_sums(
+        self, problem: Problem, labels: Array, count: int, options: Options
+    ) -> TripleSums:
+        return _triple(self.kernel.grouped_sums(problem, labels, count, options))
 
     def grouped(self, problem: Problem, labels: Array, count: int, options: Options) -> Solution:
         return Solution._make(self.kernel.grouped(problem, labels, count, options))

@@ -120,7 +120,7 @@ class Backend(ABC):
 
     def grouped_sums(
         self, problem: Problem, labels: Array, count: int, options: Options
-    ) -> Sums | None:
+    ) -> TripleSums | None:
         """Each problem's exact sums for each label, as in `grouped`."""
         return None
 

@@ -8,20 +8,25 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from gramfit._core.precision.double_double import DoubleDouble, in_blocks
 from gramfit._core.records import Array, Detail, Options, Problem, Solution, Status
 from gramfit._core.reuse import iterate
-from gramfit._core.reuse.inverse import Inverse, Penalty, Responses, from_solution, scaled_ridge
+from gramfit._core.reuse.inverse import (
+    Inverse,
+    Penalty,
+    Responses,
+    from_solution,
+    scaled_ridge,
+    units,
+)
+from gramfit._core.reuse.products import Direct, blockwise
 from gramfit._core.seam import Backend, each
 from gramfit._core.solve import minimum_norm, tolerances
 from gramfit._core.solve.scaling import Scaling
 from gramfit._core.solve.tolerances import BLOCK_ROWS
-from gramfit._core.stored import stored
 
 _BLANK = Solution._make(None for _ in Solution._fields)
 
 
-@stored
 class Prepared(NamedTuple):
     """What is known of the designs before any response. None of it has a derivative."""
 
@@ -31,6 +36,7 @@ class Prepared(NamedTuple):
     row_scale: Array  # (fits,)
     nobs: Array  # (fits,)
     weights: Array  # (fits, n, 1), in the sums' scaling
+    direct: Direct | None  # if there is no intercept
     # (fits, N, p): X less its origin, in the working dtype. None if that is `Factors.padded`.
     centred: Array | None
     # If some column may be aliased: the `Solution`'s `aliased` and `null`, and the matrix that
@@ -38,7 +44,6 @@ class Prepared(NamedTuple):
     relations: tuple[Array, Array, Array] | None
 
 
-@stored
 class Factors(NamedTuple):
     """A problem without its responses, with one batch axis. The arrays are its own."""
 
@@ -62,14 +67,18 @@ def factorize(backend: Backend, problem: Problem, options: Options) -> tuple[Fac
     if 0 in (fits, n, p) or tolerances.is_wide(n, p):
         return factors, xp.all(xp.isfinite(problem.X), axis=(1, 2))
     held = each(backend.hold, (factors, problem.X[..., :1]))
-    prepared, finite = backend.stage(_prepare, held, options)
+    with backend.scope():
+        prepared, finite = backend.stage(_prepare, held, options)
     if backend.concrete(finite) and not bool(xp.any(prepared.relations[0])):
         prepared = prepared._replace(relations=None)
     return factors._replace(prepared=prepared), finite
 
 
 def fit(backend: Backend, inputs: tuple[Factors, Array], options: Options) -> Solution:
-    """`Backend.fit` of the responses `(fits, n, k)`. The signature is that of `backend.stage`."""
+    """`Backend.fit` of the responses `(fits, n, k)`. The signature is that of `backend.stage`.
+
+    Coefficients that are known to be OK may come with no other field, not even a status.
+    """
     with backend.scope():
         if inputs[0].prepared is None:
             return _afresh(backend, inputs, options)
@@ -107,8 +116,9 @@ def _prepare(
             [centred, xp.zeros_like(factors.padded[:, column.shape[1] :, :])], axis=1
         )
     relations = design.aliased, design.null, _shortening(backend, design, options)
+    direct = None if options.intercept else Direct.of(xp, inverse, units(sums), limits)
     scaling = sums.shift[:, :q], scale, sums.row_scale
-    prepared = Prepared(inverse, *scaling, sums.nobs, weights, centred, relations)
+    prepared = Prepared(inverse, *scaling, sums.nobs, weights, direct, centred, relations)
     return prepared, design.status[:, 0] != int(Status.NONFINITE)
 
 
@@ -128,14 +138,19 @@ def _shortening(backend: Backend, design: Solution, options: Options) -> Array:
 def _from_inverse(backend: Backend, inputs: tuple[Factors, Array], options: Options) -> Solution:
     xp, (factors, Y) = backend.xp, inputs
     prepared: Prepared = factors.prepared  # type: ignore[assignment]
-    inverse, y = prepared.inverse, _responses(backend, factors, prepared, Y, options)
+    X = factors.padded if prepared.centred is None else prepared.centred
+    counted = xp.astype(Y, options.dtype, copy=False)
+    if factors.weights is not None:
+        counted = xp.where(prepared.weights == 0, prepared.weights, counted)
+    plain = options.detail == Detail.COEF and prepared.relations is None
+    if plain and prepared.direct and backend.concrete(counted) and backend.concrete(X):
+        weighted = counted if factors.weights is None else factors.weights[..., None] * counted
+        coef = prepared.direct.coefficients(backend, X, counted, weighted, options)
+        if coef is not None:
+            return _BLANK._replace(coef=coef)
+    inverse, y = prepared.inverse, _responses(backend, X, prepared, counted, options)
     state = iterate.first(xp, inverse, y, inverse.times(xp, y.cross), options)
     if backend.concrete(state.settled):
-        if options.detail == Detail.COEF and prepared.relations is None:
-            coef, held = iterate.unscaled(xp, inverse, y, state, options)
-            if bool(xp.all(held)):
-                status = xp.zeros_like(held[:, 0, :], dtype=xp.int32)
-                return _BLANK._replace(coef=coef[:, :, 0, :], status=status)
         state = iterate.refined(backend, factors.problem(Y), inverse, y, state, options)
     solution = iterate.solution(backend, inverse, y, state, prepared.nobs, options)
     solution = each(lambda a: a[:, 0, ...], solution)
@@ -162,40 +177,16 @@ def _wanted(solution: Solution, options: Options) -> Solution:
 
 
 def _responses(
-    backend: Backend, factors: Factors, prepared: Prepared, Y: Array, options: Options
+    backend: Backend, X: Array, prepared: Prepared, Y: Array, options: Options
 ) -> Responses:
     """Their sums with the design, as a fast pass would make them."""
     xp, w, weight = backend.xp, prepared.weights, prepared.inverse.squares[:, :1, 0, :]
-    Y = xp.astype(Y, options.dtype, copy=False)
-    if factors.weights is not None:
-        Y = xp.where(w == 0, w, Y)
     level = w.mT @ Y / weight if options.intercept else xp.zeros_like(Y[:, :1, :])
     Y = Y - level if options.intercept else Y
     weighted = w * Y
-    X = factors.padded if prepared.centred is None else prepared.centred
-    cross = _blockwise(backend, X, weighted) * prepared.scale[:, 1:, None]
+    cross = blockwise(backend, X, weighted) * prepared.scale[:, 1:, None]
     first, squares = (xp.sum(a, axis=1, keepdims=True) for a in (weighted, weighted * Y))
     shift = xp.concat([prepared.shift, level[:, 0, :]], axis=-1)
     scale = xp.concat([prepared.scale, xp.ones_like(level[:, 0, :])], axis=-1)
     sums = xp.concat([first, cross, squares], axis=1)
     return Responses.from_rows(xp, Scaling(shift, scale, prepared.row_scale), sums, weight, options)
-
-
-def _blockwise(backend: Backend, X: Array, Y: Array) -> Array:
-    """XᵀY with no long chain of additions. X has whole blocks of rows, and Y may have fewer."""
-    xp, (fits, rows, p), (_, n, k) = backend.xp, X.shape, Y.shape
-    zeros = xp.zeros((fits, rows - n, k), dtype=Y.dtype, device=backend.device(Y))
-    Y = xp.concat([Y, zeros], axis=1)
-
-    def summed(X: Array, Y: Array) -> Array:
-        X, Y = (in_blocks(xp, a, -2, BLOCK_ROWS) for a in (X, Y))
-        return xp.sum(X.mT @ Y, axis=1)
-
-    def part(X: Array, Y: Array, counted: Array | None) -> DoubleDouble:
-        Y = Y if counted is None else xp.where(counted[..., None], Y, xp.zeros_like(Y))
-        return DoubleDouble.of(xp, summed(X, Y))
-
-    chunk = BLOCK_ROWS * min(BLOCK_ROWS, max(1, 4 * backend.chunk // max(1, fits * p * k)))
-    if rows <= chunk:
-        return summed(X, Y)
-    return backend.reduce_rows(part, DoubleDouble.plus, (X, Y, None), chunk).hi

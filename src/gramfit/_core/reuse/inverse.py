@@ -13,10 +13,8 @@ from gramfit._core.seam import Backend
 from gramfit._core.solve import tolerances
 from gramfit._core.solve.decompose import row_at_zero
 from gramfit._core.solve.scaling import Scaling
-from gramfit._core.stored import stored
 
 
-@stored
 class Penalty(NamedTuple):
     """P = matrix + diag(ridge). The ones column's entries are 0."""
 
@@ -29,7 +27,6 @@ class Penalty(NamedTuple):
         return self.ridge + xp.linalg.diagonal(self.matrix)[..., None, None]
 
 
-@stored
 class Inverse(NamedTuple):
     """root · diag(gains) · rootᵀ, which is (A + P)⁻¹ up to a `noise` in each entry of A + P."""
 

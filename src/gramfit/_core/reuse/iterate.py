@@ -99,7 +99,7 @@ def solution(
     xp, limits, first = backend.xp, options.limits, 0 if options.intercept else 1
     (shift, scale, row_scale), (fits, q, L, _) = y.scaling, state.coef.shape
     y_units, row_unit = scale[:, None, q:], row_scale[:, None, None]
-    coef, held = unscaled(xp, inverse, y, state, options)
+    coef, held = _unscaled(xp, inverse, y, state, options)
     level = (state.beta.hi[:, 0, ...] + shift[:, None, q:]) / y_units
     root = intercept_root = residual = spread = None
     if state.rss is not None:
@@ -131,7 +131,7 @@ def solution(
     )
 
 
-def unscaled(
+def _unscaled(
     xp: Any, inverse: Inverse, y: Responses, state: Iterate, options: Options
 ) -> tuple[Array, Array]:
     """The coefficients in the data's units, and whether they are settled and fit their dtype."""

@@ -2,6 +2,7 @@
 #include "adaptive.hpp"
 #include "batch.hpp"
 #include "demean.hpp"
+#include "folds.hpp"
 #include "gram.hpp"
 #include "grouped.hpp"
 #include "panels.hpp"

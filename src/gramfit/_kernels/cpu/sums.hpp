@@ -2,7 +2,6 @@
 #pragma once
 
 #include "adaptive.hpp"
-#include "grouped.hpp"
 #include "over_fits.hpp"
 
 namespace gramfit {
@@ -66,19 +65,6 @@ void solve_sums(const SumsBatch& batch, Index fits, const View& ridge, const Spe
 inline void solve_fast(const SumsBatch& batch, Index fits, const Spec& spec, const Solutions& out,
                        int threads) {
     solve_sums<double>(batch, fits, {}, spec, out, threads);
-}
-
-inline void grouped_sums(const Problem& problem, const Groups& groups, const Spec& spec,
-                         const SumsBatch& out, int threads) {
-    if (groups.count == 0) return;
-    const Sorted sorted(groups, problem.n);
-    const double work = 2 * fit_work(spec, problem.n / groups.count);
-    over_fits(problem.fits * groups.count, work, threads, [&](Index begin, Index end, int inner) {
-        for (Index i = begin; i < end; ++i)
-            with_group(
-                rows_of(problem, i / groups.count), spec, sorted, i % groups.count, inner,
-                [&](const Rows& rows) { sum_rows(Pass::EXACT, rows, spec, 0, out, i, inner); });
-    });
 }
 
 inline void residual_sums(const Problem& problem, const Spec& spec, const SumsBatch& scaling,

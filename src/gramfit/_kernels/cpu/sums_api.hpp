@@ -16,7 +16,7 @@ struct SumsKernel {
     bool (*solve_columns)(const TripleSums&, Index p, const Index* columns, double ridge,
                           const Spec&, const Solutions&);
     // Each of the Problem's fits gets a run of exact sums, one a group.
-    void (*grouped)(const Problem&, const Groups&, const Spec&, const SumsBatch&, int threads);
+    void (*grouped)(const Problem&, const Groups&, const Spec&, const TripleSums&, int threads);
     void (*solve_fast)(const SumsBatch&, Index fits, const Spec&, const Solutions&, int threads);
     // `beta` is (q, k, 2) for each fit, and `hi` and `lo` are (q + 1, k), in the sums' scaling.
     void (*residuals)(const Problem&, const Spec&, const SumsBatch& scaling, const double* beta,

@@ -7,6 +7,10 @@
 
 namespace gramfit {
 
+inline SumsBatch first_words(const TripleSums& t) {
+    return {t.hi, t.lo, t.shift, t.scale, t.row_scale, t.nobs};
+}
+
 // The arrays of a Sums, then any `guard` and `coarse`, in C order and with any leading axes.
 class SumsArrays {
   public:
@@ -43,9 +47,7 @@ class SumsArrays {
         if (!data.guard) throw nb::value_error(NOT_SUMS);
         return data;
     }
-    SumsBatch sums() const {
-        return {data.hi, data.lo, data.shift, data.scale, data.row_scale, data.nobs};
-    }
+    SumsBatch sums() const { return first_words(data); }
     nb::tuple tuple() const {
         const auto& a = arrays_;
         return nb::make_tuple(a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7]);
@@ -73,18 +75,27 @@ inline SumsBatch add_sums(Results& arrays, const Spec& spec) {
             arrays.add<double>({m}),       arrays.add<double>({}),        arrays.add<Index>({})};
 }
 
+inline TripleSums add_triple_sums(Results& arrays, const Spec& spec) {
+    const Index rows = spec.p + 2, m = 1 + spec.p + spec.k;
+    const SumsBatch s = add_sums(arrays, spec);
+    return {s.hi,
+            s.lo,
+            s.shift,
+            s.scale,
+            s.row_scale,
+            s.nobs,
+            arrays.add<double>({rows, m}),
+            arrays.add<double>({m}, true, true)};
+}
+
 inline nb::object triple_sums(const Kernel& kernel, nb::tuple given, nb::tuple options) {
     const Problem problem = problem_of(given);
     const Spec spec = model_of(given, options);
-    const Index rows = spec.p + 2, m = 1 + spec.p + spec.k;
     Results arrays(problem.fits, 8);
-    const SumsBatch s = add_sums(arrays, spec);
-    double* const guard = arrays.add<double>({rows, m});
-    double* const coarse = arrays.add<double>({m}, true, true);
+    const TripleSums out = add_triple_sums(arrays, spec);
     {
         const Released released;
-        kernel.sums(problem, spec, true, s, ANY_THREADS);
-        const TripleSums out{s.hi, s.lo, s.shift, s.scale, s.row_scale, s.nobs, guard, coarse};
+        kernel.sums(problem, spec, true, first_words(out), ANY_THREADS);
         kernel.of_sums->triple_pass(problem, spec, out, ANY_THREADS);
     }
     return arrays.tuple();
@@ -138,8 +149,8 @@ inline nb::object grouped_sums(const Kernel& kernel, nb::tuple given, nb::handle
     if (count < 0 || count > problem.n)
         throw nb::value_error("there cannot be more groups than rows");
     const Groups groups{data_of<Index>(labels, {problem.n}), count};
-    Results arrays(problem.fits * count, 6);
-    const SumsBatch out = add_sums(arrays, spec);
+    Results arrays(problem.fits * count, 8);
+    const TripleSums out = add_triple_sums(arrays, spec);
     {
         const Released released;
         kernel.of_sums->grouped(problem, groups, spec, out, ANY_THREADS);
