@@ -176,3 +176,10 @@ def test_the_generic_core_gives_the_same(monkeypatch):
     want = results()
     monkeypatch.setattr(BACKEND, "use_kernels", False)
     assert_close(results(), want, rtol=1e-11, atol=1e-13)
+
+
+def test_a_backward_pass_under_saved_tensor_hooks():
+    leaf = X[0].clone().requires_grad_()
+    with torch.autograd.graph.save_on_cpu():
+        (got,) = torch.autograd.grad(ours(leaf, y[0]).sum(), leaf)
+    assert_close(got, grad(summed(textbook))(X[0], y[0]))

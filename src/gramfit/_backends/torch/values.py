@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -41,7 +44,7 @@ def evaluate(backend: Steps, recipe: Recipe, operands: Tensors) -> Tensors:
         return present(_every_field(backend, recipe.problem(operands), recipe.options))
     found = _closed_form(backend, recipe, operands)
     if found is None:
-        with backend.scope():
+        with backend.scope(), _without_saved_tensor_hooks():
             held = map(backend.hold, operands)
             found = list(map(_own, apply_steps(partial(derivative.fit, backend), recipe, *held)))
     return found
@@ -63,6 +66,17 @@ def _closed_form(backend: Steps, recipe: Recipe, operands: Tensors) -> Tensors |
     if found is None:
         return None
     return [g.to(a.dtype).contiguous() for g, a, w in zip(found, problem, wanted, strict=True) if w]
+
+
+@contextmanager
+def _without_saved_tensor_hooks() -> Iterator[None]:
+    """`torch.func` refuses to run under them, and nothing that it saves outlives the call."""
+    autograd: Any = torch._C._autograd
+    with ExitStack() as stack:
+        while hooks := autograd._top_saved_tensors_default_hooks(True):
+            autograd._pop_saved_tensors_default_hooks()
+            stack.callback(autograd._push_saved_tensors_default_hooks, *hooks)
+        yield
 
 
 def _own(tensor: Tensor) -> Tensor:
