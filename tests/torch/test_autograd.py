@@ -266,3 +266,18 @@ def test_training_takes_the_closed_form(monkeypatch):
     assert_allclose(got, oracle.gradient_of_sum(X, y), atol=1e-14)
     for loss in (lambda X: gf.ols(X, y).predict(X), lambda X: gf.solve(X.T, y[:3], ridge=1.0)):
         assert gradients(lambda X, loss=loss: loss(X).square().sum(), X)[0].any()
+
+
+@pytest.mark.parametrize("method", ["solve", "ols"])
+def test_merged_sums_have_the_gradient_of_the_whole_fit(method):
+    X, y, _, _ = oracle.weighted_ridge_path().starts
+
+    def total(result):
+        return getattr(result, "coef", result).sum()
+
+    def from_sums(X, y):
+        return total(getattr(gf.Gram.of(X[:4], y[:4]) + gf.Gram.of(X[4:], y[4:]), method)())
+
+    want = gradients(lambda X, y: total(getattr(gf, method)(X, y)), X, y)
+    for ours, theirs in zip(gradients(from_sums, X, y), want, strict=True):
+        assert_allclose(ours, theirs, atol=1e-9)

@@ -94,6 +94,7 @@ def _holds_coefficients(
 def _in_anchors_row(xp: Any, ldl: Decomposition, level: Array, matrix: Array) -> Array:
     """`matrix` with the ones column's row, `level`, moved to the anchor and in its units."""
     value = ldl.scaling.shift[:, : matrix.shape[-2], None]
+    value = xp.where(value == 0, xp.ones_like(value), value)  # no anchor: keep gradients finite
     moved = xp.where(ldl.anchor[..., None], level / value, matrix)
     return xp.concat([xp.zeros_like(level), moved[:, 1:, :]], axis=-2)
 
