@@ -48,6 +48,8 @@ def test_an_ordinary_panel_needs_no_double_double(solver, exact_fits, rng):
     X, y = _data(rng, factors)
     X[:, 0] += 1.7e9
     panels.assert_promise(gf.ols(X, y, absorb=factors), X, y, factors)
+    with pytest.warns(gf.FitWarning, match="column 2 is aliased"):
+        gf.ols(np.column_stack([X, np.sin(factors[0])]), y, absorb=factors)
     assert not exact_fits
 
 

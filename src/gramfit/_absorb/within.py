@@ -69,7 +69,7 @@ def fit_within(
     """One fit of finite rows, given the means and centred lengths of `[X, Y]`, and √Σw."""
     X, Y, weights, _ = problem
     dummies = Dummies(factors, weights)
-    limits, p = options.limits, X.shape[1]
+    limits = options.limits
     columns = _Columns.of(problem, shift, centred, root_mass, limits)
     job = Pass(X, Y, dummies.weights, factors, shift, np.empty((0, len(dummies.mass), len(shift))))
     job = job._replace(effects=dummies.effects(demean(backend, job, rows=False)[1])[None])
@@ -77,10 +77,10 @@ def fit_within(
     options = options._replace(intercept=False, limits=tolerances.within_limits(limits))
 
     rows, totals = demean(backend, job)
-    solution = backend.fit(problem._replace(X=rows[0, :p].T, Y=rows[0, p:].T), options)
+    solution, ranked = _plain_fit(backend, rows[0], problem, columns, options)
     own_error = options.limits.absolute * np.asarray(solution.total)
     sound = _sound(solution, columns, dummies.leftover(totals), rounding, own_error, limits)
-    if dummies.converged and not (sound.all() and _plainly_ranked(solution, columns)):
+    if dummies.converged and not (sound.all() and ranked):
         job = job._replace(effects=np.stack([job.effects[0], np.zeros_like(job.effects[0])]))
         totals, rounding = demean(backend, job, rows=False)[1], tolerances.UNIT[64] * rounding
         for _ in range(tolerances.DUMMY_ROUNDS):
@@ -129,12 +129,26 @@ def _sound(
     )
 
 
-def _plainly_ranked(solution: Solution, columns: _Columns) -> bool:
-    """Only the exact fit may alias a column, unless it is constant."""
-    varying = columns.centred[: columns.p] > 0
-    if solution.null is None or (solution.aliased & varying).any():
-        return False
-    return _first_aliased(solution, columns) is None
+def _plain_fit(
+    backend: Backend, rows: Floats, problem: Problem, columns: _Columns, options: Options
+) -> tuple[Solution, bool]:
+    """The fit of `(m, n)` columns, and whether its rank and status are certain.
+
+    What the iteration leaves can only lengthen a column, so one that is already shorter than its
+    floor is explained by the effects. Only the exact fit may alias any other.
+    """
+    X, Y = rows[: columns.p].T, rows[columns.p :].T
+    problem, explained = problem._replace(X=X, Y=Y), np.zeros(columns.p, bool)
+    solution = backend.fit(problem, options)
+    if solution.null is None:  # a wide design, whose root is not triangular
+        return solution, False
+    if solution.aliased.any() or _first_aliased(solution, columns) is not None:
+        lengths = backend.fit(Problem(X[:, :0], X, problem.weights, None), options).total
+        explained = np.asarray(lengths) <= columns.floors
+        X[:, explained] = 0
+        solution = backend.fit(problem, options)
+    others = (solution.aliased & ~explained).any() or Status.ILL_CONDITIONED in solution.status
+    return solution, not others and _first_aliased(solution, columns) is None
 
 
 def _first_aliased(solution: Solution, columns: _Columns) -> int | None:

@@ -17,11 +17,13 @@ from gramfit._backends.named import host
 from gramfit._core.records import Array, Detail, Options, Problem, Solution, Status
 from gramfit._core.seam import each
 from gramfit._core.stats.inference import Absorbed
-from gramfit._inputs.door import Missing, prepare
+from gramfit._inputs.door import Inputs, Missing, prepare
 from gramfit._inputs.labels import listed, require_aligned
 from gramfit._results.effects import FixedEffects
 from gramfit._results.faults import announce, find_fault, warn
 from gramfit._results.state import Layout, State
+
+_BY_RESPONSE = ("status", "coef", "level", "residual", "total")  # a solution's fields
 
 
 def fit_absorbed(
@@ -34,50 +36,51 @@ def fit_absorbed(
     one_of_many: bool = False,
 ) -> State:
     """The fit, whose status is left for `announce_absorbed`. Bad values are refused here."""
-    if is_dask(X, y, weights) or backend_of(cells(X), cells(y), cells(weights)) is not NUMPY:
-        raise TypeError(
-            "absorb works on NumPy arrays and on data frames in memory; convert X, y and weights "
-            "with np.asarray, .get(), .cpu().numpy() or .compute()"
-        )
-    inputs = prepare(X, y, weights, ridge, False, Detail.STATISTICS)
-    problem, names = inputs.problem, inputs.names
-    if problem.X.ndim > 2:
-        raise ValueError(
-            f"absorb makes one fit at a time, but X, weights and ridge ask for a batch of shape "
-            f"{problem.X.shape[:-2]}; loop over it, or pass several responses as the columns of y"
-        )
-    n, p = problem.X.shape
+    inputs = _prepared(X, y, weights, ridge)
+    problem, (n, p) = inputs.problem, inputs.problem.X.shape
     given = factors_in(absorb, n)
     if not given:
         raise ValueError("absorb has no factor; pass None to fit without one")
     titled = {title(name): column for name, column in given.items()}
     require_aligned({"X": X, "y": y, "weights": weights, **titled})
-    levels = numbered(given, n)
-    factors = packed(*zip(*((k.labels, len(k.distinct)) for k in levels.values()), strict=True))
+    keys = numbered(given, n).values()
+    factors = packed([own.labels for own in keys], [len(own.distinct) for own in keys])
     NUMPY.require_room(
         8 * (p + problem.Y.shape[1]) * (n + 4 * int(factors.starts[-1])),
         f"the within columns of {n:,} rows",
         "pass fewer responses or columns at a time",
     )
     with NUMPY.scope():
-        patterns = _patterns(problem, factors, list(titled), missing)
-        fits = [
-            _fit(own, factors, inputs.options, one_of_many or len(patterns) > 1)
-            for _, own in patterns
-        ]
+        responses, problems = zip(*_patterns(problem, factors, list(titled), missing), strict=True)
+        separate = len(problems) > 1
+        fits = [_fit(own, factors, inputs.options, one_of_many or separate) for own in problems]
     solutions, projections, totals = zip(*fits, strict=True)
-    responses = tuple(chosen for chosen, _ in patterns)
-    solution, absorbed = solutions[0], Absorbed(np.int64(projections[0].rank), totals[0])
-    layout = Layout.ONE if inputs.one_response else Layout.SHARED
-    if len(patterns) > 1:
-        layout, order = Layout.SEPARATE, np.argsort(np.concatenate(responses))
-        alone = [_response(own, j) for own in solutions for j in range(len(own.status))]
-        solution = each(lambda *fields: np.stack(fields)[order], *alone)
-        ranks = np.repeat([own.rank for own in projections], list(map(len, responses)))
-        absorbed = Absorbed(ranks[order], np.concatenate(totals)[order, None])
-    distinct = tuple(host(own.distinct) for own in levels.values())
-    effects = FixedEffects(tuple(given), distinct, factors, responses, projections)
-    return State(solution, layout, inputs.bits, None, *names, absorbed, effects, problem.ridge)
+    parts = [
+        (s, Absorbed(np.int64(own.rank), t))
+        for s, own, t in zip(solutions, projections, totals, strict=True)
+    ]
+    solution, absorbed = _by_response(parts, responses) if separate else parts[0]
+    layout = Layout.SEPARATE if separate else Layout.ONE if inputs.one_response else Layout.SHARED
+    levels = tuple(host(own.distinct) for own in keys)
+    effects = FixedEffects(tuple(given), levels, factors, responses, projections)
+    return State(
+        solution, layout, inputs.bits, None, *inputs.names, absorbed, effects, problem.ridge
+    )
+
+
+def _prepared(X: Any, y: Any, weights: Any, ridge: Any) -> Inputs:
+    if is_dask(X, y, weights) or backend_of(cells(X), cells(y), cells(weights)) is not NUMPY:
+        raise TypeError(
+            "absorb works on NumPy arrays and on data frames in memory; convert X, y and weights "
+            "with np.asarray, .get(), .cpu().numpy() or .compute()"
+        )
+    inputs = prepare(X, y, weights, ridge, False, Detail.STATISTICS)
+    if batch := inputs.problem.X.shape[:-2]:
+        raise ValueError(
+            f"absorb makes one fit at a time, but X, weights and ridge ask for a batch of shape "
+            f"{batch}; loop over it, or pass several responses as the columns of y"
+        )
+    return inputs
 
 
 def _patterns(
@@ -162,11 +165,20 @@ def _empty(
     return solution, Projection(unknown[0, 0], unknown[0, 0], unknown, {}, 0), solution.total
 
 
-_BY_RESPONSE = ("status", "coef", "level", "residual", "total")
-
-
-def _response(solution: Solution, j: int) -> Solution:
-    return solution._replace(**{name: getattr(solution, name)[..., [j]] for name in _BY_RESPONSE})
+def _by_response(
+    parts: list[tuple[Solution, Absorbed]], responses: Sequence[NDArray[np.intp]]
+) -> tuple[Solution, Absorbed]:
+    """A fit for each response, along a new first axis, from those of the sets in `responses`."""
+    alone = [
+        (
+            solution._replace(**{name: getattr(solution, name)[..., [j]] for name in _BY_RESPONSE}),
+            absorbed._replace(total=absorbed.total[[j]]),
+        )
+        for solution, absorbed in parts
+        for j in range(len(solution.status))
+    ]
+    order = np.argsort(np.concatenate(responses))
+    return each(lambda *fields: np.stack(fields)[order], *alone)
 
 
 def announce_absorbed(state: State) -> None:
