@@ -13,7 +13,7 @@ pa = pytest.importorskip("pyarrow")
 
 import pyarrow.parquet as pq  # noqa: E402
 
-from gramfit._cli import parquet, rows  # noqa: E402
+from gramfit._cli import delimited, typed  # noqa: E402
 from gramfit._cli.files import open_source  # noqa: E402
 from gramfit._cli.options import ReadOptions  # noqa: E402
 from gramfit._cli.source import FileError, Request  # noqa: E402
@@ -34,7 +34,7 @@ def quoted(line, separator=","):
 @pytest.fixture(params=["one block", "a block per line"])
 def read(request, tmp_path, monkeypatch):
     if request.param != "one block":
-        monkeypatch.setattr(rows, "BLOCK_CHARACTERS", 1)
+        monkeypatch.setattr(delimited, "BLOCK_CHARACTERS", 1)
 
     def read(content, words=("y", "x"), factors=(), name="data.csv", **options):
         path = tmp_path / name
@@ -134,7 +134,10 @@ def test_each_option_settles_its_doubt(read):
     assert read("id,y,x\n1,2,5\n", row_names=True) == {"y": [2], "x": [5]}
     assert read(CLEAN.replace(",", ":"), separator=":") == TABLE
     assert read(CLEAN.encode("utf-16"), encoding="utf-16") == TABLE
-    assert read(CLEAN.replace("g\n", "g\nkg,m,\n") + "9,9,Total", skip={2, 7}) == TABLE
+    assert (
+        read(CLEAN.replace("g\n", "g\nkg,m,\n") + "9,9,Total", skip=(range(2, 3), range(7, 8)))
+        == TABLE
+    )
     assert read(CLEAN + "9,9,Total", keep_totals=True)["g"][-1] == "Total"
     assert read(CLEAN.replace("30", "?"), missing=("?",))["x"] == [10, 2000, None, 45]
     assert read("y,x\n1,NA\n2,\n3,US\n", missing=("",))["x"] == ["NA", None, "US"]
@@ -180,7 +183,7 @@ def test_compressed(read):
 
 
 def test_parquet_in_chunks_without_the_pandas_index(read, monkeypatch):
-    monkeypatch.setattr(parquet, "CHUNK_CELLS", 6)
+    monkeypatch.setattr(typed, "CHUNK_CELLS", 6)
     stored = io.BytesIO()
     pq.write_table(pa.table({**TABLE, "__index_level_0__": [3, 5, 7, 9]}), stored)
     assert read(stored.getvalue()) == TABLE

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pytest
 
 import gramfit as gf
-from gramfit._cli import chunks, parquet, rows, stream
+from gramfit._cli import chunks, delimited, stream, typed
 from gramfit._cli.text import TextSource
 from tests import reference
 from tests.formula.r import ANSWERS, TABLE, agrees
@@ -22,8 +22,8 @@ R = {case["formula"]: case for case in [*ANSWERS["brief"], ANSWERS["summaries"]]
 def small_memory(monkeypatch):
     """Every file is too large to hold, and data.csv makes about four chunks."""
     monkeypatch.setattr(chunks, "HELD_BYTES", 0)
-    monkeypatch.setattr(rows, "BLOCK_CHARACTERS", 1500)
-    monkeypatch.setattr(parquet, "CHUNK_CELLS", 60)
+    monkeypatch.setattr(delimited, "BLOCK_CHARACTERS", 1500)
+    monkeypatch.setattr(typed, "CHUNK_CELLS", 60)
 
 
 @pytest.fixture

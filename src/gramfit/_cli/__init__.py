@@ -8,7 +8,7 @@ import warnings
 from gramfit import __version__
 from gramfit._cli import options
 
-_STATS = {"formulaic", "narwhals", "pandas", "pyarrow", "tqdm"}
+_STATS = {"formulaic", "narwhals", "openpyxl", "pandas", "pyarrow", "tqdm"}
 _MOST_WARNINGS = 5
 _INTERRUPTED = 130
 

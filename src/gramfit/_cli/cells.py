@@ -1,12 +1,12 @@
 """Cells as numbers or labels. A cell that can be read in two ways is never guessed at."""
 
+import re
+import unicodedata
 from collections.abc import Collection
 from dataclasses import dataclass
 
 import pyarrow as pa
 import pyarrow.compute as pc
-
-from gramfit._cli.layout import canonical
 
 # A label such as "None" or "-" is a level like any other; in place of a number it is a gap.
 _MISSING_LABELS = ("", "NA")
@@ -16,10 +16,6 @@ _MISSING_NUMBERS = (
     *("NULL", "null", "None", "\\N", "."),
 )
 OTHER_MARK = {".": ",", ",": "."}
-PLAIN = "plain"
-"""In place of a mark that no cell has confirmed: the point, with no commas between thousands."""
-GAPS = "gaps"
-"""In place of a mark, for numbers whose values do not matter: each is read as 0."""
 _GROUPING = " \u00a0\u202f\u2009'\u2019"
 
 
@@ -32,9 +28,46 @@ def _number(mark: str, grouping: str) -> str:
 _NUMBER = {
     ".": _number(".", "," + _GROUPING),
     ",": _number(",", "." + _GROUPING),
-    PLAIN: _number(".", _GROUPING),
 }
+_UNCONFIRMED = _number(".", _GROUPING)
+_UNITS = "$€£¥₹%"
+_ANY_NUMBER = re.compile(
+    rf"[-+\u2212{_UNITS}]*[.,]?\d[\d.,{_GROUPING}]*([eE][-+]?\d+)? ?[{_UNITS}]?"
+)
+# Text copied from web pages: no-break and thin spaces, then zero-width ones and the soft hyphen.
+_AS_SEEN = str.maketrans("\u00a0\u2007\u2009\u202f", "    ", "\u200b\u2060\ufeff\u00ad")
 _TWO_READINGS = r"^[-+\x{2212}]?[1-9]\d{0,2}[.,]\d{3}$"
+
+
+@dataclass(frozen=True)
+class Notation:
+    """How a column writes its numbers."""
+
+    mark: str = "."
+    confirmed: bool = False
+    """Whether a cell has shown the mark. If not, a comma is refused rather than misread."""
+    unit: str = ""
+    only_gaps: bool = False
+    """The values do not matter, so each is read as 0."""
+
+    @property
+    def is_plain(self) -> bool:
+        return not (self.unit or self.only_gaps)
+
+
+def canonical(name: str) -> str:
+    """A name or label as it looks, however its accents and spaces are stored."""
+    return unicodedata.normalize("NFC", name.translate(_AS_SEEN))
+
+
+def markers(missing: Collection[str]) -> list[str]:
+    """What stands for a missing number."""
+    return [*_MISSING_NUMBERS, *missing]
+
+
+def is_number(cell: str, missing: bool = False) -> bool:
+    """Whether a cell has the look of a number in any notation, or of a `missing` one."""
+    return bool(_ANY_NUMBER.fullmatch(cell)) or (missing and cell in _MISSING_NUMBERS)
 
 
 class BadCell(Exception):
@@ -45,7 +78,7 @@ class BadCell(Exception):
 
 
 @dataclass(frozen=True)
-class Census:
+class Counts:
     """What a stretch of one column holds."""
 
     values: int
@@ -61,10 +94,10 @@ class Census:
         return None if not self.point + self.comma else "." if self.point >= self.comma else ","
 
 
-def census(cells: pa.StringArray, missing: Collection[str]) -> Census:
-    values = _blank(cells, (*_MISSING_NUMBERS, *missing)).drop_null()
+def counts(cells: pa.StringArray, missing: Collection[str], unit: str = "") -> Counts:
+    values = _without(unit, _blank(cells, markers(missing)).drop_null())
     point, comma = (pc.match_substring_regex(values, _NUMBER[mark]) for mark in ".,")
-    return Census(
+    return Counts(
         values=len(values),
         numbers=pc.or_(point, comma).true_count,
         point=pc.and_not(point, comma).true_count,
@@ -72,13 +105,45 @@ def census(cells: pa.StringArray, missing: Collection[str]) -> Census:
     )
 
 
-def first_ambiguous(cells: pa.StringArray) -> int | None:
+def usual_unit(cells: pa.StringArray, missing: Collection[str]) -> str:
+    """The currency sign or percent sign that most of the cells have, or none."""
+    values = _blank(cells, markers(missing)).drop_null()
+    shares = {unit: pc.match_substring(values, unit).true_count for unit in _UNITS}
+    unit = max(shares, key=lambda unit: shares[unit])
+    return unit if 2 * shares[unit] > len(values) else ""
+
+
+def first_ambiguous(cells: pa.StringArray, unit: str) -> int | None:
     """The index of the first cell like 1.234 or 1,234, which is a fraction or a thousand."""
-    index: int = pc.index(pc.match_substring_regex(cells, _TWO_READINGS), True).as_py()
+    index: int = pc.index(
+        pc.match_substring_regex(_without(unit, cells), _TWO_READINGS), True
+    ).as_py()
     return None if index < 0 else index
 
 
-def labels(cells: pa.StringArray, missing: Collection[str]) -> pa.StringArray:
+def read(cells: pa.StringArray, notation: Notation | None, missing: Collection[str]) -> pa.Array:
+    """Numbers in this notation, or else labels. Raises BadCell."""
+    if notation is None:
+        return _labels(cells, missing)
+    cells = _blank(cells, markers(missing))
+    if notation.only_gaps:
+        return pc.if_else(cells.is_valid(), 0.0, None)
+    values = _numbers(_without(notation.unit, cells), notation)
+    return pc.divide(values, 100.0) if notation.unit == "%" else values
+
+
+def _without(unit: str, cells: pa.StringArray) -> pa.StringArray:
+    """A cell that lacks the unit, and so may be in another, is left as no number at all."""
+    if not unit:
+        return cells
+    sign = rf"[{_GROUPING}]*[{unit}][{_GROUPING}]*"
+    bare = pc.replace_substring_regex(
+        cells, rf"^([-+\x{{2212}}]?){sign}|{sign}$", r"\1", max_replacements=1
+    )
+    return pc.if_else(pc.equal(bare, cells), "?", bare)
+
+
+def _labels(cells: pa.StringArray, missing: Collection[str]) -> pa.StringArray:
     """Text, with null for a missing cell. An empty marker keeps NA as a label."""
     cells = pc.utf8_rtrim(cells, "\0 ")  # fixed-width exports pad with NUL
     cells = _blank(cells, missing if "" in missing else (*_MISSING_LABELS, *missing))
@@ -89,15 +154,14 @@ def labels(cells: pa.StringArray, missing: Collection[str]) -> pa.StringArray:
     return pa.array(levels, pa.string()).take(coded.indices)
 
 
-def numbers(cells: pa.StringArray, mark: str, missing: Collection[str]) -> pa.DoubleArray:
-    """Correctly rounded float64, with null for a missing cell. Raises BadCell."""
-    cells = _blank(cells, (*_MISSING_NUMBERS, *missing))
-    if mark == GAPS:
-        return pc.if_else(cells.is_valid(), 0.0, None)
+def _numbers(cells: pa.StringArray, notation: Notation) -> pa.DoubleArray:
+    """Correctly rounded float64."""
+    mark = notation.mark
     values = _plain_numbers(cells, mark)
     if values is None:
-        _require(pc.match_substring_regex(cells, _NUMBER[mark]))
-        mark = "." if mark == PLAIN else mark
+        _require(
+            pc.match_substring_regex(cells, _NUMBER[mark] if notation.confirmed else _UNCONFIRMED)
+        )
         cells = pc.replace_substring_regex(cells, f"[{OTHER_MARK[mark]}{_GROUPING}]", "")
         cells = pc.replace_substring(pc.replace_substring(cells, "\u2212", "-"), mark, ".")
         values = cells.cast(pa.float64())

@@ -9,9 +9,10 @@ import pyarrow as pa
 
 from gramfit._backends.named import on_backend
 from gramfit._cli import picture, report, request, stream
+from gramfit._cli.cells import canonical
 from gramfit._cli.chunks import Chunks
 from gramfit._cli.files import open_source
-from gramfit._cli.layout import canonical, formula_words
+from gramfit._cli.header import formula_words
 from gramfit._cli.options import read_options
 from gramfit._cli.source import FileError, Source
 from gramfit._formula import Design, Model, lm

@@ -3,6 +3,8 @@
 import argparse
 import codecs
 import io
+import re
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
@@ -10,6 +12,7 @@ from typing import NoReturn
 from gramfit._backends import TUNED
 
 _SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";"}
+_KINDS = ("", "HC0", "HC1", "HC2", "HC3", "HAC")  # the first stands for the default
 
 
 @dataclass(frozen=True)
@@ -20,11 +23,19 @@ class ReadOptions:
     decimal: str | None = None
     encoding: str = "utf-8-sig"
     missing: tuple[str, ...] = ()
-    skip: frozenset[int] = frozenset()
+    skip: tuple[range, ...] = ()
     skip_option: str = "--skip"
     """The option that sets `skip` for this file, to name in messages."""
     row_names: bool = False
     keep_totals: bool = False
+    sheet: str | None = None
+
+    def skips(self, line: int) -> bool:
+        return any(line in lines for lines in self.skip)
+
+    def skip_advice(self, more: int | str) -> str:
+        """The option that skips `more` lines too."""
+        return f"{self.skip_option} {','.join([*map(_spelt, self.skip), str(more)])}"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -38,11 +49,11 @@ def parse(argv: list[str] | None, version: str) -> argparse.Namespace:
     fit = parser.add_subparsers(dest="command", required=True).add_parser(
         "fit",
         help="fit a formula to a file and print the summary",
-        description="Fit a linear model to a CSV, TSV, Parquet or whitespace-aligned file.",
+        description="Fit a linear model to a table in text, Parquet, Feather, Stata or Excel.",
         epilog='example: gramfit fit prostate.data "lpsa ~ . - train" --cv 10',
     )
     _add_model_options(fit)
-    _add_file_options(fit.add_argument_group("text files"))
+    _add_file_options(fit.add_argument_group("text files and workbooks"))
     return parser.parse_args(argv)
 
 
@@ -56,6 +67,7 @@ def read_options(args: argparse.Namespace, *, test: bool = False) -> ReadOptions
         skip_option="--test-skip" if test else "--skip",
         row_names=args.row_names,
         keep_totals=args.keep_totals,
+        sheet=args.test_sheet if test else args.sheet,
     )
 
 
@@ -64,6 +76,20 @@ def _add_model_options(parser: argparse.ArgumentParser) -> None:
     add("file", type=Path, metavar="FILE", help="the data; - reads standard input")
     add("formula", metavar="FORMULA", help='as in R, such as "y ~ x + factor(g)"; it is code')
     add("--weights", metavar="COLUMN", help="the column that holds the weights")
+    add("--by", type=_names, default=(), metavar="COLUMNS", help="fit each group on its own")
+    add(
+        "--robust",
+        nargs="?",
+        const="",
+        type=str.upper,
+        choices=_KINDS,
+        metavar="KIND",
+        help=f"robust errors: {', '.join(_KINDS[1:])} (default: HC3)",
+    )
+    add("--cluster", type=_names, default=(), metavar="COLUMNS", help="cluster by one or two: a,b")
+    add("--lags", type=int, metavar="L", help="the lags of HAC errors")
+    add("--time", metavar="COLUMN", help="the times of HAC errors; by default the rows' order")
+    add("--residuals", type=Path, metavar="NEW.csv", help="write each line's fit and residual")
     add("--test", type=Path, metavar="FILE", help="also report the error on this file's rows")
     add("--cv", type=_folds, metavar="K", help="also report the K-fold cross-validation error")
     add("--plot", type=Path, metavar="OUT.png", help="draw the fit and its residuals")
@@ -74,15 +100,21 @@ def _add_model_options(parser: argparse.ArgumentParser) -> None:
 
 def _add_file_options(group: "argparse._ArgumentGroup") -> None:
     add = group.add_argument
-    nothing: frozenset[int] = frozenset()
     add("--sep", type=_separator, help="the separator: one character, tab or space")
     add("--decimal", choices=(".", ","), metavar="MARK", help="the decimal mark: . or ,")
     add("--encoding", type=_encoding, default="utf-8", help="such as cp1252 (default: utf-8)")
     add("--na", action="append", default=[], metavar="TEXT", help="one more missing-value marker")
-    add("--skip", type=_lines, default=nothing, metavar="LINES", help="lines to ignore: 2,98-99")
-    add("--test-skip", type=_lines, default=nothing, metavar="LINES", help="the same for --test")
+    add("--skip", type=_lines, default=(), metavar="LINES", help="lines to ignore: 2,7-9,98-")
+    add("--test-skip", type=_lines, default=(), metavar="LINES", help="the same for --test")
     add("--row-names", action="store_true", help="the first column holds row names")
     add("--keep-totals", action="store_true", help="rows that look like totals are data")
+    add("--sheet", metavar="NAME", help="the workbook's sheet, if several have the columns")
+    add("--test-sheet", metavar="NAME", help="the same for --test")
+
+
+def _names(text: str) -> tuple[str, ...]:
+    """Separated by commas, with backticks around a name that holds one."""
+    return tuple(name.strip().strip("`") for name in re.findall(r"\s*`[^`]*`|[^,]+", text))
 
 
 def _folds(text: str) -> int:
@@ -107,14 +139,17 @@ def _encoding(text: str) -> str:
     return "utf-8-sig" if name == "utf-8" else name
 
 
-def _lines(text: str) -> frozenset[int]:
-    lines: set[int] = set()
+def _lines(text: str) -> tuple[range, ...]:
+    spans = []
     for part in text.split(","):
-        first, _, last = (bound.strip() for bound in part.partition("-"))
-        last = last or first
-        if not (first.isdecimal() and last.isdecimal() and 0 <= int(last) - int(first) < 10**6):
-            raise argparse.ArgumentTypeError(
-                f"expected lines, or ranges of under a million, such as 2,98-99, not {text!r}"
-            )
-        lines.update(range(int(first), int(last) + 1))
-    return frozenset(lines)
+        found = re.fullmatch(r"\s*(\d+)\s*(?:(-)\s*(\d*))?\s*", part)
+        last = found and (found[3] or (sys.maxsize - 1 if found[2] else found[1]))
+        if not found or int(last or 0) < int(found[1]):
+            raise argparse.ArgumentTypeError(f"expected lines such as 2,7-9,98-, not {text!r}")
+        spans.append(range(int(found[1]), int(last or 0) + 1))
+    return tuple(spans)
+
+
+def _spelt(lines: range) -> str:
+    last = "" if lines.stop == sys.maxsize else lines.stop - 1
+    return f"{lines.start}-{last}".removesuffix(f"-{lines.start}")

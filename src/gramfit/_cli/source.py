@@ -8,6 +8,8 @@ import pyarrow as pa
 
 Progress = Callable[[float], None]
 """Told what fraction of the file has been read."""
+PLACES = ""
+"""The name, which no file's column has, of a chunk's column of line or row numbers."""
 
 
 class FileError(ValueError):
@@ -25,11 +27,19 @@ class Request:
     """Columns that the formula names only to leave them out, so that any content will do."""
     is_text: dict[str, bool] = field(default_factory=dict)
     """Types to keep to, so that a test file is read as its training file was."""
+    dates: Collection[str] = ()
+    """Columns under `as.Date` with no format."""
+    numbered: bool = False
+    """Whether to add the column `PLACES`."""
 
 
 class Source(Protocol):
     label: str
     """The file's name, for messages."""
+    size: int
+    """Its bytes on disk."""
+    place: str
+    """What `PLACES` counts: "line" or "row"."""
     names: list[str]
     """The named columns. Row names are not among them."""
 

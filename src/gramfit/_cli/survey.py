@@ -10,8 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gramfit._cli import cells
+from gramfit._cli.cells import Notation
+from gramfit._cli.delimited import Cells
 from gramfit._cli.options import ReadOptions
-from gramfit._cli.rows import Rows
 from gramfit._cli.source import Request
 
 _CLUE_CELLS = 50_000
@@ -26,6 +27,7 @@ class _Column:
     is_factor: bool
     is_removed: bool
     mark: str | None
+    unit: str = ""
     seen: bool = False
     ambiguous: tuple[int, str] | None = None
     """The first line and cell, such as 1,234, that the mark would change."""
@@ -51,7 +53,7 @@ class Survey:
             for name, at in zip(request.columns, places, strict=True)
         ]
 
-    def add(self, block: Rows) -> bool:
+    def add(self, block: Cells) -> bool:
         """Take in a block, and say whether every column is settled."""
         if not self._started:
             self._usual = self._usual_mark(block)
@@ -61,23 +63,27 @@ class Survey:
                 self._examine(column, block)
         return all(map(self._settled, self._columns))
 
-    def marks(self) -> list[str | None]:
-        """Each column's decimal mark, or None for a column of text."""
+    def notations(self) -> list[Notation | None]:
+        """How each column writes its numbers, or None for a column of text."""
         if not self._started:
             raise ValueError("there are no rows below the header")
-        return [self._mark(column) for column in self._columns]
+        return [self._notation(column) for column in self._columns]
 
-    def _usual_mark(self, block: Rows) -> str | None:
+    def _usual_mark(self, block: Cells) -> str | None:
         """The file's decimal mark, unless its cells disagree or give no clue."""
-        found = cells.census(block.cells.flatten()[:_CLUE_CELLS], self._missing)
+        head = block.table[: max(1, _CLUE_CELLS // block.table.num_columns)]
+        clues = pa.concat_arrays([column.combine_chunks() for column in head.columns])
+        found = cells.counts(clues, self._missing)
         if found.point and found.comma:
             return None
         # Semicolons are what a spreadsheet writes where 1.234 is a thousand.
         return found.mark or (None if self._separator == ";" else ".")
 
-    def _examine(self, column: _Column, block: Rows) -> None:
+    def _examine(self, column: _Column, block: Cells) -> None:
         content = block.column(column.place)
-        found = cells.census(content, self._missing)
+        if not (column.seen or column.is_factor):
+            column.unit = cells.usual_unit(content[:_CLUE_CELLS], self._missing)
+        found = cells.counts(content, self._missing, column.unit)
         if not found.values:
             return
         column.seen = True
@@ -87,7 +93,10 @@ class Survey:
             elif found.numbers < found.values or (column.is_factor and _has_long_code(content)):
                 column.is_text = True
         column.mark = column.mark or found.mark
-        if not column.ambiguous and (index := cells.first_ambiguous(content)) is not None:
+        if (
+            not (column.mark or column.ambiguous)
+            and (index := cells.first_ambiguous(content, column.unit)) is not None
+        ):
             column.ambiguous = int(block.lines[index]), content[index].as_py()
 
     def _settled(self, column: _Column) -> bool:
@@ -96,22 +105,22 @@ class Survey:
         return bool(column.is_text or column.mark or self._point_is_safe(column))
 
     def _point_is_safe(self, column: _Column) -> bool:
-        """Whether to read on as PLAIN, which refuses a later comma rather than misread it."""
+        """Whether to read on with the point unconfirmed, which refuses a later comma rather than misread it."""
         return self._usual == "." and (not column.ambiguous or "." in column.ambiguous[1])
 
-    def _mark(self, column: _Column) -> str | None:
+    def _notation(self, column: _Column) -> Notation | None:
         if column.is_removed:
             # Only its gaps matter, and only if it is numeric.
-            return None if column.is_text or not column.seen else cells.GAPS
+            return None if column.is_text or not column.seen else Notation(only_gaps=True)
         if not column.seen:
             raise ValueError(f"column {column.name!r} has no values; leave it out of the formula")
         if column.is_text:
             return None
         if column.mark or not column.ambiguous:
-            return column.mark or cells.PLAIN
+            return Notation(column.mark or ".", bool(column.mark), column.unit)
         line, cell = column.ambiguous
         if self._usual and self._usual in cell:
-            return self._usual if self._usual == "," else cells.PLAIN
+            return Notation(self._usual, self._usual == ",", column.unit)
         mark = "." if "." in cell else ","
         raise ValueError(
             f"line {line}, column {column.name!r}: {cell!r} can be read in two ways; pass "

@@ -1,130 +1,166 @@
 """CSV, TSV and whitespace tables, in chunks whose columns keep one type throughout."""
 
 import itertools
-import re
-import shlex
-from collections.abc import Collection, Generator, Iterator
+import warnings
+from collections.abc import Collection, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import NoReturn
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gramfit._cli import cells, layout, rows
+from gramfit._cli import cells, cures, delimited, header
+from gramfit._cli.cells import Notation
+from gramfit._cli.delimited import BadLine, Block, opened_text
 from gramfit._cli.options import ReadOptions
-from gramfit._cli.rows import Rows, TextFile
-from gramfit._cli.source import FileError, Progress, Request, positions, respell
+from gramfit._cli.source import PLACES, FileError, Progress, Request, positions, respell
 from gramfit._cli.survey import Survey
 from gramfit._cli.totals import Totals
 
+_Reading = tuple[int, Notation | None]  # a column's place, and None if it holds text
+
 
 class TextSource:
+    place = "line"
+
     def __init__(
         self, path: Path, label: str, words: Collection[str], options: ReadOptions
     ) -> None:
-        self.label = label
-        self._path = path
-        self._options = options
-        with self._blamed(), TextFile(path, options.encoding) as file:
-            self._layout = layout.find(layout.first_lines(file.text), words, options)
-        self._names = respell(self._layout.names, words)
+        self.label, self.size = label, path.stat().st_size
+        self._path, self._options = path, options
+        with self._blamed(), opened_text(path, options.encoding) as (text, _):
+            self._header = header.find(header.first_lines(text, options), words, options)
+        self._names = respell(self._header.names, words)
         self.names = [name for name in self._names if name]
-        self._marks: dict[tuple[str, ...], list[str | None]] = {}
+        self._readings: dict[tuple[str, ...], list[_Reading]] = {}
 
     def chunks(self, request: Request, progress: Progress) -> Iterator[pa.Table]:
         with self._blamed():
-            places = positions(self._names, request.columns)
             key = tuple(request.columns)
-            if key not in self._marks:
-                self._marks[key] = self._survey(request, places, progress)
-            totals = Totals()
+            if key not in self._readings:
+                self._readings[key] = self._survey(request, progress)
+            readings, totals = self._readings[key], Totals()
             for block in self._blocks(progress):
-                columns = map(self._column, itertools.repeat(block), places, self._marks[key])
-                table = pa.table(list(columns), names=list(request.columns))
-                totals.add(block, table)
-                yield table
+                columns = self._quickly(block, readings)
+                quick = columns is not None
+                table = pa.table(columns or self._carefully(block, readings), list(request.columns))
+                if len(table):
+                    totals.add(block, table)
+                    if request.numbered:
+                        lines = block.starts(len(table)) if quick else block.cells.lines
+                        table = table.append_column(PLACES, pa.array(lines))
+                    yield table
             if not self._options.keep_totals and (suspect := totals.suspect()):
                 line, clue = suspect
                 raise ValueError(
-                    f"line {line} {clue}, like a row of totals; pass {self._skip(line)} to leave "
-                    "it out, or --keep-totals if it is data"
+                    f"line {line} {clue}, like a row of totals; pass "
+                    f"{self._options.skip_advice(line)} to leave it out, or --keep-totals if it "
+                    "is data"
                 )
 
-    def _survey(self, request: Request, places: list[int], progress: Progress) -> list[str | None]:
-        """Each column's decimal mark, or None for text. Reads no further than it must."""
-        survey = Survey(request, places, self._layout.separator, self._options)
+    def _survey(self, request: Request, progress: Progress) -> list[_Reading]:
+        """Reads no further than it must."""
+        places = positions(self._names, request.columns)
+        survey = Survey(request, places, self._header.separator, self._options)
         with closing(self._blocks(progress)) as blocks:
             for block in blocks:
-                if survey.add(block):
+                if len(block.cells.lines) and survey.add(block.cells):
                     break
-        return survey.marks()
+        notations = survey.notations()
+        for name, notation in zip(request.columns, notations, strict=True):
+            if notation and notation.unit:
+                how = (
+                    "as fractions, so that 5% is 0.05"
+                    if notation.unit == "%"
+                    else f"without its {notation.unit}"
+                )
+                warnings.warn(f"column {name!r} is read {how}", stacklevel=1)
+        return list(zip(places, notations, strict=True))
 
-    def _blocks(self, progress: Progress) -> Generator[Rows, None, None]:
-        size = max(1, self._path.stat().st_size)
-        first_line = self._layout.first_line
-        with TextFile(self._path, self._options.encoding) as file:
+    def _blocks(self, progress: Progress) -> Generator[Block, None, None]:
+        separator, first_line = self._header.separator, self._header.first_line
+        with opened_text(self._path, self._options.encoding) as (text, file):
             for _ in range(first_line - 1):
-                file.text.readline()
-            for block in rows.blocks(file.text, self._layout.separator, first_line):
-                progress(file.position / size)
-                block = self._data_rows(block)
-                if len(block):
-                    yield block
+                text.readline()
+            width, skip = len(self._names), self._options.skip
+            for block in delimited.blocks(text, separator, width, first_line, skip):
+                progress(file.tell() / max(1, self.size))
+                yield block
 
-    def _data_rows(self, block: Rows) -> Rows:
-        """The block less skipped lines and comments. Every row left has a cell for each column."""
-        if self._options.skip:
-            block = block.where(~np.isin(block.lines, list(self._options.skip)))
-        width = len(self._names)
-        marked = pc.match_substring_regex(block.column(0), "^(#|```)").to_numpy(False)
-        block = block.where(~(marked & (block.widths != width)))
-        faulty = block.widths != width
-        if self._layout.spare_cell and not faulty.any():
-            faulty, width = pc.not_equal(block.column(width - 1), "").to_numpy(False), width - 1
-        if faulty.any():
-            line, count = block.lines[faulty][0], block.widths[faulty][0]
-            raise ValueError(
-                f"line {line} has {count} cells where {width} are expected (header on line "
-                f"{self._layout.header_line}, separator {self._layout.separator!r}); quote cells "
-                f"that hold the separator, pass {self._skip(line)} to leave the line out, or name "
-                "the separator with --sep"
+    def _quickly(self, block: Block, readings: Sequence[_Reading]) -> list[pa.Array] | None:
+        """By pyarrow's conversion to numbers, unless anything in the block needs a closer look."""
+        missing = self._options.missing
+        plain = [notation.mark for _, notation in readings if notation and notation.is_plain]
+        mark = plain[0] if plain and not any(map(cells.is_number, missing)) else None
+        types = {
+            place: pa.float64()
+            if notation and notation.is_plain and notation.mark == mark
+            else pa.string()
+            for place, notation in readings
+        }
+        types |= {len(self._names) - 1: pa.null()} if self._header.spare_cell else {}
+        markers = cells.markers(missing) if not self._header.spare_cell else [""]
+        table = block.typed(types, decimal_point=mark or ".", null_values=markers)
+        if table is None:
+            return None
+        columns, empty = [], np.ones(len(table), bool)
+        for (place, notation), column in zip(readings, table.columns, strict=False):
+            if types[place] == pa.string():
+                try:
+                    column = cells.read(
+                        pc.utf8_trim_whitespace(column).combine_chunks(), notation, missing
+                    )
+                except cells.BadCell:
+                    return None
+            elif pc.all(pc.is_finite(column)).as_py() is False:
+                return None
+            empty &= column.is_null().to_numpy(False) if column.null_count else False
+            columns.append(column)
+        return None if empty.any() else columns  # an empty row is no row
+
+    def _carefully(self, block: Block, readings: Sequence[_Reading]) -> list[pa.Array]:
+        found, width = block.cells, len(self._names)
+        if (
+            self._header.spare_cell
+            and (spoilt := pc.not_equal(found.column(width - 1), "")).true_count
+        ):
+            raise BadLine(found.lines[pc.index(spoilt, True).as_py()], width)
+        columns, faults = [], []
+        for place, notation in readings:
+            try:
+                columns.append(cells.read(found.column(place), notation, self._options.missing))
+            except cells.BadCell as bad:
+                faults.append((bad.index, place))
+        if faults:
+            index, place = min(faults)
+            line, row = found.lines[index], found.row(index)
+            first = line == self._header.first_line
+            self._refuse(
+                line, cures.of_cell(line, self._names[place], row[place], row, first, self._options)
             )
-        return block
+        return columns
 
-    def _column(self, block: Rows, place: int, mark: str | None) -> pa.Array:
-        column = block.column(place)
-        if mark is None:
-            return cells.labels(column, self._options.missing)
-        try:
-            return cells.numbers(column, mark, self._options.missing)
-        except cells.BadCell as bad:
-            line, cell = block.lines[bad.index], column[bad.index].as_py()[:40]
-            raise ValueError(
-                f"line {line}, column {self._names[place]!r}: {cell!r} is not a finite number; "
-                + self._cure(cell, line, block.cells[bad.index].values)
-            ) from None
-
-    def _cure(self, cell: str, line: int, row: pa.StringArray) -> str:
-        if re.fullmatch(r"[-+]?[0-9.,]*[.,][0-9]+", cell):
-            return "its marks differ from those of the other cells; mend it, or set --decimal"
-        if re.search(r"\d", cell) and not cell.startswith("#"):
-            mend = "write it as plain digits, pass"
-        elif line == self._layout.first_line and not cells.census(row, ()).numbers:
-            return f"if the line holds units or a second header, pass {self._skip(line)}"
-        else:
-            mend = f"pass --na={shlex.quote(cell)} if it means missing,"
-        return f"{mend} {self._skip(line)} to leave the line out, or use factor() for labels"
-
-    def _skip(self, line: int) -> str:
-        more = "...," if self._options.skip else ""
-        return f"{self._options.skip_option} {more}{line}"
+    def _refuse(self, line: int, message: str) -> NoReturn:
+        """With `message`, unless the lines around show that the table has ended."""
+        with opened_text(self._path, self._options.encoding) as (text, _):
+            span = max(0, line - cures.NEARBY), line + cures.NEARBY
+            lines = dict(itertools.islice(enumerate(text, 1), *span))
+        lines = {at: text for at, text in lines.items() if not self._options.skips(at)}
+        nearby = list(header.rows_of(lines, self._header.separator))
+        message = cures.of_second_table(line, nearby, self._header, self._options) or message
+        raise FileError(f"{self.label}: {message}") from None
 
     @contextmanager
     def _blamed(self) -> Iterator[None]:
         """Put the file's name before any message about its content."""
         try:
             yield
+        except FileError:
+            raise
+        except BadLine as fault:
+            self._refuse(fault.line, cures.of_line(fault, self._header, self._options))
         except UnicodeError:
             encoding = self._options.encoding.removesuffix("-sig")
             raise FileError(
