@@ -4,12 +4,14 @@ import csv
 import gzip
 import io
 import unicodedata
+import warnings
 
+import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-pa = pytest.importorskip("pyarrow")
+pa, pd = pytest.importorskip("pyarrow"), pytest.importorskip("pandas")
 
 import pyarrow.parquet as pq  # noqa: E402
 
@@ -206,3 +208,96 @@ def test_whatever_csv_writes_is_read_back(read, table, separator, mark, quoting)
     csv.writer(text, delimiter=separator, quoting=quoting).writerows([("y", "x"), *written])
     expected = {"y": [y for y, _ in table], "x": [x for _, x in table]}
     assert read(text.getvalue(), decimal=mark) == expected
+
+
+def test_units_are_read_and_announced(read):
+    with pytest.warns(UserWarning, match=r"'y' is read without its \$|'x' is read as fractions"):
+        table = read('y,x\n"$1,234.50",0.39%\n-$2.25,12 %\nNA,-1%\n')
+    assert table["y"] == [1234.5, -2.25, None]
+    assert table["x"] == pytest.approx([0.0039, 0.12, -0.01], rel=1e-15)
+    with pytest.warns(UserWarning, match="without its €"):
+        assert read("y;x\n1.234,5 €;1\n2,5 €;2\n")["y"] == [1234.5, 2.5]
+    with warnings.catch_warnings(action="ignore"):
+        for odd in ("0.3", "€3"):
+            with pytest.raises(FileError, match="line 4, column 'y'"):
+                read(f"y,x\n1%,1\n2%,2\n{odd},3\n")
+
+
+@pytest.mark.parametrize("separator", [" ", ",", "\t"])
+@pytest.mark.parametrize("mark", ["# ", "#"])
+def test_a_comment_is_the_header_only_if_it_names_every_column(read, separator, mark):
+    def saved(names, columns):
+        text = io.StringIO()
+        rows = np.arange(1.0, 3 * columns + 1).reshape(3, -1)
+        np.savetxt(
+            text, rows, delimiter=separator, header=names.replace(" ", separator), comments=mark
+        )
+        return "# Run 7\n" + text.getvalue()
+
+    assert read(saved("x y", 2)) == {"x": [1, 3, 5], "y": [2, 4, 6]}
+    for names, columns in (("x y", 3), ("x y in metres", 3)):
+        with pytest.raises(FileError, match=r"line 2 does not name every column.*V1 to V3"):
+            read(saved(names, columns))
+        assert read(saved(names, columns), words=["V3"])["V3"] == [3, 6, 9]
+
+
+def test_a_column_may_be_named_with_a_hash(read):
+    assert read("#,y,x\n1,2,3\n") == {"#": [1], "y": [2], "x": [3]}
+    assert read("# y,x\n2,3\n", words=["# y"]) == {"# y": [2], "x": [3]}
+    assert read("# y x g\n" + CLEAN) == TABLE
+
+
+@pytest.mark.parametrize("separator", [",", " ", ";", "\t"])
+@pytest.mark.parametrize("words", [["V1"], ["V2", "a"], []], ids=str)
+def test_without_a_header_the_names_are_r_s(read, separator, words):
+    rows = CLEAN.partition("\n")[2].replace(",", separator)
+    assert read(rows, words) == dict(zip(("V1", "V2", "V3"), TABLE.values(), strict=True))
+    assert read(CLEAN.replace(",", separator), words[:1]) == TABLE
+
+
+def test_a_separator_of_several_bytes(read):
+    text = CLEAN.replace(",", "§").replace("b", '"b§"')
+    assert read(text, separator="§") == TABLE | {"g": ["a", "b§", "Köln", "a"]}
+
+
+def saved_by(frame, path, writer, **options):
+    getattr(frame, writer)(path, **options)
+    return path.read_bytes()
+
+
+@pytest.mark.parametrize("writer", ["to_parquet", "to_feather", "to_stata", "to_excel"])
+@pytest.mark.parametrize("kind", [str, "category"])
+def test_typed_files_and_workbooks(read, tmp_path, writer, kind):
+    frame = pd.DataFrame(TABLE).astype({"g": kind}).set_axis([7, 3, 9, 4])
+    options = {"write_index": False, "version": 118} if writer == "to_stata" else {}
+    assert read(saved_by(frame, tmp_path / "a.xlsx", writer, **options)) == TABLE
+
+
+def test_a_stored_index_is_read_only_if_the_formula_names_it(read, tmp_path):
+    frame = pd.DataFrame(TABLE).assign(id=[7, 3, 9, 4]).set_index("id")
+    stored = saved_by(frame, tmp_path / "a", "to_parquet")
+    assert read(stored) == TABLE
+    assert read(stored, words=["y", "id"])["id"] == [7, 3, 9, 4]
+
+
+def test_stata_s_labels_make_a_factor_only_if_every_value_has_one(read, tmp_path):
+    frame = pd.DataFrame({"y": [1, 2, 9], "x": [1, 2, 1], "g": ["a", "", "b"]})
+    labels = {"y": {9: "most"}, "x": {1: "no", 2: "yes"}}
+    stored = saved_by(frame, tmp_path / "a", "to_stata", value_labels=labels, write_index=False)
+    assert read(stored) == {"y": [1, 2, 9], "x": ["no", "yes", "no"], "g": ["a", None, "b"]}
+
+
+def test_a_workbook_s_sheet_is_found_or_asked_for(read, tmp_path):
+    def book(**sheets):
+        with pd.ExcelWriter(tmp_path / "a.xlsx") as writer:
+            for name, table in sheets.items():
+                pd.DataFrame(table).to_excel(writer, sheet_name=name, index=False, startrow=2)
+        return (tmp_path / "a.xlsx").read_bytes()
+
+    assert read(book(notes={"about": ["a study"]}, data=TABLE)) == TABLE
+    both = book(old=TABLE, new={"y": [1.234, 2], "x": [1, "?"]})
+    with pytest.raises(FileError, match="sheets 'old', 'new'; name one with --sheet"):
+        read(both)
+    with pytest.raises(FileError, match="line 5, column 'x'"):
+        read(both, sheet="new")
+    assert read(both, sheet="new", missing=("?",)) == {"y": [1.234, 2], "x": [1, None]}

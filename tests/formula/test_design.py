@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gramfit as gf
-from gramfit._formula import Design, Model, columns_used, learned
+from gramfit._formula import Design, Model, learned
 from tests.formula.r import TABLE, agrees
 
 STATEFUL = [
@@ -133,12 +133,6 @@ def test_a_stream_s_quantiles_have_a_limit(monkeypatch, data):
 def test_chunks_must_be_readable_twice(data):
     with pytest.raises(TypeError, match="not an iterator"):
         Design.learn("y ~ g", iter([data]))
-
-
-def test_columns_used():
-    names = ["", "a", "b", "my var", "y", "pi"]
-    assert columns_used("log(y) ~ I(`my var`^2) + a", names) == ["a", "my var", "y"]
-    assert columns_used("y ~ . - b", names) == names[1:]
 
 
 def test_orthogonal_polynomials_of_timestamps_are_orthonormal():

@@ -116,6 +116,12 @@ class Block:
         except pa.ArrowInvalid:
             return None
 
+    def trimmed(self, cells: pa.ChunkedArray) -> pa.StringArray:
+        """A column of text as the file has it, less its padding."""
+        if not self.separator.isascii():
+            cells = pc.replace_substring(cells, _STAND_IN, self.separator)
+        return pc.utf8_trim_whitespace(cells).combine_chunks()
+
     def starts(self, rows: int) -> NDArray[np.int64]:
         """The line on which each row starts, given how many rows there are."""
         if rows == self.line_count:
@@ -142,12 +148,10 @@ class Block:
             table = self._parsed(dict.fromkeys(range(self.width), pa.string()), misshapen)
         except pa.ArrowInvalid as error:
             raise (faults[0] if faults else error) from None
-        columns = [pc.utf8_trim_whitespace(column) for column in table.columns]
+        columns = [self.trimmed(column) for column in table.columns]
         filled = np.zeros(len(table), bool)
         for column in columns:
             filled |= pc.binary_length(column).to_numpy() > 0
-        if self.separator not in (WHITESPACE, delimiter(self.separator)):
-            columns = [pc.replace_substring(cells, _STAND_IN, self.separator) for cells in columns]
         lines = np.delete(self.starts(len(table) + len(passed)), passed)
         table = pa.table(columns, table.column_names)
         return Cells(table if filled.all() else table.filter(filled), lines[filled])

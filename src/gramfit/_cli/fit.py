@@ -1,63 +1,120 @@
 """`gramfit fit`: from the arguments to the text to print."""
 
 import argparse
-from collections.abc import Iterable
+import warnings
+from collections.abc import Collection, Iterable
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
 
+from gramfit._backends import memory
 from gramfit._backends.named import on_backend
-from gramfit._cli import picture, report, request, stream
-from gramfit._cli.cells import canonical
+from gramfit._cli import chunks, picture, report, request, residuals, stream
 from gramfit._cli.chunks import Chunks
 from gramfit._cli.files import open_source
 from gramfit._cli.header import formula_words
+from gramfit._cli.job import Job
 from gramfit._cli.options import read_options
-from gramfit._cli.source import FileError, Source
+from gramfit._cli.source import FileError, Source, is_text
 from gramfit._formula import Design, Model, lm
 from gramfit._formula.census import too_wide
 from gramfit._formula.design import MAX_COLUMNS
+from gramfit._formula.terms import parse
+from gramfit._results.robust import Robust
 
 _QUICK_CELLS = 1 << 24  # a design of up to 128 MB is built whole
 _MOST_CELLS = 1 << 27  # and one of up to 1 GB, if it is too wide to stream
+_HELD_SHARE = 1 / 4  # of the memory, for rows that cannot stream; the fit needs copies of them
 
 
 def run(args: argparse.Namespace) -> str:
-    formula = canonical(args.formula)
-    weights = args.weights and canonical(args.weights)
-    words = formula_words(formula) + ([weights] if weights else [])
+    job = Job.of(args)
+    words = [*formula_words(job.formula), *filter(None, [job.weights]), *job.keys]
     with ExitStack() as files:
         # Whatever can fail at once does so before the long read.
-        files.enter_context(on_backend(args.backend))
-        if args.plot:
-            picture.check(args.plot)
+        files.enter_context(on_backend(job.backend))
+        if job.plot:
+            picture.check(job.plot)
+        if args.residuals:
+            residuals.check(args.residuals)
         source = files.enter_context(open_source(args.file, words, read_options(args)))
-        wanted = request.for_training(formula, weights, source.names)
+        wanted = request.for_training(job, source.names)
+        terms = parse(job.formula, tuple(dict.fromkeys(source.names)), MAX_COLUMNS, job.by)
+        job.check(terms)
+        stream.check_folds(job.folds if args.stream else None)
         if args.test:
             options = read_options(args, test=True)
             test = files.enter_context(open_source(args.test, wanted.columns, options))
-        chunks = Chunks(source, wanted)
-        table = None if args.stream else chunks.whole()
-        data = chunks if table is None else [table]
-        design = _learned(formula, weights, data, args.cv)
-        if args.plot and design.responses:
+
+        rows, unstreamable = Chunks(source, wanted), job.needs_all_rows(terms)
+        table = _held(source, rows, unstreamable, args.stream)
+        data: Iterable[pa.Table] = rows if table is None else [table]
+        limit = stream.most_columns(job.folds) if table is None else MAX_COLUMNS
+        design = Design.learn(
+            job.formula,
+            data,
+            weights=job.weights,
+            by=job.by or None,
+            max_columns=limit,
+            first_row=1,
+        )
+        _warn_of_letter_case(design, pa.table({}) if table is None else table, wanted.factors)
+        if job.plot and design.responses:
             raise ValueError("--plot draws one response; fit each in turn")
-        in_memory = table is not None and _builds_whole(design, table.num_rows, args.cv)
-        model, extras = _fitted(design, data, in_memory, args)
+        in_memory = table is not None and bool(
+            unstreamable or _builds_whole(design, len(table), job.folds)
+        )
+        model, extras = _fitted(design, data, in_memory, job)
+        errors = _robust(model, data, in_memory, job)
+
         if args.test:
-            extras |= _tested(model, data, test)
-        if args.plot:
-            sample = None if in_memory else stream.sample(data, len(design.names))
-            picture.save(model, sample, args.plot)
-    return report.as_json(model, extras) if args.json else report.as_text(model, extras)
+            extras |= _tested(
+                model, data, Chunks(test, request.for_testing(design, rows)), test.label
+            )
+        if job.plot:
+            picture.save(
+                model, None if in_memory else stream.sample(data, len(design.names)), job.plot
+            )
+        if args.residuals:
+            numbered = Chunks(source, replace(wanted, numbered=True))
+            residuals.save(model, numbered, source.place, args.residuals)
+    return (report.as_json if args.json else report.as_text)(model, errors, extras)
 
 
-def _learned(
-    formula: str, weights: str | None, data: Iterable[pa.Table], folds: int | None
-) -> Design:
-    limit = stream.most_columns(folds) if isinstance(data, Chunks) else MAX_COLUMNS
-    return Design.learn(formula, data, weights=weights, max_columns=limit, first_row=1)
+def _held(source: Source, rows: Chunks, unstreamable: str | None, streams: bool) -> pa.Table | None:
+    """All the rows, unless they are to be streamed."""
+    if unstreamable is None:
+        return None if streams else rows.whole(chunks.HELD_BYTES)
+    if streams:
+        raise ValueError(f"{unstreamable} cannot be streamed; leave out --stream")
+    room = memory.limit()
+    if source.size > room or (table := rows.whole(_HELD_SHARE * room)) is None:
+        raise ValueError(
+            f"{unstreamable} cannot be streamed, and {source.label} is too large to fit in this "
+            f"process's {room / 2**30:,.1f} GiB of memory; fit part of it, or do without"
+        )
+    return table
+
+
+def _warn_of_letter_case(design: Design, table: pa.Table, factors: Collection[str]) -> None:
+    """Levels such as Oslo and OSLO stay apart, as they do in R, but may be meant as one."""
+    codings = zip(design.terms.variables, design.codings, strict=True)
+    levels = {variable.label: getattr(coding, "labels", ()) for variable, coding in codings}
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        if name in factors and is_text(column.type):  # groups, clusters and absorbed factors too
+            levels[name] = column.unique().drop_null().to_pylist()
+    for labels in levels.values():
+        first: dict[str, str] = {}
+        for label in sorted(labels):
+            if (twin := first.setdefault(label.casefold(), label)) != label:
+                warnings.warn(
+                    f"the levels {twin!r} and {label!r} differ only in case, and are fitted as "
+                    "two; if they are one, spell them alike in the file",
+                    stacklevel=1,
+                )
+                break
 
 
 def _builds_whole(design: Design, rows: int, folds: int | None) -> bool:
@@ -71,30 +128,40 @@ def _builds_whole(design: Design, rows: int, folds: int | None) -> bool:
 
 
 def _fitted(
-    design: Design, data: Iterable[pa.Table], in_memory: bool, args: argparse.Namespace
+    design: Design, data: Iterable[pa.Table], in_memory: bool, job: Job
 ) -> tuple[Model, dict[str, Any]]:
     if in_memory:
         (table,) = data
-        formula, weights = design.terms.formula, design.weights
-        model = lm(formula, table, weights=weights, backend=args.backend, first_row=1)
-        found = args.cv and model.cross_validate(args.cv)
+        by = job.by or None
+        model = lm(job.formula, table, weights=job.weights, by=by, backend=job.backend, first_row=1)
+        found = model.cross_validate(job.folds) if job.folds else None
         validation = found and stream.Validation(found.test_mse, found.test_stderr)
     else:
-        model, validation = stream.fit(design, data, args.backend, args.cv)
+        model, validation = stream.fit(design, data, job.backend, job.folds)
     if not validation:
         return model, {}
-    return model, {"cv_folds": args.cv, "cv_mse": validation.mse, "cv_stderr": validation.stderr}
+    return model, {"cv_folds": job.folds, "cv_mse": validation.mse, "cv_stderr": validation.stderr}
 
 
-def _tested(model: Model, training: Iterable[pa.Table], test: Source) -> dict[str, Any]:
-    chunks = Chunks(test, request.for_testing(model.design, next(iter(training)).schema))
+def _robust(model: Model, data: Iterable[pa.Table], in_memory: bool, job: Job) -> list[Robust]:
+    """The robust errors of the model, or of each of its groups; none if they are not asked for."""
+    if job.kind is None:
+        return []
+    if not in_memory:
+        return [stream.robust(model, data, job.kind or None, job.cluster)]
+    models = [model] if model.groups is None else map(model.group, model.groups)
+    options: Any = {"cluster": list(job.cluster) or None, "lags": job.lags, "time": job.time}
+    return [one.robust(job.kind or None, **options) for one in models]
+
+
+def _tested(model: Model, training: Iterable[pa.Table], test: Chunks, label: str) -> dict[str, Any]:
     try:
-        test_mse, count, dropped = stream.mean_squared_error(model, chunks)
+        test_mse, count, dropped = stream.mean_squared_error(model, test)
     except FileError:
         raise
     except ValueError as error:
-        raise FileError(f"{test.label}: {error}") from None
-    if model.design.weights is None:
+        raise FileError(f"{label}: {error}") from None
+    if model.design.weights is None and model.groups is None:
         train_mse = model.rss / model.nobs
     else:
         train_mse, *_ = stream.mean_squared_error(model, training)

@@ -92,7 +92,8 @@ def rows_of(lines: dict[int, str], separator: str) -> Iterator[Row]:
 def find(lines: dict[int, str], words: Collection[str], options: ReadOptions) -> Header:
     """The header of a file that starts with `lines`, for a formula that has these `words`."""
     if (first := next(iter(lines.values()), "")) and 4 * first.count("\0") > len(first):
-        raise ValueError("this is not text; if it is UTF-16, pass --encoding utf-16")
+        order = "be" if first.startswith("\0") else "le"
+        raise ValueError(f"this is not text; if it is UTF-16, pass --encoding utf-16-{order}")
     folded = {word.casefold() for word in words}
     separators = (options.separator,) if options.separator else _SEPARATORS
     samples = {separator: list(rows_of(lines, separator)) for separator in separators}

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from gramfit._formula import Model
+from gramfit._results.robust import Robust
 
 _ATTRIBUTES = (
     *("formula", "names", "coef", "stderr", "tvalues", "pvalues", "aliased"),
@@ -15,14 +16,29 @@ _ATTRIBUTES = (
 )
 
 
-def as_json(model: Model, extras: dict[str, Any]) -> str:
+def as_json(model: Model, errors: list[Robust], extras: dict[str, Any]) -> str:
+    """`errors` are the model's robust ones, or each group's, or none."""
     values = {name: getattr(model, name) for name in _ATTRIBUTES} | extras
+    if errors:
+        for name in ("stderr", "tvalues", "pvalues", "df"):
+            each = [getattr(robust, name) for robust in errors]
+            values[name] = each[0] if model.groups is None else each
+        values["robust"] = errors[0].kind
     if model.design.responses:
         values["responses"] = model.design.responses
-    return json.dumps({name: _plain(value) for name, value in values.items()}, indent=2)
+    if model.design.absorbed:
+        values |= {"absorbed": model.design.absorbed, "within_r2": model.within_r2}
+    if model.groups is not None:
+        values["groups"] = model.groups
+    plain = {name: _plain(value) for name, value in values.items()}
+    return json.dumps(plain, indent=2, default=str)
 
 
-def as_text(model: Model, extras: dict[str, Any]) -> str:
+def as_text(model: Model, errors: list[Robust], extras: dict[str, Any]) -> str:
+    summaries = [str(shown.summary()).rstrip() for shown in errors or [model]]
+    if errors and model.groups is not None:
+        keys = model.groups.tolist()
+        summaries = [f"Group {key!r}\n\n{text}" for key, text in zip(keys, summaries, strict=True)]
     lines = []
     if "test_mse" in extras:
         rows = f"{extras['test_nobs']:,} rows"
@@ -35,7 +51,7 @@ def as_text(model: Model, extras: dict[str, Any]) -> str:
             f"Cross-validation MSE: {_shown(extras['cv_mse'])} "
             f"({extras['cv_folds']} folds, standard error {_shown(extras['cv_stderr'])})"
         )
-    return "\n\n".join(filter(None, [str(model.summary()).rstrip(), "\n".join(lines)]))
+    return "\n\n".join(filter(None, [*summaries, "\n".join(lines)]))
 
 
 def _plain(value: Any) -> Any:

@@ -27,8 +27,8 @@ class Request:
     """Columns that the formula names only to leave them out, so that any content will do."""
     is_text: dict[str, bool] = field(default_factory=dict)
     """Types to keep to, so that a test file is read as its training file was."""
-    dates: Collection[str] = ()
-    """Columns under `as.Date` with no format."""
+    dates: dict[str, str] = field(default_factory=dict)
+    """Columns under `as.Date` with no format, each with its training file's if there is one."""
     numbered: bool = False
     """Whether to add the column `PLACES`."""
 
@@ -45,6 +45,11 @@ class Source(Protocol):
 
     def chunks(self, request: Request, progress: Progress) -> Iterator[pa.Table]:
         """One pass over the rows. Each column has one type throughout."""
+
+
+def is_text(kind: pa.DataType) -> bool:
+    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+    return kind in (pa.string(), pa.large_string(), pa.string_view())
 
 
 def respell(names: Sequence[str], words: Iterable[str]) -> list[str]:

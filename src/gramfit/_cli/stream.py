@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,9 +12,11 @@ import pyarrow as pa
 from gramfit._api.gram import Gram
 from gramfit._backends.named import on_backend
 from gramfit._cli.chunks import DESIGN_CELLS, slices
-from gramfit._formula import Design, DesignRows, Model
+from gramfit._formula import Design, DesignRows, Model, model_text
 from gramfit._results.faults import FitWarning, warn
 from gramfit._results.fit import Fit
+from gramfit._results.robust import Robust
+from gramfit._results.robust_stream import RobustStream
 
 SAMPLE_ROWS = 100_000
 MOST_FOLDS = 100
@@ -37,12 +39,16 @@ def most_columns(folds: int | None) -> int:
     return math.isqrt(int(_SUMS_BYTES / (180 + 48 * (folds or 0))))
 
 
+def check_folds(folds: int | None) -> None:
+    if folds and folds > MOST_FOLDS:
+        raise ValueError(f"--cv takes at most {MOST_FOLDS} folds when streaming, not {folds}")
+
+
 def fit(
     design: Design, chunks: Iterable[pa.Table], backend: str, folds: int | None
 ) -> tuple[Model, Validation | None]:
     """One pass for the model, and one more to cross-validate it."""
-    if folds and folds > MOST_FOLDS:
-        raise ValueError(f"--cv takes at most {MOST_FOLDS} folds when streaming, not {folds}")
+    check_folds(folds)
     sums: dict[int, Gram] = {}
     dropped, log_weights = 0, 0.0
     with on_backend(backend) as move:
@@ -64,6 +70,18 @@ def fit(
             return model, None
         trained = [_solved(gram, design) for gram in _complements(grams)]
     return model, _validated(design, chunks, trained)
+
+
+def robust(
+    model: Model, chunks: Iterable[pa.Table], kind: str | None, cluster: Sequence[str]
+) -> Robust:
+    """One more pass, in which memory grows only with the number of clusters."""
+    sums = RobustStream(model.state, kind, cluster)
+    for start, table in slices(chunks, len(model.names)):
+        rows = model.design.rows(table, start)
+        labels = {name: table[name].filter(rows.kept) for name in cluster}
+        sums.add(rows.X, rows.y, rows.weights, labels, rows.numbers)
+    return sums.result([model_text.call(model.context)], model_text.notes(model.context))
 
 
 def mean_squared_error(model: Model, chunks: Iterable[pa.Table]) -> tuple[Any, int, int]:

@@ -93,10 +93,9 @@ class Survey:
             elif found.numbers < found.values or (column.is_factor and _has_long_code(content)):
                 column.is_text = True
         column.mark = column.mark or found.mark
-        if (
-            not (column.mark or column.ambiguous)
-            and (index := cells.first_ambiguous(content, column.unit)) is not None
-        ):
+        if column.mark or column.ambiguous:
+            return
+        if (index := cells.first_ambiguous(content, column.unit)) is not None:
             column.ambiguous = int(block.lines[index]), content[index].as_py()
 
     def _settled(self, column: _Column) -> bool:
@@ -105,7 +104,7 @@ class Survey:
         return bool(column.is_text or column.mark or self._point_is_safe(column))
 
     def _point_is_safe(self, column: _Column) -> bool:
-        """Whether to read on with the point unconfirmed, which refuses a later comma rather than misread it."""
+        """Whether to read on with the point unconfirmed, which refuses a later comma."""
         return self._usual == "." and (not column.ambiguous or "." in column.ambiguous[1])
 
     def _notation(self, column: _Column) -> Notation | None:

@@ -109,9 +109,7 @@ class TextSource:
         for (place, notation), column in zip(readings, table.columns, strict=False):
             if types[place] == pa.string():
                 try:
-                    column = cells.read(
-                        pc.utf8_trim_whitespace(column).combine_chunks(), notation, missing
-                    )
+                    column = cells.read(block.trimmed(column), notation, missing)
                 except cells.BadCell:
                     return None
             elif pc.all(pc.is_finite(column)).as_py() is False:

@@ -23,7 +23,7 @@ def save_sheet(
     try:
         with path.open("rb") as file, pd.ExcelFile(file) as book:
             sheet = _chosen(book, sheet, {word.casefold() for word in words})
-            cells = book.parse(sheet, header=None, dtype=object, na_filter=False)
+            cells = pd.read_excel(book, sheet, header=None, dtype=object, na_filter=False)
     except (KeyError, OSError, zipfile.BadZipFile, pd.errors.OptionError):
         raise FileError(
             f"{label} is an archive but no workbook; unpack it, or save the table as CSV"
@@ -35,7 +35,7 @@ def save_sheet(
 
 def _chosen(book: pd.ExcelFile, sheet: str | None, words: set[str]) -> str:
     def found(name: str) -> int:
-        head = book.parse(name, header=None, nrows=_HEAD_ROWS).to_numpy().flat
+        head = pd.read_excel(book, name, header=None, nrows=_HEAD_ROWS).to_numpy().flat
         return len(words & {canonical(str(cell)).strip().casefold() for cell in head})
 
     names: list[str] = book.sheet_names

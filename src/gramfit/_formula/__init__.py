@@ -9,9 +9,9 @@ except ImportError as error:
     ) from error
 
 from gramfit._formula.anova import anova
-from gramfit._formula.design import Design, columns_used
+from gramfit._formula.design import Design
 from gramfit._formula.design_rows import DesignRows
 from gramfit._formula.lm import lm
 from gramfit._formula.model import Model
 
-__all__ = ["Design", "DesignRows", "Model", "anova", "columns_used", "lm"]
+__all__ = ["Design", "DesignRows", "Model", "anova", "lm"]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
@@ -217,13 +217,6 @@ class Design:
             limit = f"with {count:,} rows that takes {size / 2**30:,.0f} GiB, which is too much"
             raise too_wide(self.terms, self.codings, limit)
         return np.empty((width, count), dtype)
-
-
-def columns_used(formula: str, names: Sequence[str]) -> list[str]:
-    """Which of a table's columns a formula reads, those that it removes included."""
-    terms = parse(_checked(formula), tuple(names), MAX_COLUMNS)
-    used = set(resolve(terms, tuple(names), {}))
-    return [name for name in names if name in used]
 
 
 def _bare(variable: Variable) -> str:

@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
+from gramfit._formula import date_text
 from gramfit._formula.values import (
     TRUTH,
     Factor,
@@ -146,16 +147,11 @@ def _as_character(x: Any) -> Factor:
     return Factor(factor.codes, tuple(factor.final_labels), "factor")
 
 
-def _as_date(x: Any, format: str = "ISO8601") -> Floats:
+def _as_date(x: Any, format: str | None = None) -> Floats:
     """Days since 1970."""
     factor = as_factor(x)
     labels = factor.final_labels
-    times = pd.to_datetime(labels, format=format, errors="coerce", utc=True)
-    if times.hasnans:
-        raise ValueError(
-            f"{labels[times.isna().argmax()]!r} is not a date in the format {format}; "
-            'correct it, or name the format, as in as.Date(x, "%d/%m/%Y")'
-        )
+    times = date_text.dates(labels, format or date_text.settled(labels, date_text.fitting(labels)))
     return factor.spread((times - pd.Timestamp(0, tz="UTC")).days, np.nan)
 
 
