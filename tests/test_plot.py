@@ -2,6 +2,7 @@ import io
 
 import matplotlib
 import numpy as np
+import pandas as pd
 import pytest
 from matplotlib import pyplot
 from numpy.testing import assert_allclose
@@ -9,6 +10,7 @@ from scipy import stats
 
 import gramfit as gf
 from gramfit import plot
+from gramfit._results.trend import trend
 from tests.formula.r import TABLE
 
 matplotlib.use("Agg")
@@ -114,3 +116,45 @@ def test_an_exact_fit_with_awkward_names_can_be_saved(formula):
     figure = plot.overview(gf.lm(formula, table))
     figure.savefig(io.BytesIO(), dpi=20)
     assert len(figure.axes) == 5
+
+
+def test_the_three_most_extreme_rows_are_labelled():
+    model = gf.lm("y ~ holes + g", TABLE)
+    sizes = [model.residuals, model.std_residuals, model.std_residuals, model.cooks_distance]
+    for ax, size in zip(plot.diagnostics(model).flat, sizes, strict=True):
+        rows = np.flatnonzero(model.kept)[np.argsort(-np.abs(size))[:3]]
+        assert {text.get_text() for text in ax.texts} == set(map(str, rows))
+        assert all((points(ax) == text.xy).all(axis=1).any() for text in ax.texts)
+
+
+@pytest.mark.parametrize("kind", ["date", "time", "zone", "text"])
+def test_dates_lie_on_a_time_axis(kind):
+    days = pd.Series(pd.date_range("2024-01-01", periods=50, freq="7D"))
+    given = {"date": days.dt.date, "time": days, "zone": days.dt.tz_localize("UTC")}
+    table = {"t": given.get(kind, days.dt.strftime("%d.%m.%Y")), "y": np.arange(50.0)}
+    ax = plot.fit(gf.lm("y ~ as.Date(t)" if kind == "text" else "y ~ t", table))
+    assert isinstance(ax.xaxis.get_major_formatter(), matplotlib.dates.ConciseDateFormatter)
+    first, (x, y) = matplotlib.dates.date2num(days[0]), ax.lines[0].get_data()
+    assert_allclose(points(ax)[:, 0], first + 7 * np.arange(50))
+    assert_allclose(y, (x - first) / 7, atol=1e-6)
+
+
+def test_legends_lie_off_the_points():
+    table = TABLE.assign(x=TABLE.x.where(TABLE.index != 3, 30))
+    figure = plot.overview(gf.lm("y ~ x + g", table))
+    figure.draw_without_rendering()
+    keyed = [ax for ax in figure.axes if ax.get_legend()]
+    assert len(keyed) == 2
+    assert not any(ax.get_legend().get_window_extent().overlaps(ax.bbox) for ax in keyed)
+
+
+@pytest.mark.parametrize("far", [0, 50])
+def test_the_trend_follows_a_curve_but_not_a_few_outliers(far):
+    rng = np.random.default_rng(0)
+    x = np.sort(rng.uniform(-1, 1, 300))
+    y = x**2 + rng.normal(0, 0.05, 300)
+    y[[100, 101, -1]], x[-1] = 1e3, 1 + far
+    along, curve = trend(x, y)
+    inside = np.abs(along) < 0.8
+    assert np.abs(curve - along**2)[inside].max() < 0.1
+    assert curve.max() < 1

@@ -15,11 +15,10 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from scipy.ndimage import gaussian_filter1d
 from scipy.special import ndtri
 
 try:
-    from matplotlib import pyplot
+    from matplotlib import dates, pyplot
     from matplotlib.figure import Figure
     from matplotlib.lines import Line2D
 except ImportError as error:
@@ -30,13 +29,15 @@ except ImportError as error:
 from gramfit._core.stats import inference
 from gramfit._results.display import printable
 from gramfit._results.fit import Fit
-from gramfit._results.sample import Sample, sample_of
+from gramfit._results.sample import Sample, TimeAxis, sample_of
+from gramfit._results.trend import trend
 
 __all__ = ["diagnostics", "fit", "line", "overview", "plane", "residuals"]
 
 _MOST_POINTS = 4000  # drawn at random, besides one for each occupied cell of a grid
 _CELLS = 4096
 _MOST_CURVES, _MOST_TICKS = 10, 30
+_LABELLED = 3  # the most extreme rows, as in R
 _GUIDE: dict[str, Any] = {"color": "0.45", "linestyle": "--", "linewidth": 1}
 
 
@@ -74,7 +75,7 @@ def plane(model: Fit, data: Any = None, *, ax: Any = None) -> Any:
 
 
 def residuals(model: Fit, data: Any = None, *, ax: Any = None) -> Any:
-    """Residuals against fitted values, with their local mean."""
+    """Residuals against fitted values, with a trend that a few outliers do not move."""
     return _residuals(_sample(model, data), _axes(ax))
 
 
@@ -104,7 +105,9 @@ def overview(model: Fit, data: Any = None) -> Figure:
 def _sample(model: Fit, data: Any) -> Sample:
     if not isinstance(model, Fit) or model.status.ndim:
         raise TypeError("plots take a model from lm, or a single fit of one response from ols")
-    if type(model) is not Fit:
+    if isinstance(data, Sample):
+        sample = data
+    elif type(model) is not Fit:
         from gramfit._formula import plot_rows  # arrays need no formula library
 
         sample = plot_rows.sample_of(model, data)  # type: ignore[arg-type]
@@ -139,13 +142,13 @@ def _line(sample: Sample, ax: Any, interval: str = "confidence", level: float = 
     across, *rest = sorted(sample.inputs, key=lambda n: -len(sample.levels.get(n, range(2**30))))
     x, ticks = sample.inputs[across], sample.levels.get(across)
     groups = sample.levels[rest[0]] if rest else [""]
-    handles = []
+    handles, time = [], sample.times.get(across)
     for i in range(len(groups)):
         rows = sample.inputs[rest[0]] == i if rest else np.ones(len(x), dtype=bool)
         rows &= np.isfinite(x) if ticks is None else x >= 0
         if not rows.any():
             continue
-        grid = np.unique(x[rows]) if ticks else np.linspace(x[rows].min(), x[rows].max(), 200)
+        grid = np.unique(x[rows]) if ticks else _grid(x[rows], time, 200)
         inputs = {across: grid} | {name: np.full(len(grid), i) for name in rest}
         middle, low, high = sample.interval(inputs, interval, level).T
         dodge, color = 0.6 * ((i + 0.5) / len(groups) - 0.5), f"C{i}"
@@ -156,7 +159,8 @@ def _line(sample: Sample, ax: Any, interval: str = "confidence", level: float = 
             )
             ax.errorbar(grid + dodge, middle, (middle - low, high - middle), fmt="_k", capsize=5)
         else:
-            _points(ax, x[rows], sample.observed[rows], color=color, of=len(groups))
+            own, grid = _placed(x[rows], time), _placed(grid, time)
+            _points(ax, own, sample.observed[rows], color=color, of=len(groups))
             color = color if rest else "C3"
             ax.fill_between(grid, low, high, color=color, alpha=0.2, linewidth=0)
             ax.plot(grid, middle, color=color, linewidth=2, zorder=3)
@@ -164,17 +168,44 @@ def _line(sample: Sample, ax: Any, interval: str = "confidence", level: float = 
     if ticks:
         ax.set_xticks(range(len(ticks)), map(_plain, ticks), rotation=90 if len(ticks) > 8 else 0)
     if rest:
-        ax.legend(handles=handles, title=_plain(rest[0]))
+        beside = {"loc": "upper left", "bbox_to_anchor": (1, 1), "frameon": False}
+        ax.legend(handles=handles, title=_plain(rest[0]), **beside)
+    _show_times(ax.xaxis, time)
     return _titled(ax, f"Fit with {100 * level:g}% {interval} interval", across, sample.response)
+
+
+def _grid(values: Any, time: TimeAxis | None, count: int = 25) -> Any:
+    grid = np.linspace(np.nanmin(values), np.nanmax(values), count)
+    return (
+        grid
+        if time is None or time.only is None
+        else np.unique(time.only[np.searchsorted(time.only, grid)])
+    )
+
+
+def _placed(values: Any, time: TimeAxis | None) -> Any:
+    """Times in matplotlib's own numbers."""
+    return values if time is None else dates.date2num(time.dates(values))
+
+
+def _show_times(axis: Any, time: TimeAxis | None) -> None:
+    if time is not None:
+        axis.axis_date(time.zone)
+        axis.set_major_locator(locator := dates.AutoDateLocator(time.zone, 3, 8))
+        axis.set_major_formatter(dates.ConciseDateFormatter(locator, time.zone))
 
 
 def _plane(sample: Sample, ax: Any) -> Any:
     if ax.name != "3d":
         raise ValueError('a plane needs 3-D axes, such as figure.add_subplot(projection="3d")')
     names, values = list(sample.inputs), list(sample.inputs.values())
-    grids = np.meshgrid(*(np.linspace(np.nanmin(v), np.nanmax(v), 25) for v in values))
+    times = [sample.times.get(name) for name in names]
+    grids = np.meshgrid(*map(_grid, values, times))
     inputs = {name: grid.ravel() for name, grid in zip(names, grids, strict=True)}
     heights = sample.interval(inputs, "confidence", 0.95)[:, 0].reshape(grids[0].shape)
+    grids, values = (list(map(_placed, arrays, times)) for arrays in (grids, values))
+    _show_times(ax.xaxis, times[0])
+    _show_times(ax.yaxis, times[1])
     ax.plot_surface(*grids, heights, color="C3", alpha=0.18, shade=False, edgecolor="w", lw=0.3)
     _points(ax, *values, sample.observed)
     if len(sample.observed) <= 200:  # stems to the surface show which side each point is on
@@ -195,27 +226,29 @@ def _observed(sample: Sample, ax: Any) -> Any:
 
 def _residuals(sample: Sample, ax: Any) -> Any:
     ax.axhline(0, **_GUIDE)
-    _with_trend(ax, sample.fitted, sample.statistic("residuals"))
+    _with_trend(ax, sample.fitted, sample.statistic("residuals"), sample.numbers)
     return _titled(ax, "Residuals against fitted", "Fitted values", "Residuals")
 
 
 def _diagnostics(sample: Sample, axes: Any) -> None:
     standard, leverage = sample.statistic("std_residuals"), sample.statistic("leverage")
     _residuals(sample, axes[0])
-    _normal_quantiles(axes[1], np.sort(standard[np.isfinite(standard)]))
-    _with_trend(axes[2], sample.fitted, np.sqrt(np.abs(standard)))
+    order = np.argsort(standard)[: np.isfinite(standard).sum()]
+    _normal_quantiles(axes[1], standard[order], sample.numbers[order])
+    _with_trend(axes[2], sample.fitted, np.sqrt(np.abs(standard)), sample.numbers)
     _titled(axes[2], "Scale and location", "Fitted values", "√|Standardised residuals|")
     axes[3].axhline(0, **_GUIDE)
-    _points(axes[3], leverage, standard)
+    _labelled(axes[3], leverage, standard, sample.numbers, sample.statistic("cooks_distance"))
     _cook_contours(axes[3], int(sample.diagnostics.state.statistic(inference.rank)))
     axes[3].locator_params(axis="x", nbins=5)  # its labels are long
     _titled(axes[3], "Residuals against leverage", "Leverage", "Standardised residuals")
 
 
-def _normal_quantiles(ax: Any, ordered: Any) -> None:
+def _normal_quantiles(ax: Any, ordered: Any, numbers: Any) -> None:
     n = len(ordered)
     a = 3 / 8 if n <= 10 else 1 / 2  # R's ppoints
-    _points(ax, ndtri((np.arange(1, n + 1) - a) / (n + 1 - 2 * a)), ordered)
+    normal = ndtri((np.arange(1, n + 1) - a) / (n + 1 - 2 * a))
+    _labelled(ax, normal, ordered, numbers, np.abs(ordered))
     if n > 1:
         ax.axline(
             *zip(ndtri([0.25, 0.75]), np.quantile(ordered, [0.25, 0.75]), strict=True), **_GUIDE
@@ -234,22 +267,34 @@ def _cook_contours(ax: Any, rank: int) -> None:
             ax.plot(h, edge, style, color="C3", linewidth=1, label=f"Cook's distance {distance}")
             ax.plot(h, -edge, style, color="C3", linewidth=1)
     if ax.get_legend_handles_labels()[0]:
-        ax.legend(fontsize="small", loc="lower left")
+        below = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.2), "frameon": False}
+        ax.legend(fontsize="small", ncols=2, columnspacing=1, **below)
 
 
-def _with_trend(ax: Any, x: Any, y: Any) -> None:
-    """Points, and a kernel-weighted local mean of all of them."""
-    _points(ax, x, y)
-    x, y = x[np.isfinite(y)], y[np.isfinite(y)]
-    if len(x) > 5 and np.ptp(x) > 0:
-        bins = _bins(x, 100)
-        counts, sums, places = (
-            np.bincount(bins, values, 100) for values in (np.ones(len(x)), y, x)
+def _with_trend(ax: Any, x: Any, y: Any, numbers: Any) -> None:
+    _labelled(ax, x, y, numbers, np.abs(y))
+    known = np.isfinite(y)
+    if known.sum() > 5 and np.ptp(x[known]) > 0:
+        ax.plot(*trend(x[known], y[known]), color="C3")
+
+
+def _labelled(ax: Any, x: Any, y: Any, numbers: Any, size: Any) -> None:
+    """Points, with the row numbers of those of greatest `size`."""
+    rows = np.flatnonzero((size > 0) & np.isfinite(x + y))
+    rows = rows[np.argsort(-size[rows], kind="stable")[:_LABELLED]]
+    _points(ax, x, y, keep=rows)
+    ax.margins(y=0.1)
+    shown: list[Any] = []
+    for row in rows[np.argsort(-y[rows])]:  # towards the middle, and below any label that is near
+        at = np.array(
+            [(c[row] - np.nanmin(c)) / ((np.nanmax(c) - np.nanmin(c)) or 1) for c in (x, y)]
         )
-        width = 25 * len(x) ** -0.2  # the usual rate for a kernel's bandwidth
-        weight, total = (gaussian_filter1d(a, width, mode="constant") for a in (counts, sums))
-        some = counts > 0
-        ax.plot(places[some] / counts[some], total[some] / weight[some], color="C3")
+        crowd = sum(bool(np.all(np.abs(at - other) < (0.15, 0.07))) for other in shown)
+        side = -1 if at[0] > 0.5 else 1
+        place = {"xytext": (5 * side, -9 * crowd), "textcoords": "offset points"}
+        align = {"ha": "right" if side < 0 else "left", "va": "center"}
+        ax.annotate(str(numbers[row]), (x[row], y[row]), fontsize="small", **place, **align)
+        shown.append(at)
 
 
 def _bins(values: Any, count: int) -> Any:
@@ -257,8 +302,8 @@ def _bins(values: Any, count: int) -> Any:
     return np.minimum(scaled * count, count - 1).astype(np.intp)
 
 
-def _points(ax: Any, *coordinates: Any, color: str = "C0", of: int = 1) -> None:
-    """A scatter plot. Of many points it draws a sample, and one in every region that has any."""
+def _points(ax: Any, *coordinates: Any, color: str = "C0", of: int = 1, keep: Any = ()) -> None:
+    """A scatter plot. Of many points it draws a sample, one in each region, and `keep`."""
     known = np.logical_and.reduce([np.isfinite(c) for c in coordinates])
     columns = [c[known] for c in coordinates]
     n, most = len(columns[0]), _MOST_POINTS // of
@@ -268,6 +313,7 @@ def _points(ax: Any, *coordinates: Any, color: str = "C0", of: int = 1) -> None:
         chosen = np.full(_CELLS, -1)
         chosen[cells] = np.arange(n)
         rows = np.union1d(chosen[chosen >= 0], np.random.default_rng(0).choice(n, most, False))
+        rows = np.union1d(rows, (np.cumsum(known) - 1)[np.array(keep, int)])
         columns = [c[rows] for c in columns]
     few = n * of <= 500
     style = {"s": 18, "alpha": 0.7} if few else {"s": 7, "alpha": 0.4}

@@ -1,10 +1,12 @@
 """The picture that --plot saves."""
 
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from gramfit._formula import Model
+from gramfit._cli.source import PLACES
+from gramfit._formula import Model, plot_rows
 
 
 def check(path: Path) -> None:
@@ -21,12 +23,15 @@ def check(path: Path) -> None:
 
 
 def save(model: Model, sample: Any, path: Path) -> None:
-    """Draw the model's own rows, or a sample if it has kept none."""
+    """Draw the model's own rows, or a sample with its rows' numbers if it has kept none."""
     from matplotlib import pyplot
 
     from gramfit import plot
 
-    figure = plot.overview(model, sample)
+    rows = plot_rows.sample_of(model, sample)
+    if sample is not None:
+        rows = replace(rows, numbers=sample[PLACES].to_numpy()[rows.numbers])
+    figure = plot.overview(model, rows)
     try:
         if sample is not None and sample.num_rows < model.nobs:
             figure.suptitle(f"A random sample of {sample.num_rows:,} rows")

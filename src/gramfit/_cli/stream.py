@@ -12,6 +12,7 @@ import pyarrow as pa
 from gramfit._api.gram import Gram
 from gramfit._backends.named import on_backend
 from gramfit._cli.chunks import DESIGN_CELLS, slices
+from gramfit._cli.source import PLACES
 from gramfit._formula import Design, DesignRows, Model, model_text
 from gramfit._results.faults import FitWarning, warn
 from gramfit._results.fit import Fit
@@ -96,11 +97,12 @@ def mean_squared_error(model: Model, chunks: Iterable[pa.Table]) -> tuple[Any, i
 
 
 def sample(chunks: Iterable[pa.Table], width: int) -> pa.Table:
-    """Rows drawn evenly from the whole file: those that drew the smallest random keys."""
+    """Rows from the whole file, with their numbers: those that drew the smallest random keys."""
     size = min(SAMPLE_ROWS, DESIGN_CELLS // max(1, width))
     random, keys = np.random.default_rng(0), np.empty(0)
     kept: list[pa.Table] = []
-    for chunk in chunks:
+    for start, chunk in slices(chunks, 1):
+        chunk = chunk.append_column(PLACES, pa.array(start + np.arange(len(chunk))))
         keys = np.concatenate([keys, random.random(chunk.num_rows)])
         chosen = np.sort(np.argpartition(keys, min(size, len(keys)) - 1)[:size])
         kept, keys = [pa.concat_tables([*kept, chunk]).take(chosen)], keys[chosen]

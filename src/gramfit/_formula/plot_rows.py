@@ -10,12 +10,15 @@ import numpy as np
 from gramfit._formula import row_values
 from gramfit._formula.coding import Levels
 from gramfit._formula.design import Design
+from gramfit._formula.expression import Call, Name, walk
 from gramfit._formula.model import Model
 from gramfit._formula.model_frame import ModelFrame
 from gramfit._formula.plot_inputs import PlotInputs, as_axes, snapshot
 from gramfit._formula.table import Table
-from gramfit._formula.values import Mask, as_factor, numbers
-from gramfit._results.sample import Sample
+from gramfit._formula.values import Floats, Mask, as_factor, numbers
+from gramfit._results.sample import Sample, TimeAxis
+
+_DAY = 86400  # seconds
 
 
 def sample_of(model: Model, data: Any) -> Sample:
@@ -31,12 +34,24 @@ def sample_of(model: Model, data: Any) -> Sample:
             row_values.diagnosed(state, rows, fitted=False),
         )
     used = diagnostics.used
-    values, levels = as_axes(inputs, rows.spread(used, False))
+    axes, levels = as_axes(inputs, rows.spread(used, False))
+    values, units = dict(axes), dict(design.units)
+    times = {
+        name: TimeAxis(_DAY if unit.kind == "date" else 1, unit.zone)
+        for name, unit in units.items()
+        if name in values and name not in levels and unit.kind in ("date", "time")
+    }
+    texts = {}  # for dates written as text: each day's own
+    for name, days in _days_of_levels(design, levels).items():
+        texts[name] = dict(zip(days, levels.pop(name).values(), strict=True))
+        values[name], times[name] = days[values[name]], TimeAxis(_DAY, only=np.unique(days))
 
     def interval(grid: PlotInputs, kind: str, level: float) -> Any:
         columns = dict(grid)
         for name, known in levels.items():
             columns[name] = np.array(list(known.values()), dtype=object)[grid[name]]
+        for name, known in texts.items():
+            columns[name] = np.array([known[day] for day in grid[name]], dtype=object)
         with np.errstate(invalid="ignore"):
             defined = _defined(design, columns)
         new = design.new_rows({name: values[defined] for name, values in columns.items()})
@@ -46,7 +61,20 @@ def sample_of(model: Model, data: Any) -> Sample:
 
     observed, fitted = (rows.with_offset(a)[used] for a in (rows.y, diagnostics.fitted))
     labels = {name: list(known) for name, known in levels.items()}
-    return Sample(design.response, observed, fitted, values, labels, interval, diagnostics, used)
+    rest = interval, diagnostics, used, rows.numbers[used], times
+    return Sample(design.response, observed, fitted, values, labels, *rest)
+
+
+def _days_of_levels(design: Design, levels: dict[str, dict[str, Any]]) -> dict[str, Floats]:
+    """For each categorical input that the formula reads through `as.Date`."""
+    found = {}
+    for node in (node for variable in design.terms.variables for node in walk(variable.node)):
+        if isinstance(node, Call) and node.function == "as.Date" and node.args:
+            name = node.args[0].name if isinstance(node.args[0], Name) else None
+            if name in levels:
+                table = Table.of({name: list(levels[name].values())}, [name])
+                found[name] = numbers(design.scope.evaluate(node, table))
+    return found
 
 
 def _defined(design: Design, grid: PlotInputs) -> Mask:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from datetime import tzinfo
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +15,17 @@ from gramfit._results.diagnostics import Diagnostics
 from gramfit._results.fit import Fit
 from gramfit._results.predictions import Interval
 from gramfit._results.summary import column_labels
+
+
+class TimeAxis(NamedTuple):
+    """An input whose numbers count from 1970."""
+
+    seconds: int  # in one of them
+    zone: tzinfo | None = None
+    only: Any = None  # the values at which the model can be asked, if not at all
+
+    def dates(self, values: Any) -> Any:
+        return np.round(values * (1e6 * self.seconds)).astype("datetime64[us]")
 
 
 @dataclass(frozen=True)
@@ -28,6 +40,8 @@ class Sample:
     interval: Callable[[Mapping[str, Any], Any, float], Any]  # (inputs, kind, level) -> (m, 3)
     diagnostics: Diagnostics
     used: Any  # which of the rows of `diagnostics` these are
+    numbers: Any  # of the rows, as messages give them
+    times: Mapping[str, TimeAxis] = field(default_factory=dict)  # for the inputs that are times
 
     def statistic(self, name: str) -> Any:
         return host(getattr(self.diagnostics, name))[self.used]
@@ -49,4 +63,6 @@ def sample_of(fit: Fit, X: Any, y: Any, weights: Any = None) -> Sample:
     inputs = {name: design[used, j] for j, name in enumerate(names)}
     observed = fitted + host(diagnostics.residuals)[used]
     (response,) = fit.state.responses or ("y",)
-    return Sample(response, observed, fitted, inputs, {}, interval, diagnostics, used)
+    return Sample(
+        response, observed, fitted, inputs, {}, interval, diagnostics, used, np.flatnonzero(used)
+    )
