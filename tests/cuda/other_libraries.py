@@ -44,7 +44,8 @@ def test_torch(monkeypatch, launches):
     def results(X):
         fit = gf.ols(X, y, weights=w[0])
         (gradient,) = torch.autograd.grad(gf.solve(X, y, ridge=0.5).sum(), X)
-        return fit.coef, fit.stderr, gradient, gf.Gram.of(X.detach(), y).solve()
+        half = gf.Gram.of(X.detach(), y)
+        return fit.coef, fit.stderr, gradient, (half + half).solve()
 
     leaf = torch.tensor(X, requires_grad=True)
     want, sizes, empty = results(leaf), [], torch.empty

@@ -8,7 +8,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import gramfit as gf
 from gramfit._backends import backend_named
-from gramfit._backends.cupy.launch import new_solution
 from gramfit._core.seam import each
 from gramfit._inputs.door import prepare
 from tests.libraries import host, opened
@@ -134,7 +133,6 @@ def test_other_libraries_buffers_are_fitted_in_place(cupy, declined, monkeypatch
     tuning = launcher.tuning._replace(block_work=0, largest_solve=0 if declined else 999)
     monkeypatch.setattr(launcher, "tuning", tuning)
     inputs = prepare(cupy.asarray(X.T[None]).mT, cupy.asarray(y[None]), intercept=True)
-    out = new_solution(launcher.driver, (1,), 3, 1, inputs.options)
     plain = cupy.zeros(2**20, np.uint8)
 
     def allocate(size):
@@ -142,9 +140,9 @@ def test_other_libraries_buffers_are_fitted_in_place(cupy, declined, monkeypatch
         scratch.append(-(-size // 512) * 512)
         return Foreign(plain[start : start + size])
 
-    problem, buffers = each(Foreign, (inputs.problem, out))
-    where = {"device": 0, "stream": 0, "allocate": None if declined else allocate}
-    external.fit_columns(problem, inputs.options, buffers, **where)
+    with external.borrowed(0, 0, None if declined else allocate):
+        problem = external.view(each(Foreign, inputs.problem))
+        out = external.BACKEND.fit_columns(problem, inputs.options)
     assert_promise(out.coef.get()[0, :, 0], X, y, intercept=True)
     assert declined or scratch
 

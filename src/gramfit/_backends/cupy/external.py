@@ -1,7 +1,7 @@
 """The CUDA kernels on another library's arrays, on its stream and without a copy.
 
-An array here is anything with `__cuda_array_interface__`. The caller allocates `out`, in C order.
-`allocate(bytes)` gives scratch memory as such an array; by default it comes from CuPy's pool.
+An array here is anything with `__cuda_array_interface__`. Inside `borrowed`, call `BACKEND` on
+their `view`. `allocate(bytes)` gives memory as such an array; by default it comes from CuPy's pool.
 """
 
 from __future__ import annotations
@@ -13,26 +13,13 @@ from typing import Any, NamedTuple, TypeVar
 import cupy
 
 from gramfit._backends.cupy.device import BACKEND
-from gramfit._core.records import Array, Options, Problem, Solution, Sums
+from gramfit._core.records import Array
 from gramfit._core.seam import each
+
+__all__ = ["BACKEND", "borrowed", "view"]
 
 T = TypeVar("T")
 Allocate = Callable[[int], Array]
-
-
-def fit_columns(problem: Problem, options: Options, out: Solution, **where: Any) -> None:
-    """`Backend.fit_columns`. `where` holds the arguments of `borrowed`."""
-    _step(BACKEND.launcher.fit, BACKEND.fit_columns, (problem,), options, out, where)
-
-
-def exact_sums(problem: Problem, options: Options, out: Sums, **where: Any) -> None:
-    _step(BACKEND.launcher.exact_sums, BACKEND.exact_sums, (problem,), options, out, where)
-
-
-def solve_sums(
-    sums: Sums, ridge: Array | None, options: Options, out: Solution, **where: Any
-) -> None:
-    _step(BACKEND.launcher.solve_sums, BACKEND.solve_sums, (sums, ridge), options, out, where)
 
 
 def view(arrays: T) -> T:
@@ -49,20 +36,6 @@ def borrowed(device: int, stream: int, allocate: Allocate | None = None) -> Iter
         if allocate is not None:
             stack.enter_context(cupy.cuda.using_allocator(_allocator(device, allocate)))
         yield
-
-
-def _step(
-    kernel: Callable[..., Any],
-    core: Callable[..., Any],
-    inputs: tuple[Any, ...],
-    options: Options,
-    out: Solution | Sums,
-    where: dict[str, Any],
-) -> None:
-    with borrowed(**where):
-        inputs, out = view((inputs, out))
-        if kernel(*inputs, options, out) is None:
-            each(cupy.copyto, out, core(*inputs, options))
 
 
 class _Handle(NamedTuple):

@@ -68,7 +68,7 @@ class Steps(Generic):
     fast_sums = _step("fast_sums")
     solve_fast_sums = _step("solve_fast_sums")
     residual_sums = _step("residual_sums")
-    merge_sums = _step("merge_sums")
+    merge_sums = _step("merge_sums", on_cuda=True)
     reweight_sums = _step("reweight_sums")
     triple_sums = _step("triple_sums")
     solve_columns = _step("solve_columns")
