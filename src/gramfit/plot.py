@@ -200,7 +200,7 @@ def _plane(sample: Sample, ax: Any) -> Any:
         raise ValueError('a plane needs 3-D axes, such as figure.add_subplot(projection="3d")')
     names, values = list(sample.inputs), list(sample.inputs.values())
     times = [sample.times.get(name) for name in names]
-    grids = np.meshgrid(*map(_grid, values, times))
+    grids = list(np.meshgrid(*map(_grid, values, times)))
     inputs = {name: grid.ravel() for name, grid in zip(names, grids, strict=True)}
     heights = sample.interval(inputs, "confidence", 0.95)[:, 0].reshape(grids[0].shape)
     grids, values = (list(map(_placed, arrays, times)) for arrays in (grids, values))

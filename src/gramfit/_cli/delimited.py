@@ -128,7 +128,9 @@ class Block:
             return self.first_line + np.arange(rows)
         gap = rf"\x{ord(delimiter(self.separator)):02x}"
         found = re.findall(rf"(?:(?<![^{gap}\n]){_QUOTED}|[^\n])*+\n".encode(), self.text)
-        return self.first_line + np.cumsum([0, *(row.count(b"\n") for row in found[:-1])])
+        return np.cumsum(
+            [self.first_line, *(row.count(b"\n") for row in found[:-1])], dtype=np.int64
+        )
 
     @cached_property
     def cells(self) -> Cells:

@@ -35,7 +35,7 @@ def as_json(model: Model, errors: list[Robust], extras: dict[str, Any]) -> str:
 
 
 def as_text(model: Model, errors: list[Robust], extras: dict[str, Any]) -> str:
-    summaries = [str(shown.summary()).rstrip() for shown in errors or [model]]
+    summaries = [robust.summary().rstrip() for robust in errors] or [model.summary().rstrip()]
     if errors and model.groups is not None:
         keys = model.groups.tolist()
         summaries = [f"Group {key!r}\n\n{text}" for key, text in zip(keys, summaries, strict=True)]

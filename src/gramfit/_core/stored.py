@@ -12,6 +12,7 @@ import pickle
 from collections.abc import Callable
 from enum import Enum
 from functools import partial
+from types import FunctionType
 from typing import Any, TypeVar
 
 VERSION = 1
@@ -57,7 +58,7 @@ def _plain(value: Any) -> Any:
         return kind.__name__, [_plain(item) for item in value]
     if kind is partial:
         return "partial", [_plain(part) for part in (value.func, value.args, value.keywords)]
-    if callable(value) and _STORED.get(getattr(value, "__name__", "")) is value:
+    if isinstance(value, FunctionType) and _STORED.get(value.__name__) is value:
         return "function", value.__name__
     if _STORED.get(kind.__name__) is not kind:
         return value
