@@ -1,6 +1,7 @@
 """`gramfit fit`: from the arguments to the text to print."""
 
 import argparse
+import unicodedata
 import warnings
 from collections.abc import Collection, Iterable
 from contextlib import ExitStack
@@ -108,10 +109,11 @@ def _warn_of_letter_case(design: Design, table: pa.Table, factors: Collection[st
     for labels in levels.values():
         first: dict[str, str] = {}
         for label in sorted(labels):
-            if (twin := first.setdefault(label.casefold(), label)) != label:
+            look = unicodedata.normalize("NFKC", label).casefold().removesuffix(".")
+            if (twin := first.setdefault(look, label)) != label:
                 warnings.warn(
-                    f"the levels {twin!r} and {label!r} differ only in case, and are fitted as "
-                    "two; if they are one, spell them alike in the file",
+                    f"the levels {twin!r} and {label!r} differ only in case or form, and are "
+                    "fitted as two; if they are one, spell them alike in the file",
                     stacklevel=1,
                 )
                 break
