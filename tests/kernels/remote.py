@@ -28,6 +28,7 @@ def _view(array):
 
 
 class Remote(NumPy):
+    fit_complex = PlainNumPy.fit_complex
     fit = PlainNumPy.fit
     solve_sums = PlainNumPy.solve_sums
 

@@ -34,7 +34,7 @@ def solved(kernel, *arguments, threads=1, **options):
         (150, 300, 2),
         (9, 90, 500),
         (40, 600, 0),
-        *[(2100, p, 1) for p in (1, 2, 3)],
+        *[(2100, p, k) for p in (1, 2, 3) for k in range(1, 5 - p)],
         *[
             (45, p, k)
             for p, k in [(1, 8), (3, 13), (7, 23), (14, 41), (27, 49), (30, 33), (2, 1030)]

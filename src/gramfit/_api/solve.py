@@ -62,8 +62,10 @@ def solve(
     if penalty is None and isinstance(ridge, (float, int)):
         inputs = prepare(X, y, weights, ridge, False, _COEF, True)
         problem, backend, options, bits, one_response, _, is_complex = inputs
-        real = complexes.as_real(backend.xp, problem) if is_complex else problem
-        solution = backend.fit(real, options)
+        if is_complex:
+            solution = complexes.fit(backend, problem, options)
+        else:
+            solution = backend.fit(problem, options)
     else:
         inputs, solution, _, _ = fit_penalised((X, y, weights), ridge, penalty, False, _COEF, True)
         problem, backend, _, bits, one_response, _, is_complex = inputs

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from gramfit._backends import numpy_complex
 from gramfit._backends.generic import Generic, is_tiny_at_end
 from gramfit._core.precision.double_double import DoubleDouble
 from gramfit._core.records import (
@@ -92,6 +93,9 @@ class NumPy(PlainNumPy):
         if cutoff and s[-1] <= cutoff * s[0]:
             return super().lstsq(problem, options, spectrum)
         return Spectral(coef, rss, rank // 2 if paired else rank, s, status)
+
+    def fit_complex(self, problem: Problem, options: Options) -> Solution | None:
+        return numpy_complex.fit(self, self.kernel, problem, options)
 
     def fit_rows(self, problem: Problem, options: Options) -> Solution | None:
         solution: Solution | None = self.kernel.fit_rows(problem, options, _BLANK)

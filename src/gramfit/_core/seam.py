@@ -75,6 +75,11 @@ class Backend(ABC):
         """`wide.fit`, but ILL_CONDITIONED where a fit is not easy; None if there is no kernel."""
         return None
 
+    def fit_complex(self, problem: Problem, options: Options) -> Solution | None:
+        """The coefficients of a complex problem's real form, with any leading axes, if a kernel
+        finds them all OK; else None."""
+        return None
+
     def singular_values(self, matrices: Array) -> Array:
         """Of finite matrices, largest first."""
         return self.xp.linalg.svdvals(matrices)

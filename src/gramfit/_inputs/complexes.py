@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from gramfit._backends.numpy import real_form
-from gramfit._core.records import Array, Problem, Solution
+from gramfit._core.records import Array, Options, Problem, Solution
 from gramfit._core.seam import Backend
 from gramfit._inputs.arrays import is_complex
 
@@ -23,6 +23,12 @@ def as_real(xp: Any, problem: Problem) -> Problem:
     halves = [xp.reshape(xp.stack(pair, axis=-1), (*batch, n, 2 * p)) for pair in ((a, -b), (b, a))]
     weights = None if problem.weights is None else xp.concat([problem.weights] * 2, axis=-1)
     return Problem(xp.concat(halves, axis=-2), xp.concat(y, axis=-2), weights, problem.ridge)
+
+
+def fit(backend: Backend, problem: Problem, options: Options) -> Solution:
+    """The fit of `as_real(problem)`, for which a kernel may need no copy."""
+    easy = backend.fit_complex(problem, options)
+    return easy or backend.fit(as_real(backend.xp, problem), options)
 
 
 def real_penalty(backend: Backend, P: Array) -> Array:

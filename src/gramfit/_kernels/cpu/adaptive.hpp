@@ -42,6 +42,24 @@ inline Index sum_until_centred(Pass pass, const Rows& rows, const Spec& spec, Su
     return passes;
 }
 
+// Call `refine_once`, which reads `n` rows, as often as is needed and allowed. Returns whether the
+// fit is then settled.
+template <class Number, class Refine>
+GF_INLINE bool settle(const Spec& spec, const Sums<double>& sums, Estimate<Number>& e, Index n,
+                      bool polish, const Refine& refine_once) {
+    bool settled = is_settled(sums, e);
+    if constexpr (!Arithmetic<Number>::exact) {
+        // On few rows and responses, a refinement costs little more than the attempt to spare it.
+        if (!settled && n * (spec.k + 1) >= 4 * e.q) settled = settle_by_probing(spec, sums, e);
+    }
+    for (int step = 0; step < spec.limits.refinements; ++step) {
+        if ((settled && !(polish && step == 0)) || !is_refinable(spec, e)) break;
+        refine_once();
+        settled = is_settled(sums, e);
+    }
+    return settled;
+}
+
 class AdaptiveFit {
   public:
     // `polish` asks for a refinement even if the promise is kept without one.
@@ -134,18 +152,10 @@ class AdaptiveFit {
                 estimate(CpuThread{{}, threads_}, spec_, sums_, ridge_, e);
             }
         }
-        bool settled = is_settled(sums_, e);
-        if constexpr (!Arithmetic<Number>::exact) {
-            // On few rows and responses, a refinement costs little more than the attempt to spare
-            // it.
-            if (!settled && refinement == Pass::RESIDUAL && rows_.n * (spec_.k + 1) >= 8 * e.q)
-                settled = settle_by_probing(spec_, sums_, e);
-        }
-        for (int step = 0; step < spec_.limits.refinements; ++step) {
-            if ((settled && !(polish_ && step == 0)) || !is_refinable(spec_, e)) break;
-            refine_once(refinement, e);
-            settled = is_settled(sums_, e);
-        }
+        // A refinement of float products is cheap, and no bound on μ could spare it.
+        const Index rows = refinement == Pass::RESIDUAL ? rows_.n : 0;
+        const bool settled =
+            settle(spec_, sums_, e, rows, polish_, [&] { refine_once(refinement, e); });
         if (!settled && !Arithmetic<Number>::exact) return false;
         report(CpuThread{}, spec_, sums_, e, out, index);
         return true;

@@ -77,6 +77,9 @@ struct Kernel {
     Index (*rolling)(const Problem&, const Windows&, const Spec&, const Solutions&, int threads);
     void (*demean)(const Demeaning&, int threads);
     void (*row_pass)(const RowPass&, int threads);
+    // X and Y hold complex numbers' parts side by side, and the Spec is that of their real form.
+    // Returns false, with the Solutions unfinished, if a fit needs scaling or the exact pass.
+    bool (*fit_complex)(const Problem&, const Spec&, const Solutions&, int threads);
 };
 
 // The kernels that this CPU can run, best first, ending in null.

@@ -11,12 +11,13 @@ inline namespace GF_TARGET {
 class SmallFits {
   public:
     static constexpr Index CHAIN = 128;  // BLOCK_ROWS of _core/solve/tolerances.py
-    static constexpr Index MOST_ROWS = 2 * CHAIN;
+    static constexpr Index MOST_ROWS = 2 * CHAIN, MOST_COLUMNS = 32;
 
     // Past these sizes a vector of fits leaves the cache, and one fit at a time is as quick.
     static bool suits(const Problem& problem, const Spec& spec) {
         const Index m = 1 + spec.p + spec.k;
-        return problem.fits >= LANES && problem.n <= MOST_ROWS && m <= 32 && problem.n * m <= 1536;
+        return problem.fits >= LANES && problem.n <= MOST_ROWS && m <= MOST_COLUMNS &&
+               problem.n * m <= 1536;
     }
 
     SmallFits(const Problem& problem, const Spec& spec)
@@ -34,31 +35,27 @@ class SmallFits {
         fill(column(0), n_, splat(1));
     }
 
-    // Returns how many of these fits plain sums settle. Each of the others goes to `fit_alone`.
+    // Each fit that plain sums and one refinement do not settle goes to `fit_alone`.
     template <class FitAlone>
-    Index fit(Span fits, const Solutions& out, const FitAlone& fit_alone) {
-        Index settled = 0;
+    void fit(Span fits, bool polish, const Solutions& out, Passes& passes,
+             const FitAlone& fit_alone) {
         for (first_ = fits.begin; first_ < fits.end; first_ += LANES) {
             count_ = least(LANES, fits.end - first_);
-            const unsigned done = attempt(out);
-            settled += __builtin_popcount(done);
+            read_rows();
+            if (spec_.intercept) centre();
+            add_products();
+            const unsigned done = solve(polish, out, passes);
+            passes.fast += __builtin_popcount(done);
             for (int l = 0; l < count_; ++l)
                 if (!(done >> l & 1)) fit_alone(first_ + l);
         }
-        return settled;
     }
 
   private:
-    // Report the lanes that are settled, and return them as bits.
-    unsigned attempt(const Solutions& out) {
+    void read_rows() {
         gather(problem_.X, n_, spec_.p, column(1));
         gather(problem_.Y, n_, spec_.k, column(q_));
         sums_.nobs = problem_.weights.data ? read_weights() : splat(double(n_));
-        if (spec_.intercept) centre();
-        add_products();
-        Vec ridge{};
-        if (problem_.ridge.data) gather(problem_.ridge, 1, 1, &ridge);
-        return solve(ridge, out);
     }
 
     Vec* column(Index j) const { return cells_ + j * n_; }
@@ -162,16 +159,50 @@ class SmallFits {
         }
     }
 
-    __attribute__((noinline)) unsigned solve(Vec ridge, const Solutions& out) {
-        unsigned present = (1u << count_) - 1;
-        for (Index j = 0; j < m_; ++j) present &= bits_of(in_range(spec_, sums_, ridge, j));
-        if (!present) return 0;
-        Estimate<Vec> e(spec_, state_);
-        Lanes workers{{}, 1, 0};
-        estimate(workers, spec_, sums_, ridge, e);
-        workers.chosen = present & bits_of(is_settled(sums_, e));
-        if (workers.chosen) report(workers, spec_, sums_, e, out, first_);
-        return workers.chosen;
+    // Report the lanes that are settled, and return them as bits.
+    __attribute__((noinline)) unsigned solve(bool polish, const Solutions& out, Passes& passes) {
+        Vec ridge{};
+        if (problem_.ridge.data) gather(problem_.ridge, 1, 1, &ridge);
+        unsigned wanted = (1u << count_) - 1, done = 0;
+        for (Index j = 0; j < m_; ++j) wanted &= bits_of(in_range(spec_, sums_, ridge, j));
+        // A report ends an Estimate's life, so the lanes that need refining get another.
+        for (int refined = polish; wanted && refined < 2; ++refined) {
+            Estimate<Vec> e(spec_, state_);
+            Lanes workers{{}, 1, 0};
+            estimate(workers, spec_, sums_, ridge, e);
+            const unsigned refinable = bits_of(is_refinable(spec_, e));
+            if (refined) wanted &= refinable, refine_once(workers, e);
+            workers.chosen = wanted & bits_of(is_settled(sums_, e));
+            if (workers.chosen) report(workers, spec_, sums_, e, out, first_);
+            passes.refine += refined * __builtin_popcount(workers.chosen);
+            done |= workers.chosen, wanted &= refinable & ~done;
+        }
+        return done;
+    }
+
+    __attribute__((noinline)) void refine_once(const Lanes& workers, Estimate<Vec>& e) {
+        using Number = DoubleDouble<Vec>;
+        if (spec_.intercept) read_rows();  // the shifts were subtracted with rounding
+        const Buffer<Vec, 64> memory(2 * sums_size(spec_));
+        Sums<Vec> residuals = sums_;
+        residuals.hi = memory, residuals.lo = memory + sums_size(spec_);
+        for (Index r = 0; r < spec_.k; ++r) {
+            Number z[MOST_COLUMNS], totals[MOST_COLUMNS];
+            fill(totals, q_ + 1, Number{});
+            for (Index i = 0; i < n_; ++i) {
+                Number residual = two_sum(column(q_ + r)[i], -sums_.shift[q_ + r]);
+                for (Index j = first_row(spec_); j < q_; ++j) {
+                    z[j] = two_sum(column(j)[i], -sums_.shift[j]);
+                    residual = residual - z[j] * e.beta[j * spec_.k + r];
+                }
+                const Number weighted = (z[q_] = residual) * weights()[i];
+                for (Index j = first_row(spec_); j <= q_; ++j)
+                    totals[j] = totals[j] + z[j] * weighted;
+            }
+            for (Index j = 0, at = q_ + r; j <= q_; ++j, at += m_)
+                residuals.hi[at] = totals[j].hi, residuals.lo[at] = totals[j].lo;
+        }
+        refine(workers, spec_, sums_, residuals, e);
     }
 
     const Problem& problem_;

@@ -1,6 +1,7 @@
 // The kernel's entry points over a batch. Compiled once for each instruction set, as GF_TARGET.
 #include "adaptive.hpp"
 #include "batch.hpp"
+#include "complex_fit.hpp"
 #include "demean.hpp"
 #include "folds.hpp"
 #include "gram.hpp"
@@ -25,22 +26,40 @@ Passes fit(const Problem& problem, const Spec& spec, const Solutions& out, int t
     Passes all{};
     over_fits(problem.fits, work, threads, [&](Index begin, Index end, int inner) {
         Passes own{};
-        Index settled = 0;
         const auto fit_alone = [&](Index i) {
             const Rows rows = rows_of(problem, i);
             const double ridge = ridge_of(problem.ridge, i);
             if (!Panels::suits(spec) || !Panels(rows, spec, ridge, out, i).fit(inner, own))
                 AdaptiveFit(rows, spec, ridge, polish, inner, own).fit(out, i);
         };
-        if (!polish && SmallFits::suits(problem, spec))
-            settled = SmallFits(problem, spec).fit({begin, end}, out, fit_alone);
+        if (SmallFits::suits(problem, spec))
+            SmallFits(problem, spec).fit({begin, end}, polish, out, own, fit_alone);
         else
             for (Index i = begin; i < end; ++i) fit_alone(i);
-        __atomic_fetch_add(&all.fast, own.fast + settled, __ATOMIC_RELAXED);
+        if (end - begin == problem.fits) return void(all = own);
+        __atomic_fetch_add(&all.fast, own.fast, __ATOMIC_RELAXED);
         __atomic_fetch_add(&all.refine, own.refine, __ATOMIC_RELAXED);
         __atomic_fetch_add(&all.exact, own.exact, __ATOMIC_RELAXED);
     });
     return all;
+}
+
+bool fit_complex(const Problem& problem, const Spec& spec, const Solutions& out, int threads) {
+    Spec viewed = spec;
+    viewed.k *= 2;
+    // The real form has twice the rows, and twice the numbers in X.
+    const bool polish =
+        2 * problem.fits * problem.n * (spec.p + spec.k) <= spec.limits.polish_cells;
+    bool settled = true;
+    over_fits(
+        problem.fits, fit_work(viewed, problem.n), threads, [&](Index begin, Index end, int inner) {
+            for (Index i = begin; i < end && __atomic_load_n(&settled, __ATOMIC_RELAXED); ++i) {
+                const Rows rows = rows_of(problem, i);
+                if (!ComplexFit(rows, spec, inner).fit(ridge_of(problem.ridge, i), polish, out, i))
+                    __atomic_store_n(&settled, false, __ATOMIC_RELAXED);
+            }
+        });
+    return settled;
 }
 
 void grouped(const Problem& problem, const Groups& groups, const Spec& spec, const Solutions& out,
@@ -92,10 +111,11 @@ constexpr SumsKernel OF_SUMS{triple_pass,  merge_all,  reweight_all, solve_colum
 
 }  // namespace
 
-#define GF_TABLE(target)                                                                         \
-    extern const Kernel kernel_##target{                                                         \
-        #target, fit,    sums,    solve_sums<DoubleDouble<double>>, &OF_SUMS, &OF_RANK, grouped, \
-        rolling, demean, row_pass};
+#define GF_TABLE(target)                                                  \
+    extern const Kernel kernel_##target{                                  \
+        #target,  fit,      sums,       solve_sums<DoubleDouble<double>>, \
+        &OF_SUMS, &OF_RANK, grouped,    rolling,                          \
+        demean,   row_pass, fit_complex};
 #define GF_EXPANDED_TABLE(target) GF_TABLE(target)
 GF_EXPANDED_TABLE(GF_TARGET)
 

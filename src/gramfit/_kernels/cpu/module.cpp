@@ -23,6 +23,25 @@ nb::tuple fit(const Kernel& kernel, nb::tuple given, nb::tuple options, int thre
     return nb::make_tuple(arrays.tuple(), nb::make_tuple(passes.fast, passes.refine, passes.exact));
 }
 
+// The Solution of the real form, for a problem whose X and Y hold complex numbers' parts side
+// by side; None unless every fit is easy, and OK.
+nb::object fit_complex(const Kernel& kernel, nb::tuple given, nb::tuple options) {
+    const Problem problem = any_problem(given);
+    const int last = plain_axes(item(given, 0)) - 1;
+    const Spec spec =
+        model_of(extent(item(given, 0), last), extent(item(given, 1), last) / 2, options);
+    if (spec.p % 2 || spec.intercept || spec.detail != COEF)
+        throw nb::value_error("the kernel gives only the slopes of complex data");
+    const SolutionArrays arrays(last == 2 ? problem.fits : -1, spec, false);
+    bool settled;
+    {
+        const Released released;
+        settled = kernel.fit_complex(problem, spec, arrays.out, ANY_THREADS);
+    }
+    if (!settled || !all_ok(arrays.out.status, problem.fits * spec.k)) return nb::none();
+    return arrays.tuple();
+}
+
 nb::object sums(const Kernel& kernel, nb::tuple given, nb::tuple options, bool exact, int threads) {
     const Problem problem = problem_of(given);
     const Spec spec = model_of(given, options);
@@ -104,6 +123,7 @@ NB_MODULE(_cpu, module) {
     define_rank(methods);
     methods.def_ro("name", &Kernel::name)
         .def("fit", &fit, arg, arg, threads)
+        .def("fit_complex", &fit_complex)
         .def("sums", &sums, arg, arg, arg, threads)
         .def("grouped", &grouped, arg, arg, arg, arg, threads)
         .def("rolling", &rolling, arg, arg, arg, threads)

@@ -1,5 +1,5 @@
-// The fast pass on up to three columns and one response, whose sums all fit in registers. There a
-// copy of the rows would cost more than their products, so they are read where they lie.
+// The fast pass on so few columns and responses that their sums all fit in registers. There a copy
+// of the rows would cost more than their products, so they are read where they lie.
 #pragma once
 
 #include "tiles.hpp"
@@ -10,68 +10,88 @@ inline namespace GF_TARGET {
 class Narrow {
   public:
     static bool suits(const Rows& rows, const Spec& spec, const Sums<double>& scaling) {
-        const Index size = rows.X.single ? 4 : 8, p = spec.p;
-        if (p < 1 || p > MOST_COLUMNS || spec.k != 1 || rows.weights.data || rows.n < LANES ||
-            rows.X.single != rows.Y.single || rows.Y.row_stride != size ||
-            !is_unscaled(scaling, {1, p + 2}))
-            return false;
-        return rows.X.row_stride == size ||
-               (rows.X.row_stride == p * size && rows.X.column_stride == size);
+        return spec.p >= 1 && spec.k >= 1 && spec.p + spec.k <= MOST && rows.n >= LANES &&
+               !rows.weights.data && rows.X.single == rows.Y.single && is_dense(rows.X, spec.p) &&
+               is_dense(rows.Y, spec.k) && is_unscaled(scaling, {1, 1 + spec.p + spec.k});
     }
 
     Narrow(const Rows& rows, const Spec& spec, const Sums<double>& scaling)
-        : rows_(rows), p_(spec.p), shift_(scaling.shift + 1) {}
+        : rows_(rows), p_(spec.p), k_(spec.k), shift_(scaling.shift + 1) {}
 
     Index capacity() const { return 128 * LANES; }  // one plain chain of additions in each lane
-    Patch patch() const { return {{0, p_ + 2}, {0, p_ + 2}}; }
+    Patch patch() const { return {{0, p_ + 2}, {0, 1 + p_ + k_}}; }
 
     Index add(Index top, Index count, const Target& sums, Lookahead&) const {
         sums.lo[0] += double(count);
-        with_constant<MOST_COLUMNS>(p_, [&](auto p) GF_LAMBDA {
-            if (rows_.X.single)
-                add_as<float, decltype(p)::value>(top, count, sums);
-            else
-                add_as<double, decltype(p)::value>(top, count, sums);
+        with_constant<MOST - 1>(p_, [&](auto p) GF_LAMBDA {
+            constexpr int P = decltype(p)::value;
+            with_constant<MOST - P>(k_, [&](auto k) GF_LAMBDA {
+                constexpr int K = decltype(k)::value;
+                if (rows_.X.single)
+                    add_as<float, P, K>({top, top + count}, sums);
+                else
+                    add_as<double, P, K>({top, top + count}, sums);
+            });
         });
         return count;
     }
 
   private:
-    static constexpr int MOST_COLUMNS = 3;
+    static constexpr int MOST = 4;  // columns and responses
 
-    template <class T, int P>
-    void add_as(Index top, Index count, const Target& to) const {
+    // Whether there are no gaps within its columns, or none within and between its rows.
+    static bool is_dense(const View& view, Index width) {
+        const Index size = view.single ? 4 : 8;
+        return view.row_stride == size ||
+               (view.row_stride == width * size && view.column_stride == size);
+    }
+
+    template <class T, int COUNT>
+    static GF_INLINE void load_rows(const View& view, Index i, Vec* z) {
         constexpr Index SIZE = sizeof(T);
-        constexpr int M = P + 1, ENTRIES = M * (M + 3) / 2;
-        const View X = rows_.X;
-        const char* const y = rows_.Y.data;
-        Vec shift[M], sums[ENTRIES] = {};  // the upper triangle by rows, without its first entry
+        if (COUNT == 1 || view.row_stride == SIZE) {
+            GF_UNROLL for (int j = 0; j < COUNT; ++j) z[j] =
+                load_as<T>(view.data + i * SIZE + j * view.column_stride);
+        } else if constexpr (COUNT > 1) {
+            load_gapless<T>(view.data + i * COUNT * SIZE, z,
+                            std::make_integer_sequence<int, COUNT>{});
+        }
+    }
+
+    // visit(number, a, b) for each product of columns a and b of [1, X, Y] but that of the ones.
+    template <int P, int K, class Visit>
+    static GF_INLINE void each_product(Visit visit) {
+        int number = 0;
+        GF_UNROLL for (int a = 0; a <= P + K; ++a)
+            GF_UNROLL for (int b = 1; b <= P + K; ++b) if (b == a || (b > a && a <= P))
+                visit(number++, a, b);
+    }
+
+    template <class T, int P, int K>
+    __attribute__((noinline)) void add_as(Span rows, const Target& to) const {
+        constexpr int M = P + K, ENTRIES = M + P * (P + 1) / 2 + P * K + K;
+        const View X = rows_.X, Y = rows_.Y;
+        Vec shift[M], sums[ENTRIES] = {};
         GF_UNROLL for (int j = 0; j < M; ++j) shift[j] = splat(shift_[j]);
         const auto add_rows = [&](Index i, auto keep) GF_LAMBDA {
             Vec z[M];
-            if (P == 1 || X.row_stride == SIZE) {
-                GF_UNROLL for (int j = 0; j < P; ++j) z[j] =
-                    load_as<T>(X.data + i * SIZE + j * X.column_stride);
-            } else if constexpr (P > 1) {
-                load_gapless<T>(X.data + i * P * SIZE, z, std::make_integer_sequence<int, P>{});
-            }
-            z[P] = load_as<T>(y + i * SIZE);
-            GF_UNROLL for (int j = 0; j < M; ++j) sums[j] += z[j] = keep(z[j] - shift[j]);
-            int at = M;
-            GF_UNROLL for (int a = 0; a < M; ++a) GF_UNROLL for (int b = a; b < M; ++b, ++at)
-                sums[at] = fused(z[a], z[b], sums[at]);
+            load_rows<T, P>(X, i, z), load_rows<T, K>(Y, i, z + P);
+            GF_UNROLL for (int j = 0; j < M; ++j) z[j] = keep(z[j] - shift[j]);
+            each_product<P, K>([&](int at, int a, int b) GF_LAMBDA {
+                sums[at] = a ? fused(z[a - 1], z[b - 1], sums[at]) : sums[at] + z[b - 1];
+            });
         };
-        const Index end = top + count, rest = count % LANES;
-        for (Index i = top; i < end - rest; i += LANES) add_rows(i, [](Vec z) { return z; });
+        const Index rest = rows.size() % LANES;
+        for (Index i = rows.begin; i < rows.end - rest; i += LANES)
+            add_rows(i, [](Vec z) { return z; });
         if (rest) {  // the last vector overlaps rows that are already counted
             const VecMask fresh = lane_numbers() >= double(LANES - rest);
-            add_rows(end - LANES, [&](Vec z) { return fresh ? z : Vec{}; });
+            add_rows(rows.end - LANES, [&](Vec z) { return fresh ? z : Vec{}; });
         }
         alignas(64) double totals[round_up(ENTRIES, LANES)];
         sum_lanes<ENTRIES>(sums, totals);
-        int at = 0;
-        GF_UNROLL for (int a = 0; a <= M; ++a) GF_UNROLL for (int b = a ? a : 1; b <= M; ++b)
-            to.lo[a * (M + 1) + b] += totals[at++];
+        each_product<P, K>([&](int at, int a, int b)
+                               GF_LAMBDA { to.lo[least(a, P + 1) * (M + 1) + b] += totals[at]; });
     }
 
     template <int COUNT>
@@ -81,7 +101,7 @@ class Narrow {
     }
 
     const Rows& rows_;
-    const Index p_;
+    const Index p_, k_;
     const double* const shift_;
 };
 

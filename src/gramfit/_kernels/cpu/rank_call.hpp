@@ -23,19 +23,6 @@ inline double work_by_rows(const Problem& problem, const Spec& spec) {
     return double(problem.fits) * n * double(spec.p) * (n / 2 + 9 + 4 * double(spec.k));
 }
 
-// One problem with no batch axis, or a batch.
-inline Problem any_problem(nb::tuple given) {
-    const nb::handle X = item(given, 0), Y = item(given, 1);
-    if (plain_axes(X) == 3) return problem_of(given);
-    const Index n = extent(X, 0);
-    return {unbatched_view(X, {n, extent(X, 1)}),
-            unbatched_view(Y, {n, extent(Y, 1)}),
-            unbatched_view(item(given, 2), {n}),
-            unbatched_view(item(given, 3), {}),
-            1,
-            n};
-}
-
 // `Backend.fit_rows`, as a copy of the Solution `blank`. For one problem with no batch axis, it is
 // None unless the fit is done.
 inline nb::object fit_rows(const Kernel& kernel, nb::tuple given, nb::tuple options,

@@ -21,62 +21,77 @@ GF_INLINE double rounded(double mean, double variance) {
     return is_finite(shift) ? shift : 0;
 }
 
-// Add one row's weighted gaps from `reference`, and their squares.
-template <class T>
-void add_gaps(const char* row, Index step, Index width, double weight,
-              const double* __restrict scale, const double* __restrict reference,
-              double* __restrict first, double* __restrict second) {
-    Index j = 0;
-    for (; step == sizeof(T) && j + LANES <= width; j += LANES) {
-        const Vec gap = load_as<T>(row + j * step) * load(scale + j) - load(reference + j);
-        store(first + j, load(first + j) + weight * gap);
-        store(second + j, load(second + j) + weight * gap * gap);
+struct SampledRow {
+    Index row;
+    double weight;
+};
+
+// One row of positive weight from each of `strata` runs of rows. Returns how many were found.
+GF_INLINE Index sample_rows(const Rows& rows, Index strata, double row_scale, SampledRow* sample) {
+    const Index gap = rows.n / strata;
+    Index taken = 0;
+    for (Index s = 0; s < strata; ++s) {
+        const Index top = s * gap, bottom = s + 1 == strata ? rows.n : top + gap;
+        Index i = top + (((s + 1) * 40503 & 0xffff) * gap >> 16);  // in step with no period
+        double weight = 1;
+        if (rows.weights.data) {
+            if (!(value_at(rows.weights, i) > 0))
+                for (i = top; i < bottom && !(value_at(rows.weights, i) > 0);) ++i;
+            if (i == bottom) continue;
+            weight = value_at(rows.weights, i) * row_scale * row_scale;
+        }
+        sample[taken++] = {i, weight};
     }
-    for (; j < width; ++j) {
-        const double gap = read<T>(row + j * step) * scale[j] - reference[j];
-        first[j] += weight * gap, second[j] += weight * gap * gap;
+    return taken;
+}
+
+// The shifts of `width` columns, LANES at a time. There is none for a column whose mean is within
+// √`allowed` spreads of zero.
+template <class T>
+void shift_columns(const View view, Index width, const SampledRow* sample, Index taken,
+                   double allowed, const double* scale, double* shift) {
+    for (Index j = 0; j < width; j += LANES) {
+        const Index count = least(LANES, width - j);
+        const Part<T> part(0, count);
+        const Vec scales = Part<double>(0, count).load(reinterpret_cast<const char*>(scale + j));
+        const auto values = [&](Index s) GF_LAMBDA {
+            const char* const from = moved(view, 0, sample[s].row, j).data;
+            if (is_by_rows(view, count)) return part.load(from) * scales;
+            return scales * from_lanes([&](int l) GF_LAMBDA {
+                       return double(read<T>(from + least(l, count - 1) * view.column_stride));
+                   });
+        };
+        const Vec reference = values(0);
+        Vec first{}, second{};
+        double total = sample[0].weight;
+        for (Index s = 1; s < taken; ++s) {
+            const Vec gap = values(s) - reference, weighted = sample[s].weight * gap;
+            first += weighted, second += weighted * gap, total += sample[s].weight;
+        }
+        const double share = 1 / total;
+        const Vec offset = first * share, mean = reference + offset;
+        const Vec variance = second * share - offset * offset;
+        for (Index l = 0; l < count; ++l)
+            shift[j + l] =
+                mean[l] * mean[l] < allowed * variance[l] ? 0 : rounded(mean[l], variance[l]);
     }
 }
 
 // Shift by the weighted mean of a sample. A poor shift costs only time, but a constant column
 // must become exactly zero, so the mean is of the gaps from one row of positive weight.
 inline void sample_shift(Pass pass, const Rows& rows, const Spec& spec, Sums<double>& sums) {
-    const Index p = spec.p, m = 1 + p + spec.k;
-    // Sampling error in the shift inflates the error bound by about 1 + p / samples.
-    const Index samples = least(rows.n, most(8, least(rows.n / 16, 4 * p))), gap = rows.n / samples;
-    const Buffer<double, 64> first(2 * m);
-    double *const second = first + m, *const reference = sums.shift, total = 0, taken = 0;
-    fill<double>(first, 2 * m, 0.0);
-    for (Index s = 0; s < samples; ++s) {
-        const Index top = s * gap, bottom = s + 1 == samples ? rows.n : top + gap;
-        Index i = top + ((s + 1) * 40503 & 0xffff) * gap / 0x10000;  // in step with no period
-        double weight = 1;
-        if (rows.weights.data) {
-            if (!(value_at(rows.weights, i) > 0))
-                for (i = top; i < bottom && !(value_at(rows.weights, i) > 0);) ++i;
-            if (i == bottom) continue;
-            weight = value_at(rows.weights, i) * sums.row_scale * sums.row_scale;
-        }
-        const auto add = [&](const View& view, Index width, Index at) GF_LAMBDA {
-            for (Index j = 0; taken == 0 && j < width; ++j)
-                reference[at + j] = value_at(view, i, j) * sums.scale[at + j];
-            const char* const row = view.data + i * view.row_stride;
-            const auto sum = view.single ? add_gaps<float> : add_gaps<double>;
-            sum(row, view.column_stride, width, weight, sums.scale + at, reference + at, first + at,
-                second + at);
-        };
-        add(rows.X, p, 1), add(rows.Y, spec.k, 1 + p);
-        total += weight, taken += 1;
-    }
-    const double share = 1 / total;
-    for (Index j = 1; j < m; ++j) {
-        const double offset = first[j] * share, mean = reference[j] + offset;
-        const double variance = second[j] * share - offset * offset;
-        // No shift for a column that looks centred already, or is centred enough for
-        // double-doubles.
-        const double allowed = pass == Pass::EXACT ? variance : 4 * variance / taken;
-        sums.shift[j] = mean * mean < allowed ? 0 : rounded(mean, variance);
-    }
+    // Sampling error in the shift inflates the error bound by about 1 + p / strata.
+    const Index strata = least(rows.n, most(8, least(rows.n / 16, 4 * spec.p)));
+    const Buffer<SampledRow, 64> sample(strata);
+    const Index taken = sample_rows(rows, strata, sums.row_scale, sample);
+    if (taken == 0) return;
+    // No shift for a column that looks centred already, or is centred enough for double-doubles.
+    const double allowed = pass == Pass::EXACT ? 1 : 4 / double(taken);
+    const auto shift = [&](const View& view, Index width, Index at) {
+        const auto as = view.single ? shift_columns<float> : shift_columns<double>;
+        as(view, width, sample, taken, allowed, sums.scale + at, sums.shift + at);
+    };
+    shift(rows.X, spec.p, 1), shift(rows.Y, spec.k, 1 + spec.p);
 }
 
 // A column of X that looks constant and not zero, numbered from 1; or 0. The sums will confirm it.

@@ -9,9 +9,9 @@ namespace gramfit {
 // Fits too small for a second thread. On larger ones Python's share hardly shows.
 constexpr Index SMALL_COLUMNS = 128, SMALL_WORK = 8000000;
 
-inline bool is_small(Index n, Index p, Index k) {
-    return p <= SMALL_COLUMNS && k <= SMALL_COLUMNS &&
-           double(n) * double((p + 1 + k) * (p / 2 + 9 + k)) <= SMALL_WORK;
+inline bool is_small(Index n, Index p, Index k, Index fits = 1) {
+    const double row = double(p + 1) * double(p / 2 + 1 + k) + 8 * double(p + 1 + k);
+    return p <= SMALL_COLUMNS && double(fits) * (double(n) * row + 1000) <= SMALL_WORK;
 }
 
 // A square fit must be accurate in norm too, whatever its columns' units. Refining it sees to that.
@@ -60,11 +60,14 @@ inline nb::object as_floats(nb::handle plain, int axes) {
                                         NPY_ARRAY_FORCECAST))
             : nb::borrow(plain);
     if (PyArray_NDIM(as_array(array)) == axes) return array;
-    npy_intp shape[] = {PyArray_DIM(as_array(array), 0), 1};
-    npy_intp strides[] = {PyArray_STRIDE(as_array(array), 0), PyArray_ITEMSIZE(as_array(array))};
+    npy_intp shape[3], strides[3];
+    for (int axis = 0; axis < axes - 1; ++axis)
+        shape[axis] = PyArray_DIM(as_array(array), axis),
+        strides[axis] = PyArray_STRIDE(as_array(array), axis);
+    shape[axes - 1] = 1, strides[axes - 1] = PyArray_ITEMSIZE(as_array(array));
     PyArray_Descr* dtype = PyArray_DESCR(as_array(array));
     Py_INCREF(dtype);
-    nb::object column = checked(PyArray_NewFromDescr(&PyArray_Type, dtype, 2, shape, strides,
+    nb::object column = checked(PyArray_NewFromDescr(&PyArray_Type, dtype, axes, shape, strides,
                                                      PyArray_DATA(as_array(array)), 0, nullptr));
     if (PyArray_SetBaseObject(as_array(column), array.release().ptr()) < 0)
         throw nb::python_error();
@@ -104,7 +107,7 @@ inline nb::object from_list(nb::list rows) {
     return plain ? array : rows;
 }
 
-// The `Inputs` of _inputs/door.py for one fit of plain arrays; None for all else, right or wrong.
+// The `Inputs` of _inputs/door.py for plain arrays; None for all else, right or wrong.
 inline nb::object recognise(nb::handle X, nb::handle y, nb::handle weights, nb::handle ridge,
                             nb::handle intercept, nb::tuple blanks, nb::handle containers) {
     // Only the minimum norm takes complex data.
@@ -114,23 +117,27 @@ inline nb::object recognise(nb::handle X, nb::handle y, nb::handle weights, nb::
         return complex ? PyArray_NDIM(as_array(array)) : plain_axes(array);
     };
     const int x_axes = axes(X), y_axes = axes(y);
-    if (x_axes < 1 || x_axes > 2 || y_axes < 1 || y_axes > 2 || extent(X, 0) != extent(y, 0) ||
-        !(weights.is_none() || (plain_axes(weights) == 1 && extent(weights, 0) == extent(X, 0))) ||
+    const int batch = x_axes == 3;  // which takes the long way with weights or a ridge
+    if (x_axes < 1 || x_axes > 3 || y_axes < 1 + batch || y_axes > 2 + batch ||
+        extent(X, 0) != extent(y, 0) || extent(X, batch) != extent(y, batch) ||
+        !(weights.is_none() ||
+          (!batch && plain_axes(weights) == 1 && extent(weights, 0) == extent(X, 0))) ||
         !PyBool_Check(intercept.ptr()) || !PyFloat_Check(ridge.ptr()))
         return nb::none();
     const double penalty = PyFloat_AS_DOUBLE(ridge.ptr());
-    if (!(penalty >= 0 && penalty <= __DBL_MAX__)) return nb::none();
+    if (!(penalty >= 0 && penalty <= (batch ? 0 : __DBL_MAX__))) return nb::none();
     const nb::handle blank = item(
         blanks, 4 * (intercept.ptr() == Py_True) + 2 * holds(X, NPY_FLOAT) + holds(y, NPY_FLOAT));
     const nb::object problem = filled(
         item(blank, 0),
-        {as_floats(X, 2), as_floats(y, 2), weights.is_none() ? nb::object() : as_floats(weights, 1),
+        {as_floats(X, 2 + batch), as_floats(y, 2 + batch),
+         weights.is_none() ? nb::object() : as_floats(weights, 1),
          penalty == 0 ? nb::object() : checked(PyArray_FROM_OT(ridge.ptr(), NPY_DOUBLE))});
     return filled(blank, {problem,
                           {},
                           {},
                           {},
-                          y_axes == 1 ? Py_True : Py_False,
+                          y_axes == 1 + batch ? Py_True : Py_False,
                           containers,
                           complex ? Py_True : Py_False});
 }
@@ -139,6 +146,19 @@ inline nb::object recognise(nb::handle X, nb::handle y, nb::handle weights, nb::
 inline View unbatched_view(nb::handle array, std::initializer_list<Index> shape) {
     const View view = view_of(array, shape);
     return {view.data, 0, view.fit_stride, view.row_stride, view.single};
+}
+
+// One problem with no batch axis, or a batch.
+inline Problem any_problem(nb::tuple given) {
+    const nb::handle X = item(given, 0), Y = item(given, 1);
+    if (plain_axes(X) == 3) return problem_of(given);
+    const Index n = extent(X, 0);
+    return {unbatched_view(X, {n, extent(X, 1)}),
+            unbatched_view(Y, {n, extent(Y, 1)}),
+            unbatched_view(item(given, 2), {n}),
+            unbatched_view(item(given, 3), {}),
+            1,
+            n};
 }
 
 // `is_tiny_at_end` of _backends/generic.py, for these limits.
@@ -186,25 +206,24 @@ inline nb::object coefficients_only(const Kernel& kernel, const Problem& problem
     return all_ok(out.status, spec.k) ? filled(blank, {coef, status}) : nb::none();
 }
 
-// Backend.fit for one small, tall problem, as a copy of the Solution `blank`; None unless it is OK.
+// Backend.fit for a small, tall problem or batch, as a copy of the Solution `blank`; None unless
+// every fit is OK.
 inline nb::object fit_small(const Kernel& kernel, nb::tuple given, nb::tuple options,
                             nb::tuple blank) {
     const nb::handle X = item(given, 0), Y = item(given, 1);
-    if (plain_axes(X) != 2) return nb::none();
-    const Index n = extent(X, 0), p = extent(X, 1), k = extent(Y, 1);
-    if (n < p || p < 1 || k < 1 || !is_small(n, p, k)) return nb::none();
-    const Problem problem{unbatched_view(X, {n, p}),
-                          unbatched_view(Y, {n, k}),
-                          unbatched_view(item(given, 2), {n}),
-                          unbatched_view(item(given, 3), {}),
-                          1,
-                          n};
+    const int batch = plain_axes(X) - 2;
+    if (batch != 0 && batch != 1) return nb::none();
+    const Index fits = batch ? extent(X, 0) : 1, n = extent(X, batch);
+    const Index p = extent(X, batch + 1), k = extent(Y, batch + 1);
+    if (fits < 1 || n < p + batch || p < 1 || k < 1 || !is_small(n, p, k, fits)) return nb::none();
+    const Problem problem = any_problem(given);
     const Spec spec = polished_if_square(model_of(p, k, options), n);
-    if (n > p && spec.detail == COEF && item(options, 4).ptr() == Py_True)
+    if (!batch && n > p && k <= SMALL_COLUMNS && spec.detail == COEF &&
+        item(options, 4).ptr() == Py_True)
         return coefficients_only(kernel, problem, spec, blank);
-    const SolutionArrays arrays(-1, spec, true, Py_TYPE(blank.ptr()));
+    const SolutionArrays arrays(batch ? fits : -1, spec, true, Py_TYPE(blank.ptr()));
     kernel.fit(problem, spec, arrays.out, 1);
-    return all_ok(arrays.out.status, k) ? arrays.tuple() : nb::none();
+    return all_ok(arrays.out.status, fits * k) ? arrays.tuple() : nb::none();
 }
 
 }  // namespace gramfit

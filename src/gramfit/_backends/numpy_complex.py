@@ -1,0 +1,43 @@
+"""Complex NumPy arrays, fitted as they lie: as real ones of twice the columns."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from gramfit._core.records import Array, Options, Problem, Solution
+from gramfit._core.seam import Backend
+from gramfit._core.solve import fitting
+
+
+def fit(backend: Backend, kernel: Any, problem: Problem, options: Options) -> Solution | None:
+    """`Backend.fit_complex`."""
+    X, Y, weights, ridge = problem
+    *batch, n, p = X.shape
+    if not 0 < p <= n or Y.size == 0:
+        return None
+    if X.dtype.kind != "c":  # the two parts of each response are then two responses
+        solution = backend.fit(Problem(X, _side_by_side(Y), weights, ridge), options)
+        parts = solution.coef.reshape(*batch, p, -1, 2).mT.reshape(*batch, 2 * p, -1)
+        return solution._replace(coef=parts) if backend.all_ok(solution.status) else None
+
+    def flat(viewed: Problem) -> Solution | None:
+        fields = kernel.fit_complex(viewed, options)
+        return fields and Solution._make(fields)  # type: ignore[no-any-return]
+
+    viewed = Problem(_side_by_side(X), _side_by_side(Y), weights, ridge)
+    fitting.require_room(backend, viewed, options, rows=False)
+    if batch:
+        return fitting.with_one_batch_axis(backend, flat, viewed, tuple(batch))
+    return flat(viewed)
+
+
+def _side_by_side(array: Array) -> Array:
+    """Column j as columns 2j and 2j + 1: a view if its rows have no gaps, else a copy in order."""
+    *batch, n, width = array.shape
+    if array.dtype.kind == "c" and (width == 1 or array.strides[-1] == array.itemsize):
+        return array.view(array.real.dtype)
+    if abs(array.strides[-2]) < abs(array.strides[-1]):
+        return np.stack([array.real.mT, array.imag.mT], axis=-2).reshape(*batch, -1, n).mT
+    return array.astype(np.result_type(array, np.complex64), order="C").view(array.real.dtype)
