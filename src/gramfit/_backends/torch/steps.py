@@ -26,13 +26,13 @@ _NO_SCOPE = nullcontext()
 
 
 def namespace() -> Any:
-    """array-api-compat's, but with a `count_nonzero` that torch 2.11's `vmap` has a rule for."""
+    """array-api-compat's, with stand-ins for two functions that `vmap` may have no rule for."""
 
     def count_nonzero(x: Array, /, **axes: Any) -> Array:
         return compat.sum(x != 0, **axes)
 
     xp = ModuleType(compat.__name__)
-    vars(xp).update(vars(compat), count_nonzero=count_nonzero)
+    vars(xp).update(vars(compat), count_nonzero=count_nonzero, moveaxis=torch.movedim)
     return xp
 
 
