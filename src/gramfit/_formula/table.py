@@ -21,6 +21,8 @@ from gramfit._formula.values import Factor, Mask, Matrix, Value, as_factor, leng
 from gramfit._inputs.keys import Keys, factorise
 from gramfit._inputs.labels import listed, require_aligned
 
+_NUMBER = Unit("number")
+
 
 class _DataFrame(Protocol):
     """A pandas or polars data frame, or an Arrow table."""
@@ -79,7 +81,10 @@ class Table:
             table._data = {key: _shallow(column) for key, column in data.items()}
         else:
             table._data = _shallow(data)
-        table._indexed = {name: _shallow(holder) for name, holder in self._indexed.items()}
+        table._indexed = {
+            name: table._data if holder is data else _shallow(holder)
+            for name, holder in self._indexed.items()
+        }
         return table
 
     def rows(self, names: Iterable[str]) -> int:
@@ -113,8 +118,12 @@ class Table:
             return value.in_unit(self.units.setdefault(name, value.unit), name)
         if isinstance(value, np.ndarray):
             # Nulls alone have no type.
-            if name not in self.units and not (np.isnan(value[:1]).all() and np.isnan(value).all()):
-                self.units[name] = Unit("number")
+            if (
+                name not in self.units
+                and len(value)
+                and (value[0] == value[0] or not np.isnan(value).all())
+            ):
+                self.units[name] = _NUMBER
             if value.dtype == np.float32:
                 self.float32.add(name)
                 return value.astype(np.float64)
@@ -122,7 +131,12 @@ class Table:
 
     def factor(self, name: str) -> Factor:
         """A column as categories, keeping dates and integers past 2**53 as they are."""
-        return self.as_categories(name, self.column(name), self.read(name))
+        value = self.read(name)
+        return (
+            value
+            if isinstance(value, Factor)
+            else self.as_categories(name, self.column(name), value)
+        )
 
     def as_categories(self, name: str, column: Any, value: Value) -> Factor:
         """`value` is what `column` was read as."""
@@ -174,7 +188,7 @@ class Table:
     def column(self, name: str) -> Any:
         """As its library holds it."""
         column = self._given(name)
-        if not isinstance(self._data, Mapping):
+        if isinstance(self._data, pd.DataFrame | nw.DataFrame):
             return column
         if is_scalar(column):
             return repeated(column, 1 if self.size is None else self.size)
