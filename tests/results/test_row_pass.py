@@ -65,10 +65,14 @@ def test_the_kernel_gives_what_the_core_does(kernel):
 
 def test_sums_do_not_depend_on_the_threads(monkeypatch):
     problem, plane = drawn(np.random.default_rng(1), 300_000, 4, 1, fits=1)
+    labels, wanted = np.arange(300_000) % 77, Wanted(survey=True, meat=True, clusters=77)
+    core = PlainNumPy("numpy", np).row_pass(problem, plane, labels, wanted)
     for kernel in list(KERNELS.values())[:1]:
         found = []
         for threads in ("1", "3"):
             monkeypatch.setenv("GRAMFIT_NUM_THREADS", threads)
-            found.append(kernel.row_pass(problem, plane, None, Wanted(survey=True, meat=True)))
-        for one, several in zip(*found, strict=True):
+            found.append(kernel.row_pass(problem, plane, labels, wanted))
+        for one, several, expected in zip(*found, core, strict=True):
             assert_array_equal(one, several)
+            if expected is not None:
+                assert_allclose(one, expected, 1e-9)

@@ -145,18 +145,21 @@ def _of_array(keys: Array) -> Keys:
         return _of_objects(keys.tolist())
     if kind in "fcmM" and not (present := keys == keys).all():
         return _with_gaps(keys, present)
-    if len(keys) and kind in "iu" and int(keys.max()) - int(low := keys.min()) < 4 * len(keys):
-        return _by_counting(keys, low)
+    if len(keys) and kind in "iu":
+        span = int(keys.max()) - int(low := keys.min())
+        if span < 4 * len(keys):
+            return _by_counting(keys, low, span)
     if len(keys) and kind in "biufmMSU" and keys.itemsize > 0 and keys.dtype != np.longdouble:
         return _by_hashing(keys + 0 if kind == "f" else keys)  # -0.0 and 0.0 are one key
     return Keys(*np.unique(keys, return_inverse=True))
 
 
-def _by_counting(keys: Array, low: Any) -> Keys:
+def _by_counting(keys: Array, low: Any, span: int) -> Keys:
     offsets = keys.astype(np.int64, copy=False)  # uint64 wraps here, and back below
     low = low.astype(np.int64)
     offsets = offsets - low if low else offsets
-    present = np.bincount(offsets) > 0
+    present = np.zeros(span + 1, bool)
+    present[offsets] = True
     labels = offsets if present.all() else _ranks(present)[offsets]
     return Keys((np.flatnonzero(present) + low).astype(keys.dtype), labels)
 

@@ -91,7 +91,7 @@ class RowBlocks {
           whitened_{values_[pass.k], stride_, pass.r}, scores_{whitened_[pass.r], stride_, pass.r},
           leverage_(scores_[pass.r]) {}
 
-    void run(Span span, double* sums) {
+    void run(Span span, double* sums, double* totals) {
         for (Index top = span.begin; top < span.end; top += step_) {
             top_ = top, count_ = least(step_, span.end - top), padded_ = round_up(count_, RUN_ROWS);
             Lookahead ahead;
@@ -109,7 +109,7 @@ class RowBlocks {
             fill(design_[0], padded_, 1.0);
             if (rows_.Y.data) weigh(sums, ahead);
             if (pass_.r) whiten(sums, ahead);
-            if (pass_.meat || pass_.totals) score(sums);
+            if (pass_.meat || pass_.totals) score(sums, totals);
             if (pass_.lengths) survey(sums);
         }
     }
@@ -212,7 +212,7 @@ class RowBlocks {
                 pass_.spread[fit_ * rows_.n + top_ + i] = square_root(leverage_[i]);
     }
 
-    void score(double* sums) {
+    void score(double* sums, double* totals) {
         const Index r = pass_.r, width = pass_.k * r + 1;
         for (Index i = 0; pass_.power && i < padded_; i += LANES) {
             const Vec room = 1.0 - load(leverage_ + i);
@@ -224,8 +224,7 @@ class RowBlocks {
                 for (Index j = 0; j < r; ++j) store(scores_[j] + i, load(whitened_[j] + i) * f);
             }
             if (pass_.meat) add_dots(scores_, scores_, padded_, sums + layout_.meat + c * r * r);
-            if (!pass_.totals) continue;
-            double* const totals = pass_.totals + fit_ * pass_.clusters * width;
+            if (!totals) continue;
             if (r == 0 || r > 6) scatter(totals, width, c, r);
             else with_constant<6>(r, [&](auto R) GF_LAMBDA { scatter(totals, width, c, R); });
         }
@@ -273,24 +272,34 @@ class RowBlocks {
     Index top_ = 0, count_ = 0, padded_ = 0;
 };
 
+constexpr Index MOST_PARTIAL_SUMS = 1 << 21;  // doubles, over all the segments
+
 // The rows are cut into segments by their shape alone, so no sum depends on the threads.
 inline void pass_over_rows(const RowPass& pass, Index fit, int threads) {
     const Plane plane(pass, fit);
     const RowSums layout(pass);
     const Index n = pass.rows.n, k = pass.k, r = pass.r, size = round_up(layout.size, 16);
     const double work = row_pass_work(pass) * double(n);
-    const Index wanted = pass.labels ? 1 : least(Index(work / THREAD_WORK), (1 << 20) / size);
+    // Labels may recur in any segment, so each one after the first has a table of its own.
+    const Index table = pass.labels ? round_up(pass.clusters * (k * r + 1), 16) : 0;
+    double* const totals = pass.totals ? pass.totals + fit * pass.clusters * (k * r + 1) : nullptr;
+    const Index wanted = least(Index(work / THREAD_WORK), MOST_PARTIAL_SUMS / (size + table));
     const Index block = RowBlocks::block_rows(pass);
     const Index length = round_up(pieces(n, most(1, least(wanted, 256))), block);
     const Index segments = pieces(n, length);
-    const Buffer<double> sums(segments * size);
+    const Buffer<double> sums(segments * size), tables((segments - 1) * table);
     fill<double>(sums, segments * size, 0);
     parallel(segments, work, threads, [&](Index s) {
-        RowBlocks(pass, plane, fit).run({s * length, least(n, (s + 1) * length)}, sums + s * size);
+        double* const own = s && table ? tables + (s - 1) * table : totals;
+        if (s) fill(own, table, 0.0);
+        const Span span{s * length, least(n, (s + 1) * length)};
+        RowBlocks(pass, plane, fit).run(span, sums + s * size, own);
     });
     for (Index s = 1; s < segments; ++s) {
         sums[RowSums::HIGHEST] = larger(sums[RowSums::HIGHEST], sums[s * size + RowSums::HIGHEST]);
         for (Index i = RowSums::COUNT; i < layout.size; ++i) sums[i] += sums[s * size + i];
+        for (Index i = 0; table && i < pass.clusters * (k * r + 1); ++i)
+            totals[i] += tables[(s - 1) * table + i];
     }
     const auto report = [&](double* to, Index from, Index count) {
         for (Index i = 0; to && i < count; ++i) to[fit * count + i] = sums[from + i];
