@@ -49,10 +49,19 @@ def textbook_solve(X, y, w=1.0, ridge=0.0):
     return np.linalg.solve(X.T * w @ X + ridge * np.eye(X.shape[1]), X.T * w @ y)
 
 
-def textbook_ols(X, y, w, ridge):
+def penalty_path():
+    """For X, y, weights, and the D of a penalty DᵀD."""
+    return Path(*weighted_ridge_path().starts[:3], [[1, -2, 1], [0, 1, 3]])
+
+
+def textbook_penalised(X, y, w, D):
+    return textbook_ols(X, y, w, 0.0, np.pad(D.T @ D, (1, 0)))
+
+
+def textbook_ols(X, y, w, ridge, P=0.0):
     """Coefficients, standard errors, σ and R², end to end."""
     D = np.column_stack([np.ones(len(X)), X])
-    inverse = np.linalg.inv(D.T * w @ D + ridge * np.diag(np.arange(D.shape[1]) > 0))
+    inverse = np.linalg.inv(D.T * w @ D + P + ridge * np.diag(np.arange(D.shape[1]) > 0))
     coef = inverse @ (D.T * w @ y)
     rss, tss = w @ (y - D @ coef) ** 2, w @ (y - w @ y / w.sum()) ** 2
     variance = rss / (len(D) - len(coef))

@@ -12,6 +12,8 @@ from tests.libraries import host
 
 
 def test_scaling_is_reweighting(lib):
+    if lib.name == "jax":
+        pytest.skip("slow to compile, and the same program runs in JAX's default mode")
     row, rng = promise.rows_for(lib)[0], np.random.default_rng(0)
     X, y, _ = promise.hard_problem(rng, 24, 2, row, intercept=True, weighted=False)
     old, new = (gf.Gram.of(lib.array(X[s]), lib.array(y[s])) for s in (slice(12), slice(12, 24)))
@@ -20,7 +22,7 @@ def test_scaling_is_reweighting(lib):
         assert host(fit.nobs) == 24
         w, sigma = np.repeat([0.3125, 1], 12), host(fit.sigma)
         promise.assert_promise(host(fit.coef), X, y, w, intercept=True, row=row, sigma=sigma)
-    assert_array_equal(host((0 * old + new).xty), host(new.xty))
+    assert_array_equal(host((0 * old + new).ols().coef), host(new.ols().coef))
     assert host((0 * old).nobs) == 0
 
 

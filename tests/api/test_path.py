@@ -73,8 +73,6 @@ def test_a_bad_member_spoils_no_other():
 
 
 def test_every_library(lib):
-    if lib.name == "jax":
-        pytest.skip("slow to compile, and the same program runs in JAX's default mode")
     row, rng = promise.rows_for(lib)[0], np.random.default_rng(0)
     X, y = (rng.normal(size=shape).astype(row.dtype) for shape in ((20, 4), 20))
     fit = gf.ols(lib.array(X), lib.array(y), ridge=[0, 8])

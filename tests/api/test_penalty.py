@@ -46,8 +46,6 @@ def test_the_promise_holds_from_rows_and_from_sums(seed):
 
 
 def test_every_library(lib):
-    if lib.name == "jax":
-        pytest.skip("slow to compile, and the same program runs in JAX's default mode")
     row, rng = promise.rows_for(lib)[0], np.random.default_rng(0)
     X, y = (rng.normal(size=shape).astype(row.dtype) for shape in ((20, 4), 20))
     for strength in 1, 2.0 ** (50 if lib.has_float64 else 16):

@@ -292,6 +292,19 @@ class Backend(ABC):
         """
         return function(self, inputs, options)
 
+    def uncompiled(
+        self,
+        function: Callable[[Backend, tuple[Problem, Array], Options], Solution],
+        inputs: tuple[Problem, Array],
+        options: Options,
+        leading: tuple[int, ...],
+    ) -> Solution:
+        """`function(self, inputs, options)`: fits through XᵀX, with these leading axes.
+
+        Its rare branches are slow to compile, so a compiler may leave it to run as Python.
+        """
+        return function(self, inputs, options)
+
     # Differentiation.
 
     def derive(

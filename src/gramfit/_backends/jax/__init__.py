@@ -16,7 +16,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.sharding import NamedSharding, PartitionSpec, auto_axes
 
 from gramfit._backends.generic import Generic
-from gramfit._backends.jax import cuda, ffi, primitive, rows, subnormals
+from gramfit._backends.jax import callback, cuda, ffi, primitive, rows, subnormals
 from gramfit._backends.numpy import tiny_at_end
 from gramfit._core.records import Array, Options, Problem, Solution, Sums, Windows
 from gramfit._core.row_records import Plane, RowResults, Wanted
@@ -107,11 +107,21 @@ class Jax(Generic):
 
     def rolling(self, problem: Problem, windows: Windows, options: Options) -> Solution | None:
         """The generic core gives the same fits, but XLA takes tens of seconds to compile it."""
-        alone = [device.platform for device in jax.devices()] == ["cpu"]
-        if not (alone and self.use_kernels) or ffi.refusal():
+        if not self._on_one_cpu():
             return None
         solution: Solution = _rolling(problem, windows, options)
         return solution
+
+    def uncompiled(
+        self, function: Callable[..., Solution], inputs: Any, options: Options, leading: Any
+    ) -> Solution:
+        if not self._on_one_cpu():
+            return function(self, inputs, options)
+        return callback.uncompiled(function, inputs, options, leading)  # type: ignore[no-any-return]
+
+    def _on_one_cpu(self) -> bool:
+        alone = [device.platform for device in jax.devices()] == ["cpu"]
+        return alone and self.use_kernels and not ffi.refusal()
 
     def describe(self) -> dict[str, str]:
         runs = {"cpu": f"generic core ({ffi.refusal()})" if ffi.refusal() else "CPU kernel"}

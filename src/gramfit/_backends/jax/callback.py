@@ -12,6 +12,7 @@ import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
 from gramfit._backends import NUMPY
+from gramfit._backends.jax import ffi
 from gramfit._core.records import Array, Options, Problem, Solution
 from gramfit._core.seam import each
 from gramfit._core.solve import fitting
@@ -46,7 +47,35 @@ def fill(xp: Any, fit: Fit, problem: Problem, options: Options, outputs: Sequenc
 
     problem = each(flat, problem)
     problem = problem._replace(ridge=each(lambda a: a.astype(np.float64), problem.ridge))
-    solution = fit(problem, options._replace(dtype=np.float64))
+    _store(xp, fit(problem, options._replace(dtype=np.float64)), options, outputs)
+
+
+@partial(jax.jit, static_argnums=(0, 2, 3))
+def uncompiled(
+    function: Callable[..., Solution],
+    inputs: tuple[Problem, Array],
+    options: Options,
+    leading: tuple[int, ...],
+) -> Solution:
+    """`Backend.uncompiled`, by NumPy."""
+
+    def launch(_context: Any, outputs: list[Any], buffers: Any) -> None:
+        (problem, extra), arrays = each(np.asarray, (buffers, tuple(outputs)))
+        ridge, extra = each(lambda a: a.astype(np.float64), (problem.ridge, extra))
+        with NUMPY.scope():
+            fits = function(
+                NUMPY, (problem._replace(ridge=ridge), extra), options._replace(dtype=np.float64)
+            )
+            flat = each(lambda a: a.reshape(math.prod(leading), *a.shape[len(leading) :]), fits)
+            _store(np, flat, options, arrays)
+
+    layout = ffi.layout(inputs[0], options)
+    shapes = [jax.ShapeDtypeStruct(leading + shape, dtype) for shape, dtype in filter(None, layout)]
+    fields = iter(buffer_callback(launch, shapes, vmap_method="sequential")(inputs))
+    return Solution._make(wanted and next(fields) for wanted in layout)
+
+
+def _store(xp: Any, solution: Solution, options: Options, outputs: Sequence[Array]) -> None:
     if options.intercept and outputs[0].dtype == np.float32:
         solution = _from_rounded_origin(xp, solution)
     for output, field in zip(outputs, (f for f in solution if f is not None), strict=True):

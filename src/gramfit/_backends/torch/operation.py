@@ -14,7 +14,7 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 
-from gramfit._backends.torch import values
+from gramfit._backends.torch import uncompiled, values
 from gramfit._backends.torch.recipe import (
     Recipe,
     Step,
@@ -55,6 +55,13 @@ class Torch(Steps):
             return Solution._make(spread(run(recipe, operands), recipe.layout(operands)))
         fields = _Differentiated.apply(lambda *_: present(solution), recipe, *operands)
         return Solution._make(spread(fields, [field is not None for field in solution]))
+
+    def uncompiled(
+        self, function: Callable[..., Solution], inputs: Any, options: Options, leading: Any
+    ) -> Solution:
+        if all(map(self.concrete, (*inputs[0], inputs[1]))):
+            return function(self, inputs, options)
+        return uncompiled.call(function, inputs, options, leading)
 
 
 BACKEND = Torch("torch", namespace())

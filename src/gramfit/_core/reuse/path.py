@@ -51,7 +51,7 @@ def fit(backend: Backend, problem: Problem, ridge: Array, options: Options) -> S
     """`Backend.fit` for ridges that `suits_rows`, whose first axes the problem lacks."""
 
     def flat(problem: Problem, ridges: Array) -> Solution:
-        return backend.derive(_of_rows, _separately, (problem, ridges), options)
+        return backend.derive(_values, _separately, (problem, ridges), options)
 
     return along(backend, flat, problem, problem.X.shape[:-2], ridge)
 
@@ -129,6 +129,10 @@ def _pays(batch: Sequence[int], p: int, ridge: Array | None, cost: float) -> boo
     if fits > 1 and tuple(ridge.shape)[ridge.ndim - len(batch) :] != tuple(batch):
         return False
     return (math.prod(ridge.shape) - fits) * cost > _CALL + fits * (_SMALL + _CUBIC * p**3)
+
+
+def _values(backend: Backend, inputs: tuple[Problem, Array], options: Options) -> Solution:
+    return backend.uncompiled(_of_rows, inputs, options, tuple(inputs[1].shape))
 
 
 def _of_rows(backend: Backend, inputs: tuple[Problem, Array], options: Options) -> Solution:

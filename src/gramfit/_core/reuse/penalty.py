@@ -44,7 +44,7 @@ def fit(backend: Backend, problem: Problem, P: Array, options: Options) -> Solut
 
     def flat(problem: Problem) -> Solution:
         inputs = fitting.with_a_row(backend, problem, options), P
-        return backend.derive(_of_rows, _differentiable, inputs, options)
+        return backend.derive(_values, _differentiable, inputs, options)
 
     return fitting.with_one_batch_axis(backend, flat, problem, tuple(batch))
 
@@ -85,6 +85,10 @@ def unanchored_sums(backend: Backend, problem: Problem, options: Options) -> Sum
         problem.X.shape[0], dtype=options.dtype, device=backend.device(problem.X)
     )
     return backend.fast_sums(problem._replace(ridge=ones), options)
+
+
+def _values(backend: Backend, inputs: tuple[Problem, Array], options: Options) -> Solution:
+    return backend.uncompiled(_of_rows, inputs, options, tuple(inputs[0].X.shape[:1]))
 
 
 def _of_rows(backend: Backend, inputs: tuple[Problem, Array], options: Options) -> Solution:
@@ -200,5 +204,5 @@ def _with_root(options: Options) -> Options:
 
 
 def _differentiable(backend: Backend, inputs: tuple[Problem, Array], options: Options) -> Solution:
-    held = backend.stage(_of_rows, each(backend.hold, inputs), _with_root(options))
+    held = _values(backend, each(backend.hold, inputs), _with_root(options))
     return derivative.through_columns(backend, inputs[0], held, options, inputs[1])
