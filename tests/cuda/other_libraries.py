@@ -57,7 +57,7 @@ def test_torch(monkeypatch, launches):
     }.items():
         monkeypatch.setattr(torch.Tensor, name, value, raising=False)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda _: SimpleNamespace(cuda_stream=STREAM))
-    monkeypatch.setattr(torch, "from_dlpack", lambda a: torch.from_numpy(a.get()))
+    monkeypatch.setattr(torch.utils.dlpack, "from_dlpack", lambda a: torch.from_numpy(a.get()))
     monkeypatch.setattr(torch, "empty", lambda n, **where: sizes.append(n) or empty(n, **where))
     torch.testing.assert_close(results(leaf), want, rtol=1e-8, atol=1e-12)
     assert set(launches.streams) == {STREAM}

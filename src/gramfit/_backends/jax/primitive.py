@@ -51,7 +51,8 @@ class _Call(NamedTuple):
 
 def fit(backend: Backend, problem: Problem, options: Options, use_kernels: bool) -> Solution:
     """`fitting.fit`."""
-    rows = fitting.by_rows(*problem.X.shape[-2:], options, ridged=problem.ridge is not None)
+    n, p = problem.X.shape[-2:]
+    rows = fitting.by_rows(n, p, options, ridged=problem.ridge is not None)
     fitting.require_room(backend, problem, options, rows)
 
     def flat(problem: Problem) -> Solution:
@@ -74,8 +75,8 @@ def route(
 def _layout(problem: Problem, call: _Call) -> Solution:
     if not call.whole:
         return ffi.layout(problem, call.options)
-    sizes, ridged = (*problem.X.shape[-2:], problem.Y.shape[-1]), problem.ridge is not None
-    return fitting.layout(*sizes, call.options, ridged=ridged, counts=ffi.counts(call.options))
+    (n, p), k, ridged = problem.X.shape[-2:], problem.Y.shape[-1], problem.ridge is not None
+    return fitting.layout(n, p, k, call.options, ridged=ridged, counts=ffi.counts(call.options))
 
 
 def _leading(operands: Any, call: _Call) -> tuple[int, ...]:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils import dlpack
 
 from gramfit._backends.torch.host import converted
 
@@ -37,7 +38,7 @@ def call(device: torch.device, step: str, *arguments: Any) -> Any:
 
     function: Callable[..., Any] = getattr(external.BACKEND, step)
     with external.borrowed(device.index, torch.cuda.current_stream(device).cuda_stream, allocate):
-        return converted(torch.from_dlpack, function(*converted(view, arguments)))
+        return converted(dlpack.from_dlpack, function(*converted(view, arguments)))
 
 
 def _external() -> Any:

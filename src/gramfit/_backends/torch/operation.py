@@ -83,6 +83,8 @@ def run(recipe: Recipe, operands: Tensors) -> Tensors:
 class _Differentiated(_SingleLevelFunction):
     """One level of autograd. Those outside it meet the operation again when `forward` calls it."""
 
+    apply: Callable[..., Tensors]  # inherited, but missing from torch's stubs
+
     @staticmethod
     def forward(
         context: Any, compute: Callable[..., Tensors], recipe: Recipe, *operands: Tensor

@@ -52,7 +52,8 @@ class Recipe(NamedTuple):
 
     def layout(self, operands: Tensors) -> Solution:
         X, Y, _, ridge, *_ = self.problem(operands)
-        return _layout(*X.shape[-2:], Y.shape[-1], self.options, ridge is not None)
+        n, p = X.shape[-2:]
+        return _layout(n, p, Y.shape[-1], self.options, ridge is not None)
 
 
 def _layout(n: int, p: int, k: int, options: Options, ridged: bool) -> Solution:
@@ -75,7 +76,7 @@ def spread(items: Sequence[Any], places: Sequence[Any]) -> list[Any]:
 @cache
 def encode(recipe: Recipe) -> str:
     """As a Python literal, which a saved or cached program can hold."""
-    options = recipe.options
+    options: Any = recipe.options
     plain = options._replace(
         detail=int(options.detail), limits=tuple(options.limits), dtype=options.dtype.itemsize
     )
