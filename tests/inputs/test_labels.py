@@ -55,16 +55,16 @@ def test_the_same_index_in_another_order_is_refused(name):
         CALLS[name](D[["x"]], D.y.sort_values())
     with pytest.raises(ValueError, match="weights has the " + both_cures):
         CALLS[name](D.x, D.y.to_numpy(), weights=D.w[::-1])
-    with pytest.raises(ValueError, match="weights has the index of y"):
+    with pytest.raises(ValueError, match="weights has y's index"):
         CALLS[name](D.x.to_numpy(), D[["y"]], weights=D.w[::-1])
 
 
 def test_so_are_keys_and_lstsq_s_arguments():
-    with pytest.raises(ValueError, match="by has the index of X"):
+    with pytest.raises(ValueError, match="by has X's index"):
         gf.grouped(D.x, D.y, D.g.sort_values())
-    with pytest.raises(ValueError, match="folds has the index of y"):
+    with pytest.raises(ValueError, match="folds has y's index"):
         gf.cross_validate(D.x.to_numpy(), D.y, folds=D.w[::-1])
-    with pytest.raises(ValueError, match="b has the index of a"):
+    with pytest.raises(ValueError, match="b has a's index"):
         gf.lstsq(D[["x"]], D.y.sort_values())
 
 
