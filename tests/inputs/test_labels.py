@@ -51,9 +51,9 @@ SERIES = {
 @pytest.mark.parametrize("name", CALLS)
 def test_the_same_index_in_another_order_is_refused(name):
     both_cures = r"X's index in another order.*\.loc\[X\.index\].*to_numpy"
-    with pytest.raises(ValueError, match="y has the " + both_cures):
+    with pytest.raises(ValueError, match="y has " + both_cures):
         CALLS[name](D[["x"]], D.y.sort_values())
-    with pytest.raises(ValueError, match="weights has the " + both_cures):
+    with pytest.raises(ValueError, match="weights has " + both_cures):
         CALLS[name](D.x, D.y.to_numpy(), weights=D.w[::-1])
     with pytest.raises(ValueError, match="weights has y's index"):
         CALLS[name](D.x.to_numpy(), D[["y"]], weights=D.w[::-1])
