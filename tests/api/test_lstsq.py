@@ -52,6 +52,10 @@ def test_errors_are_numpys():
     a = np.eye(3)
     with pytest.raises(np.linalg.LinAlgError, match="two-dimensional"):
         gf.lstsq(a[0], a)
+    with pytest.raises(np.linalg.LinAlgError, match=r"b has shape \(2,\)"):
+        gf.lstsq(a, [1, 2])
+    with pytest.raises(TypeError, match="b holds text"):
+        gf.lstsq(a, ["y", "X", "z"])
     with pytest.raises(TypeError, match="float16"):
         gf.lstsq(a.astype(np.float16), a)
     with pytest.warns(gf.FitWarning, match="b holds NaN"):
@@ -79,10 +83,10 @@ def test_a_stack_is_a_loop(shape, rcond):
     assert gf.lstsq(a, b[0, 0, :, 0])[0].shape == (2, 9, shape[1])
 
 
-def test_a_bad_member_of_a_stack_spoils_only_itself():
+def test_a_bad_member_of_a_stack_spoils_only_itself(lib64):
     a = np.stack([np.eye(3), np.full((3, 3), np.nan)])
     with pytest.warns(gf.FitWarning, match="a or b holds NaN"):
-        x, _, _, s = gf.lstsq(a, [1, 2, 3])
+        x, _, _, s = map(host, gf.lstsq(lib64.array(a), [1, 2, 3]))
     assert_allclose(x, [[1, 2, 3], [np.nan] * 3])
     assert_allclose(s, [[1] * 3, [np.nan] * 3])
 

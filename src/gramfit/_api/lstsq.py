@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 import numpy as np
 from numpy.linalg import LinAlgError
 
@@ -12,6 +14,7 @@ from gramfit._inputs.door import Inputs, prepare
 from gramfit._results.faults import find_fault, warn
 
 _COEF = Detail.COEF
+_ARGUMENTS = re.compile(r"(?<![\w'\"])[Xy](?![\w'\"])")  # as the door's messages name them
 
 
 @compilable
@@ -72,18 +75,20 @@ def lstsq(
     x = x[..., 0] if one_response else x
     if isinstance(b, np.matrix):
         x, rss = np.asmatrix(x), np.asmatrix(rss)
-    return x, rss, rank[()], s
+    return x, rss, rank if rank.ndim else rank[()], s
 
 
 def _prepared(a: ArrayLike, b: ArrayLike) -> Inputs:
     """The door, with NumPy's refusals and exceptions."""
     try:
         inputs = prepare(a, b, None, 0.0, False, _COEF, True)
-    except ValueError as error:
-        message = str(error).replace("X ", "a ").replace(" y ", " b ")
-        if "shape" not in message:
-            raise
-        raise LinAlgError(f"Incompatible dimensions: {message}") from None
+    except (TypeError, ValueError) as error:
+        message = _ARGUMENTS.sub(lambda name: "a" if name[0] == "X" else "b", str(error))
+        if message.startswith("a has shape"):
+            raise LinAlgError(f"Incompatible dimensions: {message}") from None
+        if isinstance(error, TypeError):
+            raise TypeError(message) from None
+        raise
     if inputs.containers is not None:  # not plain arrays of floats or integers
         for name, value in (("a", a), ("b", b)):
             if str(getattr(value, "dtype", "")).endswith("float16"):
