@@ -14,7 +14,7 @@ from gramfit._inputs.door import Inputs, prepare
 from gramfit._results.faults import find_fault, warn
 
 _COEF = Detail.COEF
-_ARGUMENTS = re.compile(r"(?<![\w'\"])[Xy](?![\w'\"])")  # as the door's messages name them
+_ARGUMENTS = re.compile(r"(?<!['\"])\b[Xy]\b")  # as the door's messages name them, unquoted
 
 
 @compilable
@@ -86,8 +86,7 @@ def _prepared(a: ArrayLike, b: ArrayLike) -> Inputs:
         message = _ARGUMENTS.sub(lambda name: "a" if name[0] == "X" else "b", str(error))
         if message.startswith("a has shape"):
             raise LinAlgError(f"Incompatible dimensions: {message}") from None
-        if isinstance(error, TypeError):
-            raise TypeError(message) from None
+        error.args = (message,)
         raise
     if inputs.containers is not None:  # not plain arrays of floats or integers
         for name, value in (("a", a), ("b", b)):
