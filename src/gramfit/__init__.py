@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from gramfit._api.gram import Gram
     from gramfit._api.grouped import grouped
     from gramfit._api.lstsq import lstsq
+    from gramfit._api.nnls import nnls
     from gramfit._api.ols import ols
     from gramfit._api.rolling import rolling
     from gramfit._api.solve import solve
@@ -40,6 +41,7 @@ __all__ = [
     "grouped",
     "lm",
     "lstsq",
+    "nnls",
     "ols",
     "rolling",
     "show_config",
@@ -60,6 +62,7 @@ _HOMES = {
     "grouped": "_api.grouped",
     "lm": "_formula",
     "lstsq": "_api.lstsq",
+    "nnls": "_api.nnls",
     "ols": "_api.ols",
     "rolling": "_api.rolling",
     "show_config": "_config",

@@ -63,7 +63,7 @@ def test_pandas_na_is_missing():
         ({"ridge": -1}, ValueError, "ridge"),
         ({"ridge": np.nan}, ValueError, "ridge"),
         ({"ridge": [1, -2]}, ValueError, "ridge"),
-        ({"X": sparse.csr_array(X)}, TypeError, "toarray"),
+        ({"y": sparse.csr_array(X)}, TypeError, "toarray"),
         ({"X": np.ma.array(X)}, TypeError, "masked"),
         ({"X": X.astype(str)}, TypeError, "text"),
         ({"X": pd.DataFrame({"a": y, "b": list("12345")})}, TypeError, "text, such as '1'"),

@@ -10,7 +10,7 @@ from gramfit._api import gram_file
 from gramfit._api.dask_sums import sum_blocks
 from gramfit._api.gram_fit import fit_sums, options_for
 from gramfit._api.gram_state import GramState, add, refuse, reweighted, sum_rows
-from gramfit._backends import is_dask
+from gramfit._backends import is_dask, is_scipy_sparse
 from gramfit._core.merge import sums as algebra
 from gramfit._core.records import Array, ArrayLike, Detail
 from gramfit._core.seam import each
@@ -18,7 +18,7 @@ from gramfit._core.stored import reduced, restored
 from gramfit._inputs import complexes
 from gramfit._inputs.columns import Columns
 from gramfit._inputs.door import Missing, check_missing
-from gramfit._results.faults import SHORTEST, announce
+from gramfit._results.faults import SHORTEST, Fault, announce
 from gramfit._results.fit import Fit
 from gramfit._results.state import Layout
 
@@ -67,7 +67,7 @@ class Gram:
 
         Parameters
         ----------
-        X : (..., n, p) array, data frame or Dask collection
+        X : (..., n, p) array, data frame, SciPy sparse matrix or Dask collection
             The regressors, without a column of ones. Dask's are computed now, in one read.
         y : (..., n) or (..., n, k) array
             One response, or `k` of them.
@@ -86,7 +86,7 @@ class Gram:
         [7.0, 10.0]
         """
         check_missing(missing)
-        state, fault = (sum_blocks if is_dask(X, y, weights) else sum_rows)(X, y, weights, missing)
+        state, fault = summed(X, y, weights, missing)
         refuse(fault)
         return cls(state)
 
@@ -269,17 +269,38 @@ class Gram:
         return values[..., 0] if self._state.layout is Layout.ONE else values[..., 0].mT
 
 
-def solve_blocks(X: Any, y: Any, weights: Any, ridge: Any, penalty: Any) -> Array:
-    """`gramfit.solve` for Dask collections."""
-    state, fault = sum_blocks(X, y, weights, "raise", (ridge, penalty), allow_complex=True)
+def summed(
+    X: Any,
+    y: Any,
+    weights: Any,
+    missing: str,
+    penalties: tuple[Any, Any] = (0.0, None),
+    *,
+    intercept: bool = True,
+    allow_complex: bool = False,
+) -> tuple[GramState, Fault | None]:
+    """The sums of rows in any form. Dask checks the fit's arguments before its long read."""
+    if is_scipy_sparse(X):
+        from gramfit._api.sparse_sums import sum_sparse  # loads scipy.sparse
+
+        return sum_sparse(X, y, weights, missing, allow_complex)
+    if is_dask(X, y, weights):
+        choices = {"intercept": intercept, "allow_complex": allow_complex}
+        return sum_blocks(X, y, weights, missing, penalties, **choices)
+    return sum_rows(X, y, weights, missing, allow_complex)
+
+
+def solve_by_sums(X: Any, y: Any, weights: Any, ridge: Any, penalty: Any) -> Array:
+    """`gramfit.solve` for Dask collections and sparse matrices."""
+    state, fault = summed(X, y, weights, "raise", (ridge, penalty), allow_complex=True)
     refuse(fault, takes_missing=False)
     return Gram(state).solve(ridge=ridge, penalty=penalty)
 
 
-def ols_blocks(
+def ols_by_sums(
     X: Any, y: Any, weights: Any, ridge: Any, penalty: Any, intercept: bool, missing: str
 ) -> Fit:
-    """`gramfit.ols` for Dask collections."""
-    state, fault = sum_blocks(X, y, weights, missing, (ridge, penalty), intercept=intercept)
+    """`gramfit.ols` for Dask collections and sparse matrices."""
+    state, fault = summed(X, y, weights, missing, (ridge, penalty), intercept=intercept)
     refuse(fault)
     return Gram(state).ols(intercept=intercept, ridge=ridge, penalty=penalty)

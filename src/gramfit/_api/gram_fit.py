@@ -6,12 +6,13 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from gramfit._api.gram_state import GramState
+from gramfit._core.merge import sums as algebra
 from gramfit._core.merge import triple_sums
 from gramfit._core.merge.stream import solve_path, solve_penalised, solve_triple
-from gramfit._core.records import Array, Detail, Options, Solution
+from gramfit._core.records import Array, Detail, Options, Solution, Sums
 from gramfit._core.reuse import path
 from gramfit._core.seam import Backend
-from gramfit._core.solve import tolerances
+from gramfit._core.solve import fitting, nonnegative, tolerances
 from gramfit._inputs import complexes
 from gramfit._inputs.columns import checked_columns, positions
 from gramfit._inputs.door import check_intercept, checked_ridge
@@ -65,6 +66,20 @@ def fit_sums(
         return Fitted(solve_triple(backend, triple, ridge, options), chosen, own, given, None)
     real = complexes.real_penalty(backend, P) if state.is_complex else P
     return Fitted(solve_penalised(backend, triple, ridge, real, options), chosen, own, given, P)
+
+
+def fit_nonnegative(state: GramState, options: Options, ridge: Any) -> Solution:
+    """`fit_sums` for slopes that are zero or more."""
+    backend, triple = state.backend, state.triple
+    ridge = checked_ridge(backend, ridge, triple.guard, state.batch, triple.guard.dtype)
+    if ridge is not None:
+        triple = triple_sums.broadcast(backend.xp, triple, ridge.shape)
+
+    def flat(inputs: tuple[Sums, Array | None]) -> Solution:
+        sums = algebra.solvable(backend.xp, *inputs, intercept=options.intercept)
+        return nonnegative.from_sums(backend, sums, inputs[1], options)
+
+    return fitting.with_one_batch_axis(backend, flat, (triple.sums, ridge), triple.sums.nobs.shape)
 
 
 @cache

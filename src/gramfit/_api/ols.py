@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from gramfit._api.patterns import fit_present
 from gramfit._api.penalised import fit_penalised
-from gramfit._backends import is_dask
+from gramfit._backends import goes_by_sums
 from gramfit._backends.compilable import compilable
 from gramfit._core.records import ArrayLike, Detail
 from gramfit._inputs.door import Inputs, Missing, check_intercept, check_missing, prepare
+from gramfit._inputs.sparse import dense_if_wide
 from gramfit._results.faults import announce
 from gramfit._results.fit import Fit
 from gramfit._results.state import Layout
@@ -32,7 +33,7 @@ def ols(
 
     Parameters
     ----------
-    X : (..., n, p) array, data frame or Dask collection
+    X : (..., n, p) array, data frame, SciPy sparse matrix or Dask collection
         The regressors; `(n,)` is one. Leading axes are independent fits, and broadcast.
     y : (..., n) or (..., n, k) array
         One response, or `k` of them.
@@ -81,10 +82,10 @@ def ols(
         state = fit_absorbed(X, y, absorb, weights, ridge, missing)
         announce_absorbed(state)
         return Fit(*state)
-    if is_dask(X, y, weights):
-        from gramfit._api.gram import ols_blocks
+    if goes_by_sums(X, y, weights) and goes_by_sums(X := dense_if_wide(X), y, weights):
+        from gramfit._api.gram import ols_by_sums
 
-        return ols_blocks(X, y, weights, ridge, penalty, intercept, missing)
+        return ols_by_sums(X, y, weights, ridge, penalty, intercept, missing)
     if penalty is None and isinstance(ridge, (float, int)):
         inputs, separate = prepare(X, y, weights, ridge, intercept, _STATISTICS), False
         problem, backend, options, bits, one_response, _, _ = inputs

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from gramfit._api.penalised import fit_penalised
-from gramfit._backends import is_dask
+from gramfit._backends import goes_by_sums
 from gramfit._backends.compilable import compilable
 from gramfit._core.records import Array, ArrayLike, Detail
 from gramfit._inputs import complexes
 from gramfit._inputs.door import Inputs, prepare
+from gramfit._inputs.sparse import dense_if_wide
 from gramfit._results.faults import SHORTEST, announce, announce_residue
 
 _COEF = Detail.COEF  # looking a member up would be a fiftieth of a small fit
@@ -26,7 +27,7 @@ def solve(
 
     Parameters
     ----------
-    X : (..., n, p) array, data frame or Dask collection
+    X : (..., n, p) array, data frame, SciPy sparse matrix or Dask collection
         The design, used as given: no intercept is added. `(n,)` is one column. Leading axes are
         independent fits, and broadcast.
     y : (..., n) or (..., n, k) array
@@ -55,10 +56,10 @@ def solve(
     >>> solve([[1, 0], [1, 1], [1, 2]], [1, 3, 5]).round(12).tolist()
     [1.0, 2.0]
     """
-    if is_dask(X, y, weights):
-        from gramfit._api.gram import solve_blocks
+    if goes_by_sums(X, y, weights) and goes_by_sums(X := dense_if_wide(X), y, weights):
+        from gramfit._api.gram import solve_by_sums
 
-        return solve_blocks(X, y, weights, ridge, penalty)
+        return solve_by_sums(X, y, weights, ridge, penalty)
     if penalty is None and isinstance(ridge, (float, int)):
         inputs = prepare(X, y, weights, ridge, False, _COEF, True)
         problem, backend, options, bits, one_response, _, is_complex = inputs

@@ -13,7 +13,16 @@ from gramfit._backends.numpy import BACKEND as NUMPY
 from gramfit._core.records import Array, Solution
 from gramfit._core.seam import Backend
 
-__all__ = ["NUMPY", "TUNED", "backend_named", "backend_of", "is_dask", "plain_coef"]
+__all__ = [
+    "NUMPY",
+    "TUNED",
+    "backend_named",
+    "backend_of",
+    "goes_by_sums",
+    "is_dask",
+    "is_scipy_sparse",
+    "plain_coef",
+]
 
 TUNED = ("numpy", "cupy", "jax", "torch")
 _by_type: dict[type, Backend] = {}
@@ -47,6 +56,23 @@ def is_dask(X: Any, y: Any = None, weights: Any = None) -> bool:
     if type(X) is ndarray and type(y) is ndarray and weights is None:
         return False
     return _is_lazy(X) or _is_lazy(y) or _is_lazy(weights)
+
+
+def is_scipy_sparse(X: Any) -> bool:
+    """SciPy itself is not imported."""
+    return type(X) is not ndarray and _is_scipy_s(type(X))  # type: ignore[arg-type]
+
+
+def goes_by_sums(X: Any, y: Any, weights: Any) -> bool:
+    """Whether the rows are not one dense array, and so are fitted through a `Gram`."""
+    if type(X) is ndarray and type(y) is ndarray and weights is None:
+        return False
+    return is_scipy_sparse(X) or is_dask(X, y, weights)
+
+
+@cache
+def _is_scipy_s(kind: type) -> bool:
+    return any(base.__module__.startswith("scipy.sparse._base") for base in kind.__mro__)
 
 
 def _is_lazy(value: Any) -> bool:

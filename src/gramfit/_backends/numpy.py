@@ -63,6 +63,8 @@ class NumPy(PlainNumPy):
     kernel: Any = None
 
     def fit(self, problem: Problem, options: Options) -> Solution:
+        if options.nonnegative:
+            return super().fit(problem, options)
         small: Solution | None = self.kernel.fit_small(problem, options, _BLANK)
         return small or self._deficient(problem, options) or super().fit(problem, options)
 

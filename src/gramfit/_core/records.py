@@ -13,6 +13,7 @@ from gramfit._core.stored import stored
 
 Array: TypeAlias = Any
 ArrayLike: TypeAlias = Any
+SparseRows: TypeAlias = Any  # SciPy's csr_array, without duplicate entries
 
 
 class Status(IntEnum):
@@ -70,6 +71,8 @@ class Options(NamedTuple):
     # Among all the coefficients that fit equally well, those with the shortest slopes. Otherwise
     # an aliased column's coefficient is 0.
     minimum_norm: bool = False
+    # Among the coefficients with no negative slope. Such a fit has no `null` and no statistics.
+    nonnegative: bool = False
 
 
 class Problem(NamedTuple):

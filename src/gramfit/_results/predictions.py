@@ -5,8 +5,11 @@ from __future__ import annotations
 import math
 from typing import Any, Literal, TypeAlias
 
-from gramfit._core.records import Array, Problem, Status
-from gramfit._core.row_records import Wanted
+import numpy as np
+
+from gramfit._backends import is_scipy_sparse
+from gramfit._core.records import Array, Problem, SparseRows, Status
+from gramfit._core.row_records import Plane, Wanted
 from gramfit._core.seam import each
 from gramfit._core.stats import inference, row_pass, rowwise
 from gramfit._inputs.door import common_shape
@@ -18,6 +21,7 @@ Interval: TypeAlias = Literal["confidence", "prediction"]
 
 # With fewer rows a fit, or fewer numbers in all, the plain formula is quicker than the pass.
 _FEW_ROWS, _FEW_NUMBERS = 16, 4096
+_WHITENED_CELLS = 2**20  # of a sparse X times the root, which is dense, at a time
 
 
 def predict(
@@ -26,8 +30,12 @@ def predict(
     """`Fit.predict`."""
     if interval not in (None, "confidence", "prediction"):
         raise ValueError(f'interval must be "confidence" or "prediction", not {interval!r}')
-    state = rows.beside(state, given)
-    backend, X = state.backend, rows.design(state, given)
+    if is_scipy_sparse(given):
+        state, X = state.on_host(), rows.sparse_design(state, given)
+    else:
+        state = rows.beside(state, given)
+        X = rows.design(state, given)
+    backend = state.backend
     xp = backend.xp
     with backend.scope():
         fitted, spread = values(state, X, spread=interval is not None)
@@ -51,6 +59,8 @@ def values(state: State, X: Array, *, spread: bool = False) -> tuple[Array, Arra
     """`(..., n, k)` fitted values; and if asked, their `(..., n)` standard errors over σ."""
     backend, solution = state.backend, state.solution
     xp, plane = backend.xp, row_pass.plane_of(backend, solution, basis=spread)
+    if is_scipy_sparse(X):
+        return _of_sparse(plane, X)
     own, given = tuple(solution.origin.shape[:-1]), tuple(X.shape[:-2])
     batch, (n, p) = own if own == given else _common_axes(own, given), X.shape[-2:]
     if batch != own:
@@ -62,6 +72,21 @@ def values(state: State, X: Array, *, spread: bool = False) -> tuple[Array, Arra
     wanted = Wanted(values=True, spread=spread, single=state.bits == 32 and not spread)
     results = row_pass.run(backend, Problem(X, None, None, None), plane, wanted)
     return results.values, results.spread
+
+
+def _of_sparse(plane: Plane, X: SparseRows) -> tuple[Array, Array | None]:
+    from gramfit._backends.scipy_sparse import centred_product  # loads scipy.sparse
+
+    (*batch, p, k), n = plane.slopes.shape, X.shape[0]
+    fitted, spread = np.empty((*batch, n, k)), np.empty((*batch, n))
+    step = 1 + _WHITENED_CELLS // (1 + p)
+    for index in np.ndindex(*batch):
+        origin, basis = plane.origin[index], plane.basis
+        fitted[index] = centred_product(X, origin, plane.slopes[index]) + plane.level[index]
+        for start in range(0, 0 if basis is None else n, step):
+            z = centred_product(X[start : start + step], origin, basis[index][1:]) + basis[index][0]
+            spread[index][start : start + step] = inference.row_norms(np, z)
+    return fitted, None if plane.basis is None else spread
 
 
 def _common_axes(own: tuple[int, ...], given: tuple[int, ...]) -> tuple[int, ...]:

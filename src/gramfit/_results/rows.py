@@ -6,10 +6,11 @@ from typing import Any
 
 from gramfit._backends import backend_of
 from gramfit._backends.containers import cells, opened
-from gramfit._core.records import Array
+from gramfit._core.records import Array, SparseRows
 from gramfit._core.seam import each
 from gramfit._inputs.arrays import as_floats, is_complex
 from gramfit._inputs.labels import column_names, match_columns
+from gramfit._inputs.sparse import as_rows
 from gramfit._results.state import Layout, State
 
 
@@ -49,6 +50,16 @@ def design(state: State, given: Any) -> Array:
     if X.ndim == 0 or X.shape[-1] != p:
         raise ValueError(f"X has shape {shape}, but the fit has {p} columns; pass (..., n, {p})")
     return X[..., None, :, :] if state.layout is Layout.SEPARATE else X
+
+
+def sparse_design(state: State, given: Any) -> SparseRows:
+    """`design` for a SciPy sparse matrix."""
+    X, p = as_rows(given), state.solution.origin.shape[-1]
+    if X.dtype.kind == "c":
+        raise TypeError("X is complex, but the fit is real; pass real numbers")
+    if X.shape[1] != p:
+        raise ValueError(f"X has shape {given.shape}, but the fit has {p} columns; pass (n, {p})")
+    return X
 
 
 def responses(state: State, given: Any, X: Array) -> Array:

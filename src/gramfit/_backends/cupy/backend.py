@@ -35,7 +35,8 @@ class Cuda(Generic):
         """One small fit goes as it is, since adding and removing a batch axis doubles its cost."""
         X, ridged = problem.X, problem.ridge is not None
         small = X.ndim == 2 and len(X) > 0 and X.size + problem.Y.size <= _SMALL
-        if small and not by_rows(X.shape[0], X.shape[1], options, ridged=ridged):
+        plain = small and not options.nonnegative
+        if plain and not by_rows(X.shape[0], X.shape[1], options, ridged=ridged):
             solution = self.launcher.fit(problem, options)
             if solution and (not options.minimum_norm or self.all_ok(solution.status)):
                 return solution

@@ -134,6 +134,8 @@ def _in_cpu_kernel(*operands: Array, call: _Call) -> list[Array]:
         return jax.tree.leaves(ffi.fit_columns(problem, options))
     types, (n, p) = _types(*map(jax.typeof, operands), call=call), problem.X.shape[-2:]
     in_numpy = partial(callback.call, callback.in_numpy, problem, options, types)
+    if options.nonnegative:
+        return in_numpy()
     if fitting.by_rows(n, p, options, ridged=problem.ridge is not None):
         easy = ffi.fit_rows(problem, options)
     else:

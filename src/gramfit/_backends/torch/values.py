@@ -54,7 +54,12 @@ def _closed_form(backend: Steps, recipe: Recipe, operands: Tensors) -> Tensors |
     """If the recipe is a first gradient through the coefficients. Up to `level`, a result's
     position is that of its field."""
     (kind, picked, results), *later = recipe.steps
-    if later or kind != "vjp" or results not in ((_COEF,), (_COEF, _LEVEL)):
+    if (
+        later
+        or recipe.options.nonnegative
+        or kind != "vjp"
+        or results not in ((_COEF,), (_COEF, _LEVEL))
+    ):
         return None
     problem, count = recipe.problem(operands), sum(recipe.given)
     wanted = spread([i in picked for i in range(count)], recipe.given)

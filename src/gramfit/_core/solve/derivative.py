@@ -39,6 +39,8 @@ def fit(backend: Backend, problem: Problem, options: Options) -> Solution:
     def flat(problem: Problem) -> Solution:
         problem = fitting.with_a_row(backend, problem, options)
         held = each(backend.hold, problem)
+        if options.nonnegative:
+            return _on_free_columns(backend, problem, backend.fit(held, options), options)
         n, p = problem.X.shape[-2:]
         square = n == p and options.minimum_norm and options.detail == Detail.COEF
         if problem.ridge is not None and (square or fitting.by_rows(n, p, options, ridged=True)):
@@ -90,6 +92,21 @@ def through_columns(
     if solution.factor is not None:
         smooth["factor"] = inverse @ (left @ rows.D + penalised)
     return _attached(backend, problem, at_detail(solution, options.detail), smooth, options)
+
+
+def _on_free_columns(
+    backend: Backend, problem: Problem, solution: Solution, options: Options
+) -> Solution:
+    """Nearby, each response of a non-negative fit is a plain fit to its free columns."""
+    xp, first, (X, Y, weights, ridge) = backend.xp, int(options.intercept), problem
+    free = solution.coef[:, first:, :].mT > 0
+    X = xp.where(free[..., None, :], X[:, None, ...], 0.0)
+    weights, ridge = each(
+        lambda a: xp.broadcast_to(a[:, None, ...], (*X.shape[:2], *a.shape[1:])), (weights, ridge)
+    )
+    plain = options._replace(nonnegative=False)
+    coef = fit(backend, Problem(X, Y.mT[..., None], weights, ridge), plain).coef[..., 0].mT
+    return solution._replace(coef=solution.coef + (coef - backend.hold(coef)))
 
 
 def _through_rows(

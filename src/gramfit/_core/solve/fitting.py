@@ -17,7 +17,7 @@ from gramfit._core.records import (
     solution_layout,
 )
 from gramfit._core.seam import Backend, each
-from gramfit._core.solve import in_order, minimum_norm, tolerances, wide
+from gramfit._core.solve import in_order, minimum_norm, nonnegative, tolerances, wide
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -33,7 +33,10 @@ def fit(backend: Backend, problem: Problem, options: Options) -> Solution:
 
     def flat(problem: Problem) -> Solution:
         problem = with_a_row(backend, problem, options)
-        solution = (_by_rows if rows else _by_columns)(backend, problem, options)
+        if options.nonnegative:
+            solution = nonnegative.fit(backend, problem, options)
+        else:
+            solution = (_by_rows if rows else _by_columns)(backend, problem, options)
         if problem.ridge is None or backend.all_ok(solution.status):
             return solution
         return with_prior(backend, solution, problem.ridge, options)
@@ -168,6 +171,8 @@ def layout(
 ) -> Solution:
     """`(shape, dtype)` of each field that `fit` gives for one fit, or None where it gives None."""
     fields = solution_layout(p, k, options, counts)
+    if options.nonnegative:
+        return fields._replace(null=None)
     if not by_rows(n, p, options, ridged=ridged):
         return fields
     if options.detail >= Detail.STATISTICS:

@@ -147,6 +147,11 @@ def in_norm(limits: Limits) -> Limits:
     return limits._replace(absolute=limits.relative / independent_rows(limits))
 
 
+def for_signs(limits: Limits) -> Limits:
+    """`limits` for the trial fits of an active-set search, which need only have some digits."""
+    return limits._replace(absolute=1 / limits.exact_noise)
+
+
 # The largest whole multiple in a relation that needs no pivoting. Its square scales the rounding of
 # the minimum norm.
 PLAIN_MULTIPLE = 16
