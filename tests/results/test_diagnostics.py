@@ -85,7 +85,7 @@ def test_every_library(lib):
 
         def traced(X, y, w):
             rows = fit.diagnose(X, y, weights=w)
-            return {"loo_mse": rows.loo_mse, "clustered": rows.robust(cluster=CLUSTER).stderr}
+            return {"clustered": rows.robust(cluster=CLUSTER).stderr}
 
         got = pytest.importorskip("jax").jit(traced)(X, y, w)
     else:

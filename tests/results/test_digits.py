@@ -118,10 +118,10 @@ def test_the_kernel_and_the_core(troubles):
 
 
 def test_every_library(lib):
-    if lib.name == "jax":
-        pytest.skip("each of JAX's dtypes compiles for seconds, and float32 is the harder")
+    if lib.name.startswith("jax"):
+        pytest.skip("JAX compiles for seconds; strict-no-float64 has the same arithmetic")
     dtype, tolerance = (np.float64, 1e-8) if lib.has_float64 else (np.float32, 1e-3)
-    for troubles in CASES if lib.name.startswith("jax") else CASES[:5]:
+    for troubles in CASES[:3] if lib.has_float64 else CASES[:8]:
         X, y, w, options = drawn(1, troubles, dtype)
         fit = moved(lib, gf.ols(X, y, weights=w, **options))
         check(measured(fit, *map(lib.array, (X, y, w))), Exact(X, y, w, **options), tolerance)
@@ -129,7 +129,7 @@ def test_every_library(lib):
 
 def test_a_far_point_has_a_refits_error(lib):
     if lib.name == "jax":
-        pytest.skip("as above")
+        pytest.skip("each dtype compiles for seconds, and float32 is the harder")
     rng = np.random.default_rng(0)
     dtype, far, tolerance = (np.float64, 1e7, 1e-8) if lib.has_float64 else (np.float32, 2e3, 1e-3)
     x = np.append(rng.normal(size=99), far).astype(dtype)

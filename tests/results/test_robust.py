@@ -53,7 +53,7 @@ def test_covariances_and_tests_are_rs(case):
 
 def test_every_library(lib):
     if lib.name.startswith("jax"):
-        pytest.skip("test_digits.py has JAX's clusters and lags, which compile for seconds")
+        pytest.skip("JAX compiles for seconds; test_diagnostics.py has its clusters")
     dtype, tolerance = (np.float64, 1e-9) if lib.has_float64 else (np.float32, 1e-3)
     given = [a.astype(dtype) for a in (X, Y, W)]
     exact, (a, b, w) = Exact(*given), map(lib.array, given)
