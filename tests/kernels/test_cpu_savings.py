@@ -1,5 +1,5 @@
 """The CPU kernel's ways to spare work, none of which may cost a digit of the promise: float32
-products, probing for μ, and responses in lanes and panels."""
+products, probing for μ, plain residuals, and responses in lanes and panels."""
 
 import numpy as np
 import pytest
@@ -101,6 +101,20 @@ def test_probing_spares_a_refinement_only_if_it_is_needless(kernel):
     fit, passes = solved(kernel, X, Y)
     assert passes == (1, 1, 0)
     assert_slopes(fit.coef, X, Y, FLOAT64)
+
+
+@pytest.mark.parametrize("shape", [(60, 45, 14), (170, 150, 3), (400, 30, 100)], ids=str)
+@pytest.mark.parametrize("noise", [0, 0.1, 100])
+def test_plain_residuals_keep_the_promise(kernel, shape, noise):
+    n, p, k = shape
+    rng = np.random.default_rng(shape)
+    for condition, intercept, ridge in [(1, False, 0.0), (5, True, 0.0), (30, False, 1e-3)]:
+        X = correlated(rng, n, p, condition) + 3 * intercept
+        Y = X @ (rng.normal(size=(p, k)) * (rng.random((p, k)) < 0.5))
+        Y += noise * rng.normal(size=(n, k))
+        fit, passes = solved(kernel, X, Y, ridge, intercept)
+        assert passes in [(1, 0, 0), (1, 1, 0)]
+        assert_slopes(fit.coef, X, Y, FLOAT64, ridge, intercept)
 
 
 @pytest.mark.parametrize("k", [9, 37, 1100])

@@ -2,7 +2,7 @@
 // _core/solve/adaptive.py.
 #pragma once
 
-#include "inverse.hpp"
+#include "refinement.hpp"
 #include "response_lanes.hpp"
 #include "scaling.hpp"
 
@@ -40,24 +40,6 @@ inline Index sum_until_centred(Pass pass, const Rows& rows, const Spec& spec, Su
     for (; passes < MOST_RECENTRINGS && recentre(spec, sums, 2); ++passes)
         sum_all(pass, rows, spec, sums, threads);
     return passes;
-}
-
-// Call `refine_once`, which reads `n` rows, as often as is needed and allowed. Returns whether the
-// fit is then settled.
-template <class Number, class Refine>
-GF_INLINE bool settle(const Spec& spec, const Sums<double>& sums, Estimate<Number>& e, Index n,
-                      bool polish, const Refine& refine_once) {
-    bool settled = is_settled(sums, e);
-    if constexpr (!Arithmetic<Number>::exact) {
-        // On few rows and responses, a refinement costs little more than the attempt to spare it.
-        if (!settled && n * (spec.k + 1) >= 4 * e.q) settled = settle_by_probing(spec, sums, e);
-    }
-    for (int step = 0; step < spec.limits.refinements; ++step) {
-        if ((settled && !(polish && step == 0)) || !is_refinable(spec, e)) break;
-        refine_once();
-        settled = is_settled(sums, e);
-    }
-    return settled;
 }
 
 class AdaptiveFit {
@@ -152,22 +134,20 @@ class AdaptiveFit {
                 estimate(CpuThread{{}, threads_}, spec_, sums_, ridge_, e);
             }
         }
-        // A refinement of float products is cheap, and no bound on μ could spare it.
-        const Index rows = refinement == Pass::RESIDUAL ? rows_.n : 0;
-        const bool settled =
-            settle(spec_, sums_, e, rows, polish_, [&] { refine_once(refinement, e); });
+        const bool settled = settle(spec_, sums_, e, {refinement, rows_.n, polish_},
+                                    [&](Pass pass, const Spec& spec) { refine_once(pass, spec, e); });
         if (!settled && !Arithmetic<Number>::exact) return false;
         report(CpuThread{}, spec_, sums_, e, out, index);
         return true;
     }
 
     template <class Number>
-    __attribute__((noinline)) void refine_once(Pass pass, Estimate<Number>& e) {
+    __attribute__((noinline)) void refine_once(Pass pass, const Spec& spec, Estimate<Number>& e) {
         const Buffer<double> memory(2 * sums_size(spec_));
         Sums<double> residuals = sums_;
         residuals.hi = memory, residuals.lo = memory + sums_size(spec_);
         sum_all(pass, rows_, spec_, residuals, threads_, e.beta);
-        refine(CpuThread{}, spec_, sums_, residuals, e);
+        refine(CpuThread{}, spec, sums_, residuals, e);
         passes_.refine += 1;
     }
 

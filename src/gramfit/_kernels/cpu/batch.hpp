@@ -10,7 +10,6 @@ inline namespace GF_TARGET {
 
 class SmallFits {
   public:
-    static constexpr Index CHAIN = 128;  // BLOCK_ROWS of _core/solve/tolerances.py
     static constexpr Index MOST_ROWS = 2 * CHAIN, MOST_COLUMNS = 32;
 
     // Past these sizes a vector of fits leaves the cache, and one fit at a time is as quick.

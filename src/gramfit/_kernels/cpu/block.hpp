@@ -169,24 +169,27 @@ class Block {
     void subtract_fitted_plainly(Index r, Lookahead& ahead) {
         const DoubleDouble<double>* const beta = beta_ + panel_.first + r;
         const Index q = panel_.q, k = k_, stride = stride_;
+        const auto each = [](auto&& visit) GF_LAMBDA {
+            GF_UNROLL for (int c = 0; c < COUNT; ++c)
+                GF_UNROLL for (int u = 0; u < UNROLL; ++u) visit(c, u);
+        };
         for (Index i = 0, rows = rows_; i < rows; i += UNROLL * LANES) {
             double *const x = z_.hi + i, *const y = x + (q + r) * stride;
-            Vec fitted[COUNT][UNROLL] = {};
-            const auto each = [](auto&& visit) GF_LAMBDA {
-                GF_UNROLL for (int c = 0; c < COUNT; ++c)
-                    GF_UNROLL for (int u = 0; u < UNROLL; ++u) visit(c, u);
-            };
-            Lookahead::Loop loop(ahead);
-            for (Index j = 0; j < q; ++j) {
-                loop.fetch();
+            for (Index first = 0; first < q; first += CHAIN) {
+                Vec fitted[COUNT][UNROLL] = {};
+                Lookahead::Loop loop(ahead);
+                for (Index j = first, end = least(q, first + CHAIN); j < end; ++j) {
+                    loop.fetch();
+                    each([&](int c, int u) GF_LAMBDA {
+                        fitted[c][u] = fused(load(x + j * stride + u * LANES),
+                                             splat(beta[j * k + c].hi), fitted[c][u]);
+                    });
+                }
                 each([&](int c, int u) GF_LAMBDA {
-                    fitted[c][u] = fused(load(x + j * stride + u * LANES),
-                                         splat(beta[j * k + c].hi), fitted[c][u]);
+                    double* const at = y + c * stride + u * LANES;
+                    store(at, load(at) - fitted[c][u]);
                 });
             }
-            each([&](int c, int u) GF_LAMBDA {
-                store(y + c * stride + u * LANES, load(y + c * stride + u * LANES) - fitted[c][u]);
-            });
         }
     }
 

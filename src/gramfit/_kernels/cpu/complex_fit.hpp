@@ -30,7 +30,8 @@ class ComplexFit {
         const Buffer<double> memory(Estimate<double>::size(spec_));
         Estimate<double> e(spec_, memory);
         estimate(CpuThread{{}, threads_}, spec_, sums_, ridge, e);
-        if (!settle(spec_, sums_, e, rows_.n, polish, [&] { refine_once(e); })) return false;
+        const auto refinement = [&](Pass pass, const Spec& spec) { refine_once(pass, spec, e); };
+        if (!settle(spec_, sums_, e, {Pass::RESIDUAL, rows_.n, polish}, refinement)) return false;
         report(CpuThread{}, spec_, sums_, e, out, index);
         return true;
     }
@@ -87,7 +88,7 @@ class ComplexFit {
     }
 
     // With β = u + iv, the fitted values are a·u - b·v and a·v + b·u.
-    void refine_once(Estimate<double>& e) {
+    void refine_once(Pass pass, const Spec& spec, Estimate<double>& e) {
         const Index k = spec_.k;
         const Buffer<Number, 128> beta(2 * e.q * k);
         fill<Number>(beta, 2 * k, {});
@@ -97,10 +98,10 @@ class ComplexFit {
                 Number *const for_a = beta + 2 * (i * k + r), *const for_b = for_a + 2 * k;
                 for_a[0] = u, for_a[1] = v, for_b[0] = {-v.hi, -v.lo}, for_b[1] = u;
             }
-        sum_all(Pass::RESIDUAL, rows_, view_spec(), viewed_, threads_, beta);
+        sum_all(pass, rows_, view_spec(), viewed_, threads_, beta);
         OwnSums residuals(spec_);
         fold_responses(residuals);
-        refine(CpuThread{}, spec_, sums_, residuals, e);
+        refine(CpuThread{}, spec, sums_, residuals, e);
     }
 
     const Rows& rows_;

@@ -18,7 +18,7 @@ class Narrow {
     Narrow(const Rows& rows, const Spec& spec, const Sums<double>& scaling)
         : rows_(rows), p_(spec.p), k_(spec.k), shift_(scaling.shift + 1) {}
 
-    Index capacity() const { return 128 * LANES; }  // one plain chain of additions in each lane
+    Index capacity() const { return CHAIN * LANES; }
     Patch patch() const { return {{0, p_ + 2}, {0, 1 + p_ + k_}}; }
 
     Index add(Index top, Index count, const Target& sums, Lookahead&) const {

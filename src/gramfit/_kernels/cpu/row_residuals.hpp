@@ -30,7 +30,7 @@ class RowResiduals {
         }
     }
 
-    Index capacity() const { return 128; }  // one plain chain of additions
+    Index capacity() const { return CHAIN; }
     Patch patch() const { return {{0, p_ + 2}, {p_ + 1, p_ + 2}}; }
 
     Index add(Index top, Index count, const Target& sums, Lookahead&) const {

@@ -105,7 +105,7 @@ class Strips {
 
   private:
     static constexpr Index WIDE = WIDTH<T>;
-    static constexpr Index ROWS = 128 * WIDE / LANES;  // one plain chain of additions
+    static constexpr Index ROWS = CHAIN * WIDE / LANES;  // twice as long in floats
 
     Index start(Index s) const { return striping_.start(s); }
     // The row of squares goes with the last row of [1, X].

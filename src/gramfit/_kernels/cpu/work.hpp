@@ -12,6 +12,9 @@ GF_INLINE Index most(Index a, Index b) { return a > b ? a : b; }
 GF_INLINE constexpr Index pieces(Index count, Index size) { return (count + size - 1) / size; }
 GF_INLINE constexpr Index round_up(Index count, Index size) { return pieces(count, size) * size; }
 
+// The longest chain of plain additions: BLOCK_ROWS of _core/solve/tolerances.py.
+constexpr Index CHAIN = 128;
+
 struct Span {
     Index begin, end;
 

@@ -1,12 +1,13 @@
-// Products with the inverse of a factored Gram matrix, a vector of right-hand sides at a time.
+// When and how a fit is refined, and the cheaper ways to settle it that are tried first.
 #pragma once
 
+#include "block.hpp"
 #include "workers.hpp"
 
 namespace gramfit {
 inline namespace GF_TARGET {
 
-// out = L⁻ᵀ D⁻¹ L⁻¹ in, in one reading of L⁻¹.
+// out = L⁻ᵀ D⁻¹ L⁻¹ in, for a vector of right-hand sides, in one reading of L⁻¹.
 template <class Number>
 __attribute__((noinline)) void apply_inverse(const Estimate<Number>& e, const Vec* in, Vec* out) {
     constexpr int ROWS = 8;
@@ -86,6 +87,55 @@ __attribute__((noinline)) inline bool settle_by_probing(const Spec& spec, const 
         if (found < bound && settles_at(bound = found)) return true;
     }
     return settles_at(bound);
+}
+
+// Residuals in plain doubles are as noisy as the fast sums, but μ then multiplies only their own
+// norm, not that of y. This foretells the bounds that `refine` would find with them, and leaves
+// `e` fit for nothing but a refinement.
+inline bool plain_residuals_suffice(const Spec& spec, const Sums<double>& sums,
+                                    Estimate<double>& e) {
+    const double root = square_root(e.growth);
+    for (Index r = 0; r < e.k; ++r) {
+        const auto [size, paid] = size_and_penalty(spec, sums, e, r);
+        const double rounding = e.noise * square_root(size);
+        const double norm = square_root(larger(e.rss[r], 0.0) + e.rss_error[r] + paid);
+        e.slack[r] = root * e.noise * norm + rounding;
+        e.rss_error[r] = norm * (e.noise * norm + 2 * rounding) + 2 * square_root(paid) * e.slack[r];
+        judge(spec, sums, e, r);
+    }
+    return is_settled(sums, e);
+}
+
+struct Refinement {
+    Pass pass;
+    Index rows;
+    bool polish;  // refine once even if the promise is kept without it
+};
+
+// Call refine_once(pass, spec) as often as is needed and allowed. Returns whether the fit is then
+// settled.
+template <class Number, class Refine>
+GF_INLINE bool settle(const Spec& spec, const Sums<double>& sums, Estimate<Number>& e,
+                      Refinement how, const Refine& refine_once) {
+    bool settled = is_settled(sums, e);
+    if constexpr (!Arithmetic<Number>::exact) {
+        // An exact residual costs several times a response's share of the fast pass.
+        if (!settled && !how.polish && how.pass == Pass::RESIDUAL) {
+            if (how.rows * (spec.k + 1) >= 4 * e.q && settle_by_probing(spec, sums, e)) return true;
+            if (spec.k >= 3 && is_refinable(spec, e) && plain_residuals_suffice(spec, sums, e)) {
+                Spec plain = spec;
+                plain.limits.exact_noise = spec.limits.fast_noise;
+                refine_once(Pass::PLAIN_RESIDUAL, plain);
+                settled = is_settled(sums, e);
+            }
+        }
+    }
+    for (int step = 0; step < spec.limits.refinements; ++step) {
+        if ((settled && !(how.polish && step == 0)) || !is_refinable(spec, e)) break;
+        refine_once(how.pass, spec);
+        settled = is_settled(sums, e);
+    }
+    return settled;
 }
 
 }  // namespace GF_TARGET
