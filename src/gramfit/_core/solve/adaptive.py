@@ -3,6 +3,7 @@
 This is the specification that tuned kernels follow. They take one liberty. Where a column's sums
 are out of range or all zero, or a column proves not to be the anchor that it seemed, they repeat
 the fast pass; here the exact pass does that work, so that a compiler sees each pass only once.
+The CPU kernel also tries cheaper forms of the first two steps, which docs/accuracy.md describes.
 """
 
 from __future__ import annotations

@@ -134,8 +134,9 @@ class AdaptiveFit {
                 estimate(CpuThread{{}, threads_}, spec_, sums_, ridge_, e);
             }
         }
-        const bool settled = settle(spec_, sums_, e, {refinement, rows_.n, polish_},
-                                    [&](Pass pass, const Spec& spec) { refine_once(pass, spec, e); });
+        const bool settled =
+            settle(spec_, sums_, e, {refinement, rows_.n, polish_},
+                   [&](Pass pass, const Spec& spec) { refine_once(pass, spec, e); });
         if (!settled && !Arithmetic<Number>::exact) return false;
         report(CpuThread{}, spec_, sums_, e, out, index);
         return true;

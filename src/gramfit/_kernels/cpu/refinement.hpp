@@ -100,7 +100,8 @@ inline bool plain_residuals_suffice(const Spec& spec, const Sums<double>& sums,
         const double rounding = e.noise * square_root(size);
         const double norm = square_root(larger(e.rss[r], 0.0) + e.rss_error[r] + paid);
         e.slack[r] = root * e.noise * norm + rounding;
-        e.rss_error[r] = norm * (e.noise * norm + 2 * rounding) + 2 * square_root(paid) * e.slack[r];
+        e.rss_error[r] =
+            norm * (e.noise * norm + 2 * rounding) + 2 * square_root(paid) * e.slack[r];
         judge(spec, sums, e, r);
     }
     return is_settled(sums, e);

@@ -1,8 +1,8 @@
 // Choose the shifts and scales in which a pass reads the rows: _core/solve/scaling.py.
 #pragma once
 
-#include "passes.hpp"
 #include "../solve/small_solve.hpp"
+#include "passes.hpp"
 
 namespace gramfit {
 inline namespace GF_TARGET {
@@ -173,8 +173,10 @@ inline bool recentre(const Spec& spec, Sums<double>& sums, double allowed) {
     for (Index j = 1; off && j <= spec.p + spec.k; ++j) {
         const auto [offset, variance] = moments(j);
         const double mean = sums.shift[j] + offset;
-        if (mean * mean < variance) sums.shift[j] = 0;
-        else if (16 * offset * offset > variance) sums.shift[j] = rounded(mean, variance);
+        if (mean * mean < variance)
+            sums.shift[j] = 0;
+        else if (16 * offset * offset > variance)
+            sums.shift[j] = rounded(mean, variance);
     }
     return off;
 }
