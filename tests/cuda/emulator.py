@@ -157,6 +157,8 @@ class Emulator:
         return L, np.array(solved, order="C")
 
     def address(self, array):
+        if isinstance(array, np.generic):  # NumPy copies what CuPy would keep as a 0-d view
+            return 0
         self.dtypes[array.ctypes.data] = array.dtype, array.flags.c_contiguous
         return array.ctypes.data if array.size else 0  # as in CuPy
 
