@@ -37,7 +37,8 @@ def assert_groups(by, larger, smaller):
     distinct, labels = factorise(by, 4)
     assert labels.tolist() == [1, 0, -1, 1]
     assert len(distinct) == 2
-    if distinct.dtype.kind in "mM":  # pandas 2 counts nanoseconds, which Python cannot compare
+    if distinct.dtype.kind in "mM" and not isinstance(smaller, np.generic):
+        # pandas 2 counts nanoseconds, which Python cannot compare
         distinct = distinct.astype(distinct.dtype.str.replace("ns", "us"))
     assert distinct[0] == smaller
     assert distinct[1] == larger

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import re
-
 import numpy as np
 from numpy.linalg import LinAlgError
 
 from gramfit._backends.compilable import compilable
 from gramfit._core.records import Array, ArrayLike, Detail, Status
 from gramfit._inputs import complexes
-from gramfit._inputs.door import Inputs, prepare
+from gramfit._inputs.door import Inputs, ShapeError, prepare
 from gramfit._results.faults import find_fault, warn
 
 _COEF = Detail.COEF
-_ARGUMENTS = re.compile(r"(?<!['\"])\b[Xy]\b")  # as the door's messages name them, unquoted
 
 
 @compilable
@@ -81,13 +78,12 @@ def lstsq(
 def _prepared(a: ArrayLike, b: ArrayLike) -> Inputs:
     """The door, with NumPy's refusals and exceptions."""
     try:
-        inputs = prepare(a, b, None, 0.0, False, _COEF, True)
-    except (TypeError, ValueError) as error:
-        message = _ARGUMENTS.sub(lambda name: "a" if name[0] == "X" else "b", str(error))
-        if message.startswith("a has shape"):
-            raise LinAlgError(f"Incompatible dimensions: {message}") from None
-        error.args = (message,)
-        raise
+        inputs = prepare(a, b, None, 0.0, False, _COEF, True, None, ("a", "b"))
+    except ShapeError:
+        raise LinAlgError(
+            f"Incompatible dimensions: a has shape {tuple(np.shape(a))} and b has shape "
+            f"{tuple(np.shape(b))}; a must be (..., n, p), and b (..., n) or (..., n, k)"
+        ) from None
     if inputs.containers is not None:  # not plain arrays of floats or integers
         for name, value in (("a", a), ("b", b)):
             if str(getattr(value, "dtype", "")).endswith("float16"):

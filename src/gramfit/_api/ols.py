@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from gramfit._api.patterns import fit_present
 from gramfit._api.penalised import fit_penalised
-from gramfit._backends import goes_by_sums
-from gramfit._backends.compilable import compilable
+from gramfit._backends import goes_by_sums, is_plain
+from gramfit._backends.compilable import compiled, is_compiling
 from gramfit._core.records import ArrayLike, Detail
 from gramfit._inputs.door import Inputs, Missing, check_intercept, check_missing, prepare
 from gramfit._inputs.sparse import dense_if_wide
@@ -17,7 +17,6 @@ _STATISTICS = Detail.STATISTICS  # looking a member up would be a hundredth of a
 _ONE, _SHARED = Layout.ONE, Layout.SHARED
 
 
-@compilable
 def ols(
     X: ArrayLike,
     y: ArrayLike,
@@ -70,6 +69,10 @@ def ols(
     >>> fit.coef.round(3).tolist(), int(fit.df_resid)
     ([1.0, 2.0], 2)
     """
+    plain = is_plain(X, y, weights)
+    if not plain and is_compiling():
+        chosen = {"intercept": intercept, "missing": missing, "absorb": absorb}
+        return compiled(ols, X, y, weights=weights, ridge=ridge, penalty=penalty, **chosen)
     check_missing(missing)
     if absorb is not None:
         from gramfit._api.absorbed import announce_absorbed, fit_absorbed  # loads scipy.sparse
@@ -82,7 +85,7 @@ def ols(
         state = fit_absorbed(X, y, absorb, weights, ridge, missing)
         announce_absorbed(state)
         return Fit(*state)
-    if goes_by_sums(X, y, weights) and goes_by_sums(X := dense_if_wide(X), y, weights):
+    if not plain and goes_by_sums(X := dense_if_wide(X), y, weights):
         from gramfit._api.gram import ols_by_sums
 
         return ols_by_sums(X, y, weights, ridge, penalty, intercept, missing)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from gramfit._api.penalised import fit_penalised
-from gramfit._backends import goes_by_sums
-from gramfit._backends.compilable import compilable
+from gramfit._backends import goes_by_sums, is_plain
+from gramfit._backends.compilable import compiled, is_compiling
 from gramfit._core.records import Array, ArrayLike, Detail
 from gramfit._inputs import complexes
 from gramfit._inputs.door import Inputs, prepare
@@ -14,7 +14,6 @@ from gramfit._results.faults import SHORTEST, announce, announce_residue
 _COEF = Detail.COEF  # looking a member up would be a fiftieth of a small fit
 
 
-@compilable
 def solve(
     X: ArrayLike,
     y: ArrayLike,
@@ -56,10 +55,13 @@ def solve(
     >>> solve([[1, 0], [1, 1], [1, 2]], [1, 3, 5]).round(12).tolist()
     [1.0, 2.0]
     """
-    if goes_by_sums(X, y, weights) and goes_by_sums(X := dense_if_wide(X), y, weights):
-        from gramfit._api.gram import solve_by_sums
+    if not is_plain(X, y, weights):
+        if is_compiling():
+            return compiled(solve, X, y, weights=weights, ridge=ridge, penalty=penalty)
+        if goes_by_sums(X := dense_if_wide(X), y, weights):
+            from gramfit._api.gram import solve_by_sums
 
-        return solve_by_sums(X, y, weights, ridge, penalty)
+            return solve_by_sums(X, y, weights, ridge, penalty)
     if penalty is None and isinstance(ridge, (float, int)):
         inputs = prepare(X, y, weights, ridge, False, _COEF, True)
         problem, backend, options, bits, one_response, _, is_complex = inputs

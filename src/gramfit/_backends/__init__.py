@@ -20,6 +20,7 @@ __all__ = [
     "backend_of",
     "goes_by_sums",
     "is_dask",
+    "is_plain",
     "is_scipy_sparse",
     "plain_coef",
 ]
@@ -51,10 +52,13 @@ def plain_coef(solution: Solution) -> Array | None:
     return None
 
 
+def is_plain(X: Any, y: Any, weights: Any) -> bool:
+    """Whether all are NumPy's own arrays: one quick question that spares a small fit the others."""
+    return type(X) is ndarray is type(y) and (weights is None or type(weights) is ndarray)
+
+
 def is_dask(X: Any, y: Any = None, weights: Any = None) -> bool:
     """Whether any of these is a Dask collection. Dask itself is not imported."""
-    if type(X) is ndarray and type(y) is ndarray and weights is None:
-        return False
     return _is_lazy(X) or _is_lazy(y) or _is_lazy(weights)
 
 
@@ -65,8 +69,6 @@ def is_scipy_sparse(X: Any) -> bool:
 
 def goes_by_sums(X: Any, y: Any, weights: Any) -> bool:
     """Whether the rows are not one dense array, and so are fitted through a `Gram`."""
-    if type(X) is ndarray and type(y) is ndarray and weights is None:
-        return False
     return is_scipy_sparse(X) or is_dask(X, y, weights)
 
 

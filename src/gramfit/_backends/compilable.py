@@ -11,14 +11,27 @@ T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
 
+_waiting: list[type] = []  # classes whose members are to be wrapped
+
+
+def is_compiling() -> bool:
+    return "torch._dynamo" in modules and modules["torch"].compiler.is_dynamo_compiling()
+
+
+def compiled(function: Callable[..., T], *arguments: Any, **options: Any) -> T:
+    """The call as one step of torch's graph, since its compiler cannot follow all of Python."""
+    from gramfit._backends.torch.compiling import call
+
+    result: T = call(function, arguments, options)
+    return result
+
+
 def compilable(function: F) -> F:
-    """Let `torch.compile` take a public function whole, since it cannot follow all of Python."""
+    """A public function that is `compiled` while torch `is_compiling`."""
 
     def entry(*arguments: Any, **options: Any) -> Any:
-        if "torch._dynamo" in modules and modules["torch"].compiler.is_dynamo_compiling():
-            from gramfit._backends.torch.compiling import call
-
-            return call(function, arguments, options)
+        if is_compiling():
+            return compiled(function, *arguments, **options)
         return function(*arguments, **options)
 
     # torch counts recompilations by code object, and gives up after eight.
@@ -27,12 +40,21 @@ def compilable(function: F) -> F:
 
 
 def compilable_members(cls: type[T]) -> type[T]:
-    """`compilable` for each public property and method, but for the record `state` itself."""
-    for name, member in vars(cls).items():
-        if name.startswith("_") or name == "state":
-            continue
-        if isinstance(member, property) and member.fget is not None:
-            setattr(cls, name, property(compilable(member.fget)))
-        elif callable(member):
-            setattr(cls, name, compilable(member))
+    """`compilable` for each public property and method, once torch is in use."""
+    _waiting.append(cls)
+    if "gramfit._backends.torch" in modules:
+        wrap_members()
     return cls
+
+
+def wrap_members() -> None:
+    """That costs each a fifth of a microsecond, which those who have no tensors are spared."""
+    while _waiting:
+        cls = _waiting.pop()
+        for name, member in vars(cls).items():
+            if name.startswith("_") or name == "state":
+                continue
+            if isinstance(member, property) and member.fget is not None:
+                setattr(cls, name, property(compilable(member.fget)))
+            elif callable(member):
+                setattr(cls, name, compilable(member))

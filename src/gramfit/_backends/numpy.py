@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import import_module
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -36,9 +37,23 @@ _NO_SPECTRUM = Spectral._make(None for _ in Spectral._fields)
 _SMALL_CELLS = 2**18  # in a larger X, Python's share of a fit hardly shows
 _ONE_OK = bytes(4)  # a single int32 status, compared in a tenth of the time of `any`
 
+KERNEL = loader.chosen()
+# The kernel's share of the door. Without it, Python does the same work.
+_module = None if KERNEL is None else import_module("gramfit._kernels._cpu")
+recognise: Callable[..., Any] = _module.recognise if _module else lambda *arguments: None
+real_form: Callable[..., Any] = KERNEL.real_form if KERNEL else lambda *arrays: None
+tiny_at_end: Callable[[Array], bool] = (
+    _module.tiny_at_end(RESIDUE_ROWS, *RESIDUE_PEAKS) if _module else is_tiny_at_end
+)
+from_list: Callable[[Any], Any] = _module.from_list if _module else lambda rows: rows
+
 
 class PlainNumPy(Generic):
     """NumPy without a kernel."""
+
+    # Native functions, since a frame of Python is a fortieth of a small fit.
+    ends_in_tiny_column = staticmethod(tiny_at_end)
+    squeezed = staticmethod(itemgetter((..., 0)))
 
     def widest_float(self, array: Array) -> Any:
         return np.float64
@@ -48,9 +63,6 @@ class PlainNumPy(Generic):
 
     def all_ok(self, status: Array) -> bool:
         return bool(status.tobytes() == _ONE_OK or not np.count_nonzero(status))
-
-    def ends_in_tiny_column(self, X: Array) -> bool:
-        return tiny_at_end(X)
 
     def special(self) -> Any:
         return import_module("scipy.special")
@@ -176,15 +188,5 @@ def _triple(fields: tuple[Array, ...]) -> TripleSums:
     return TripleSums(Sums._make(fields[:6]), *fields[6:])
 
 
-KERNEL = loader.chosen()
 GENERIC = PlainNumPy("numpy", np)
 BACKEND: Generic = GENERIC if KERNEL is None else NumPy("numpy", np, kernel=KERNEL)
-
-# The kernel's share of the door. Without it, Python does the same work.
-_module = None if KERNEL is None else import_module("gramfit._kernels._cpu")
-recognise: Callable[..., Any] = _module.recognise if _module else lambda *arguments: None
-real_form: Callable[..., Any] = KERNEL.real_form if KERNEL else lambda *arrays: None
-tiny_at_end: Callable[[Array], bool] = (
-    _module.tiny_at_end(RESIDUE_ROWS, *RESIDUE_PEAKS) if _module else is_tiny_at_end
-)
-from_list: Callable[[Any], Any] = _module.from_list if _module else lambda rows: rows

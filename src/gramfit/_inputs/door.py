@@ -23,7 +23,6 @@ from gramfit._inputs.labels import Names, column_names, require_aligned
 Missing: TypeAlias = Literal["raise", "drop"]
 
 _NO_NAMES = Names()
-_ROW_AXES = {"X": -2, "y": -2, "weights": -1}, {"X": -2, "y": -1, "weights": -1}  # by one_response
 
 
 class Inputs(NamedTuple):
@@ -61,26 +60,27 @@ def prepare(
     detail: Detail = Detail.COEF,
     minimum_norm: bool = False,
     labelled: Mapping[str, Any] | None = None,
+    called: tuple[str, str] = ("X", "y"),
 ) -> Inputs:
     """Convert and check the arguments that all entry points share.
 
     `labelled` holds the call's other arguments that have an entry for each row, such as `by`, so
-    that their indexes are checked too.
+    that their indexes are checked too. `called` is what messages call X and y.
     """
     blanks = _BLANKS[detail][minimum_norm]
     if type(X) is np.ndarray and labelled is None:
         inputs: Inputs | None = recognise(X, y, weights, ridge, intercept, blanks, None)
         if inputs is not None:
             return inputs
-    containers, given = (X, y), {"X": X, "y": y, "weights": weights}
+    containers, given = (X, y), {called[0]: X, called[1]: y, "weights": weights}
     X, y, weights = cells(X), cells(y), cells(weights)
     inputs = None
     if type(X) is np.ndarray:
         inputs = recognise(X, y, weights, ridge, intercept, blanks, containers)
     if inputs is None:
-        inputs = _checked(X, y, weights, ridge, intercept, detail, minimum_norm, containers)
+        inputs = _checked(X, y, weights, ridge, intercept, detail, minimum_norm, containers, called)
     if labelled or X is not containers[0] or y is not containers[1]:
-        rows = _ROW_AXES[inputs.one_response]
+        rows = {called[0]: -2, called[1]: inputs.one_response - 2, "weights": -1}
         require_aligned({**given, **labelled} if labelled else given, rows)
     return inputs
 
@@ -134,12 +134,13 @@ def _checked(
     detail: Detail,
     minimum_norm: bool,
     containers: tuple[Any, Any],
+    called: tuple[str, str],
 ) -> Inputs:
     """The door's rules in full, of which `recognise` knows the plainest case."""
     check_intercept(intercept)
     backend = backend_of(X, y, weights, ridge)
     xp, like = backend.xp, native(backend, X, y, weights, ridge)
-    X, y = as_floats(backend, like, X, "X"), as_floats(backend, like, y, "y")
+    X, y = as_floats(backend, like, X, called[0]), as_floats(backend, like, y, called[1])
     if weights is not None:
         weights = as_floats(backend, like, weights, "weights")
         if is_complex(xp, weights):
@@ -215,11 +216,15 @@ def common_shape(*shapes: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(reversed(common))
 
 
-def _misshapen(X: Array, y: Array, weights: Array | None, fault: str) -> ValueError:
+class ShapeError(ValueError):
+    """The arguments' shapes do not go together."""
+
+
+def _misshapen(X: Array, y: Array, weights: Array | None, fault: str) -> ShapeError:
     given = f"X has shape {tuple(X.shape)} and y has shape {tuple(y.shape)}"
     if weights is not None:
         given += f", and weights has shape {tuple(weights.shape)}"
-    return ValueError(f"{given}; {fault}")
+    return ShapeError(f"{given}; {fault}")
 
 
 def _blanks(detail: Detail, minimum_norm: bool) -> tuple[Inputs, ...]:
