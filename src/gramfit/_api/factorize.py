@@ -34,7 +34,7 @@ class FactorizedCall(NamedTuple):
     axes: int  # how many X had as given, which decides whether y holds several responses
     intercept: bool
     columns: tuple[str, ...] | None
-    index: bytes | None  # X's labelled axes, pickled
+    labels: bytes | None  # X's labelled axes, pickled
 
 
 @compilable_members
@@ -131,9 +131,9 @@ class Factorization:
         problem, backend, options = inputs[:3]
         if inputs.is_complex:
             raise TypeError("y is complex; pass its real and imaginary parts as two responses")
-        if call.index is not None and opened(y)[0].axes(opened(y)[1]):
+        if call.labels is not None and opened(y)[0].axes(opened(y)[1]):
             rows = {"X": -2, "y": -1 if inputs.one_response else -2}
-            require_aligned({"X": Axes(map(Axis._make, pickle.loads(call.index))), "y": y}, rows)
+            require_aligned({"X": Axes(map(Axis._make, pickle.loads(call.labels))), "y": y}, rows)
         if tuple(problem.X.shape) != call.shape or backend.xp is not xp:
             return inputs, backend.fit(problem, options)  # y brought more fits, or another library
         Y = problem.Y
@@ -195,8 +195,8 @@ def factorize(
     if not batch and backend.concrete(finite) and not backend.to_host(finite).all():
         _refuse(backend, problem)
     container, value = opened(X)
-    index = pickle.dumps([*map(tuple, axes)]) if (axes := container.axes(value)) else None
-    call = FactorizedCall(shape, design.ndim, bool(intercept), column_names(X), index)
+    labels = pickle.dumps([*map(tuple, axes)]) if (axes := container.axes(value)) else None
+    call = FactorizedCall(shape, design.ndim, bool(intercept), column_names(X), labels)
     return Factorization(factors, call)
 
 

@@ -127,7 +127,7 @@ def reweighted(state: GramState, factor: Any) -> GramState:
     """The sums with every weight times `factor`, a number or one for each fit."""
     backend, triple = state.backend, state.triple
     xp, like = backend.xp, triple.sums.row_scale
-    if isinstance(factor, Real) and 0 < factor < math.inf and like.dtype != xp.float32:
+    if isinstance(factor, Real) and 0 < float(factor) < math.inf and like.dtype != xp.float32:
         triple = backend.reweight_sums(triple, xp.full_like(like, float(factor)))
         return state._replace(triple=triple, weights=state.weights.times(float(factor)))
     factor = _checked_factor(state, factor)

@@ -124,7 +124,7 @@ def _persisted_apart(a: Any, b: Any) -> bool:
         return True
     if any(word in name for word in ("read", "from") for name in (first, second)):
         return False
-    i, j = (getattr(getattr(part, "value", part), "index", None) for part in (x, y))
+    i, j = (getattr(getattr(part, "value", part), "index", part) for part in (x, y))
     return hasattr(i, "is_") and list(i[:2]) == [0, 1] and i.equals(j) and not i.is_(j)
 
 

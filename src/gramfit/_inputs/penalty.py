@@ -62,7 +62,7 @@ def _refuse_unless_semidefinite(P: Array, slack: float) -> None:
         raise ValueError("penalty is not symmetric; to penalise ‖Dβ‖², pass D.T @ D rather than D")
     np.fill_diagonal(scaled, 1 + slack)
     try:
-        definite = np.isfinite(np.linalg.cholesky(scaled).diagonal()).all()
+        definite = bool(np.isfinite(np.linalg.cholesky(scaled).diagonal()).all())
     except np.linalg.LinAlgError:
         definite = False
     if not definite:

@@ -60,7 +60,7 @@ def announce(
     problem: Problem | None = None,
     *,
     aliasing: str | None = "their coefficients are NaN",
-    names: Sequence[str] | None = None,
+    names: Sequence[str | int] | None = None,
     takes_missing: bool = False,
 ) -> bool:
     """Raise or warn about every status that is not OK. True if all are known to be OK.
@@ -158,7 +158,7 @@ def _first(name: str, values: Array, bad: Array, start: int) -> Fault | None:
     )
 
 
-def _columns_are(columns: list[int], names: Sequence[str] | None) -> str:
+def _columns_are(columns: list[int], names: Sequence[str | int] | None) -> str:
     shown = listed(columns if names is None else [names[j] for j in columns])
     return f"column {shown} is" if len(columns) == 1 else f"columns {shown} are"
 

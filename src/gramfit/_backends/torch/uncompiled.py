@@ -31,7 +31,7 @@ def call(
     return Solution._make(spread(fields, _layout(problem, options)))
 
 
-def _layout(operands: Sequence[Tensor], options: Options) -> Solution:
+def _layout(operands: Sequence[Any], options: Options) -> Solution:
     return solution_layout(operands[0].shape[-1], operands[1].shape[-1], options)
 
 

@@ -69,7 +69,7 @@ def factorize(backend: Backend, problem: Problem, options: Options) -> tuple[Fac
     held = each(backend.hold, (factors, problem.X[..., :1]))
     with backend.scope():
         prepared, finite = backend.stage(_prepare, held, options)
-    if backend.concrete(finite) and not bool(xp.any(prepared.relations[0])):
+    if backend.concrete(finite) and prepared.relations and not bool(xp.any(prepared.relations[0])):
         prepared = prepared._replace(relations=None)
     return factors._replace(prepared=prepared), finite
 
@@ -124,7 +124,8 @@ def _prepare(
 
 def _shortening(backend: Backend, design: Solution, options: Options) -> Array:
     """Shortening is linear, so its matrix is what it makes of the identity."""
-    xp, null = backend.xp, design.null
+    xp = backend.xp
+    null: Array = design.null
     identity = xp.eye(null.shape[-1], dtype=null.dtype, device=backend.device(null))
     identity = xp.broadcast_to(identity, null.shape)
 

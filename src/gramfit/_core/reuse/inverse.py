@@ -102,7 +102,7 @@ def from_solution(
 ) -> Inverse:
     """The inverse that `fit` found, with its statistics, for these sums plus the penalty."""
     xp, unit = backend.xp, units(sums)[..., None]
-    root = fit.root
+    root: Array = fit.root
     if not options.intercept:
         root = xp.concat([xp.zeros_like(sums.hi[:, :1, 1 : root.shape[-1] + 1]), root], axis=-2)
     at_zero = fit.intercept_root / sums.row_scale[:, None]

@@ -6,6 +6,7 @@ matrix, or several at once.
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any, NamedTuple
 
 from gramfit._core.merge import sums as algebra
@@ -19,6 +20,7 @@ from gramfit._core.precision.double_double import (
 from gramfit._core.records import (
     Array,
     Detail,
+    Limits,
     Options,
     Problem,
     Solution,
@@ -80,8 +82,7 @@ def refined(
     xp = backend.xp
     usable = _inverse_holds(inverse, options)
 
-    def step(*inputs: Any) -> Iterate:
-        return _refine(backend, *inputs, options)
+    step = partial(_refine, backend, options=options)
 
     def again(i: Any, state: Iterate) -> Iterate:
         # All fits or none: a choice among them would copy their rows.
@@ -291,6 +292,6 @@ def _norm(xp: Any, values: Array) -> Array:
     return xp.sqrt(xp.sum(values * values, axis=1))
 
 
-def _is_normal(norm: Array, limits: Any) -> Array:
+def _is_normal(norm: Array, limits: Limits) -> Array:
     smallest = limits.smallest_square**2
     return (norm == 0) | ((norm >= smallest) & (norm <= 1 / smallest))

@@ -11,6 +11,7 @@ from typing import Any
 
 from gramfit._core.merge import sums as algebra
 from gramfit._core.merge import triple_sums
+from gramfit._core.merge.weights import for_weights
 from gramfit._core.precision.double_double import DoubleDouble
 from gramfit._core.records import (
     Array,
@@ -95,7 +96,7 @@ def _of_rows(backend: Backend, inputs: tuple[Problem, Array], options: Options) 
     xp, (problem, P) = backend.xp, inputs
 
     def exact(problem: Problem) -> Solution:
-        return fit_sums(backend, problem, problem.ridge, P, options)
+        return fit_sums(backend, problem, problem.ridge, P, for_weights(backend, problem, options))
 
     if not (backend.concrete(problem.X[:, :0, :]) and backend.concrete(P)):
         return exact(problem)  # a compiler would have to take this branch in any case
@@ -120,10 +121,13 @@ def _exactly(
         source = triple_sums.rescaled(backend, source, scaling, shifts=False)
         sums = source.sums
     else:
-        rows = source if isinstance(source, Problem) else None
-        sums = backend.exact_sums(rows._replace(ridge=None), options) if rows else source
+        sums = (
+            source
+            if isinstance(source, Sums)
+            else backend.exact_sums(source._replace(ridge=None), options)
+        )
         sums = algebra.rescaled(xp, sums, _roomy_scaling(xp, sums, ridge, P, options), shifts=False)
-        source = rows or sums
+        source = sums if isinstance(source, Sums) else source
     penalty = _scaled(backend, sums, ridge, P)
     words = DoubleDouble(sums.hi, sums.lo)
     for diagonal, matrix in ((penalty.ridge, None), (None, penalty.matrix)):
