@@ -72,5 +72,6 @@ def test_one_heavy_row_aliases_nothing(cut, tmp_path):
         (a + b).save(tmp_path / "sums")
         grams = [a + b, gf.Gram.load(tmp_path / "sums")]
         grams += [heavy * gf.Gram.of(x[:1], y[:1]) + b] if cut == 1 else []
-        for gram in grams:
-            promise.assert_promise(gram.ols().coef, x, y, w, intercept=True, row=row)
+        fits = [gram.ols() for gram in grams] + [gf.ols(x, y, weights=w, penalty=[0])]
+        for fit in *fits, gf.factorize(x, intercept=True, weights=w).ols(y):
+            promise.assert_promise(fit.coef, x, y, w, intercept=True, row=row)

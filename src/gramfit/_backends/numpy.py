@@ -29,7 +29,7 @@ from gramfit._core.records import (
 from gramfit._core.row_records import Plane, RowResults, Wanted
 from gramfit._core.seam import each
 from gramfit._core.solve import tolerances
-from gramfit._core.solve.tolerances import RESIDUE_PEAKS, RESIDUE_ROWS
+from gramfit._core.solve.tolerances import BLOCK_ROWS, RESIDUE_PEAKS, RESIDUE_ROWS
 from gramfit._kernels import loader
 
 _BLANK = Solution._make(None for _ in Solution._fields)
@@ -151,6 +151,14 @@ class NumPy(PlainNumPy):
 
     def reweight_sums(self, sums: TripleSums, factor: Array) -> TripleSums:
         return _triple(self.kernel.reweight_sums(sums[0] + sums[1:], np.ravel(factor)))
+
+    def solve_direct(
+        self, direct: Any, X: Array, Y: Array, weighted: Array, options: Options
+    ) -> Array | None:
+        fits, n, k = Y.shape
+        if fits * k != 1 or n > BLOCK_ROWS**2:  # the kernel adds its blocks in one chain
+            return super().solve_direct(direct, X, Y, weighted, options)
+        return self.kernel.solve_direct(direct, X, Y, weighted, options)
 
     def triple_sums(self, problem: Problem, options: Options) -> TripleSums:
         return _triple(self.kernel.triple_sums(problem, options))

@@ -113,6 +113,12 @@ class Backend(ABC):
     def reweight_sums(self, sums: TripleSums, factor: Array) -> TripleSums:
         """The sums with every weight times `factor`, `(...)`, which is finite and above zero."""
 
+    def solve_direct(
+        self, direct: Any, X: Array, Y: Array, weighted: Array, options: Options
+    ) -> Array | None:
+        """`Direct.coefficients` of `_core/reuse/products.py`."""
+        return direct.coefficients(self, X, Y, weighted, options)
+
     def triple_sums(self, problem: Problem, options: Options) -> TripleSums | None:
         """The sums of the third pass, or None if there is no kernel."""
         return None

@@ -20,7 +20,7 @@ from gramfit._core.reuse.inverse import (
 )
 from gramfit._core.reuse.products import Direct, blockwise
 from gramfit._core.seam import Backend, each
-from gramfit._core.solve import minimum_norm, tolerances
+from gramfit._core.solve import minimum_norm, passes, tolerances
 from gramfit._core.solve.scaling import Scaling
 from gramfit._core.solve.tolerances import BLOCK_ROWS
 
@@ -100,6 +100,12 @@ def _prepare(
     # Whatever `solve` and `ols` might decide otherwise is left to them.
     scale, smallest = sums.scale[:, :q], limits.smallest_square
     plain = minimum_norm.has_plain_relations(xp, design) & (design.status[:, 0] <= 1)
+    if problem.weights is not None:  # a heavy row may be why a column was left out
+        count, total, reciprocals = xp.unstack(
+            passes.weight_totals(backend, problem.weights, options), axis=1
+        )
+        even = total * reciprocals <= limits.uneven_weights * count * count
+        plain = plain & (even | ~xp.any(design.aliased, axis=-1))
     plain = plain & xp.all((scale >= smallest) & (scale <= 1 / smallest), axis=-1)
     usable = plain[:, None, None] & (inverse.growth <= tolerances.clearly_independent(limits))
     inverse = inverse._replace(growth=xp.where(usable, inverse.growth, xp.nan))
@@ -146,7 +152,7 @@ def _from_inverse(backend: Backend, inputs: tuple[Factors, Array], options: Opti
     plain = options.detail == Detail.COEF and prepared.relations is None
     if plain and prepared.direct and backend.concrete(counted) and backend.concrete(X):
         weighted = counted if factors.weights is None else factors.weights[..., None] * counted
-        coef = prepared.direct.coefficients(backend, X, counted, weighted, options)
+        coef = backend.solve_direct(prepared.direct, X, counted, weighted, options)
         if coef is not None:
             return _BLANK._replace(coef=coef)
     inverse, y = prepared.inverse, _responses(backend, X, prepared, counted, options)

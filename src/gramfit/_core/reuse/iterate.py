@@ -202,6 +202,7 @@ def _refine(
     curvature = gradient + 2 * pulled.hi + _penalised(xp, inverse, step)
     rss = left.squares - xp.sum(step * curvature, axis=1)
     paid = xp.abs(xp.sum(old.beta.hi * pulled.hi, axis=1))
+    paid = xp.minimum(paid, xp.abs(left.squares))  # Pβ is Xᵀr, so either bounds its pull
     error = left.error + disturbance * moved + 2 * xp.sqrt(paid) * slack
     known = _has_digits(y, rss, error, options)
     if not isinstance(source, Problem):  # with no rows to read, an RSS of mere rounding has to do

@@ -3,6 +3,7 @@
 #include "batch.hpp"
 #include "complex_fit.hpp"
 #include "demean.hpp"
+#include "direct.hpp"
 #include "folds.hpp"
 #include "gram.hpp"
 #include "grouped.hpp"
@@ -106,8 +107,8 @@ Index rolling(const Problem& problem, const Windows& windows, const Spec& spec,
     return exact;
 }
 
-constexpr SumsKernel OF_SUMS{triple_pass,  merge_all,  reweight_all, solve_columns,
-                             grouped_sums, solve_fast, residual_sums};
+constexpr SumsKernel OF_SUMS{triple_pass,  merge_all,  reweight_all,  solve_columns,
+                             grouped_sums, solve_fast, residual_sums, solve_direct};
 
 }  // namespace
 

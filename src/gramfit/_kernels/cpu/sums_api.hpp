@@ -5,6 +5,10 @@
 
 namespace gramfit {
 
+struct Direct {
+    const double *matrix, *lengths, *norms, *reach;
+};
+
 // Each takes and fills a batch in C order. A Spec gives the shapes, and a matrix has `rows` × `m`.
 struct SumsKernel {
     void (*triple_pass)(const Problem&, const Spec&, const TripleSums& out, int threads);
@@ -21,6 +25,9 @@ struct SumsKernel {
     // `beta` is (q, k, 2) for each fit, and `hi` and `lo` are (q + 1, k), in the sums' scaling.
     void (*residuals)(const Problem&, const Spec&, const SumsBatch& scaling, const double* beta,
                       double* hi, double* lo, int threads);
+    // One response, and the same times the weights. False unless `coef` keeps the promise.
+    bool (*direct)(const Direct&, const View& X, const double* y, const double* weighted, Index n,
+                   const Spec&, double* coef);
 };
 
 }  // namespace gramfit

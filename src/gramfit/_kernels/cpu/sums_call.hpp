@@ -192,11 +192,37 @@ inline nb::object residual_sums(const Kernel& kernel, nb::tuple given, nb::tuple
     return arrays.tuple();
 }
 
+// Backend.solve_direct for one fit of one response.
+inline nb::object solve_direct(const Kernel& kernel, nb::tuple given, nb::handle X, nb::handle y,
+                               nb::handle weighted, nb::tuple options) {
+    const Index n = extent(y, 1), rows = extent(X, 1), p = extent(X, 2);
+    if (n > rows) throw nb::value_error("y has more rows than X");
+    const Direct direct{data_of<double>(given[0], {1, p, p}), data_of<double>(given[1], {1, 1, p}),
+                        data_of<double>(given[2], {1, p, 1}), data_of<double>(given[3], {1, p, 1})};
+    const auto packed = [](nb::handle array) {
+        return checked(PyArray_FROM_OTF(array.ptr(), NPY_DOUBLE, NPY_ARRAY_IN_ARRAY));
+    };
+    const nb::object plain = packed(y), weighed = weighted.is(y) ? plain : packed(weighted);
+    const double *const values = data_of<double>(plain, {1, n, 1}), *const products =
+                                                                        data_of<double>(weighed,
+                                                                                        {1, n, 1});
+    const View design = view_of(X, {1, rows, p});
+    const Spec spec = model_of(p, 1, options);
+    Results arrays(1, 1);
+    double* const coef = arrays.add<double>({p, 1});
+    bool good;
+    {
+        const Released released;
+        good = kernel.of_sums->direct(direct, design, values, products, n, spec, coef);
+    }
+    return good ? nb::borrow(item(arrays.tuple(), 0)) : nb::none();
+}
+
 inline void define_sums(nb::class_<Kernel>& kernel) {
     kernel.def("triple_sums", &triple_sums).def("merge_sums", &merge_sums);
     kernel.def("reweight_sums", &reweight_sums).def("solve_columns", &solve_columns);
     kernel.def("grouped_sums", &grouped_sums).def("solve_fast_sums", &solve_fast_sums);
-    kernel.def("residual_sums", &residual_sums);
+    kernel.def("residual_sums", &residual_sums).def("solve_direct", &solve_direct);
 }
 
 }  // namespace gramfit
