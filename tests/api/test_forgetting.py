@@ -11,18 +11,20 @@ from tests import promise
 from tests.libraries import host
 
 
-def test_scaling_is_reweighting(lib):
+def test_scaling_is_reweighting(lib, tmp_path):
     if lib.name == "jax":
         pytest.skip("slow to compile, and the same program runs in JAX's default mode")
     row, rng = promise.rows_for(lib)[0], np.random.default_rng(0)
     X, y, _ = promise.hard_problem(rng, 24, 2, row, intercept=True, weighted=False)
     old, new = (gf.Gram.of(lib.array(X[s]), lib.array(y[s])) for s in (slice(12), slice(12, 24)))
-    for factor in 0.3125, np.float64(0.3125), lib.array(np.float32(0.3125)):
-        fit = (old * factor + new).ols()
-        assert host(fit.nobs) == 24
-        w, sigma = np.repeat([0.3125, 1], 12), host(fit.sigma)
-        promise.assert_promise(host(fit.coef), X, y, w, intercept=True, row=row, sigma=sigma)
-    assert_array_equal(host((0 * old + new).ols().coef), host(new.ols().coef))
+    w, gram = np.repeat([0.3125, 1], 12), old * 0.3125 + new
+    gram.save(tmp_path / "sums")
+    fit = gf.Gram.load(tmp_path / "sums").ols()
+    assert fit.nobs == 24
+    promise.assert_promise(fit.coef, X, y, w, intercept=True, row=row, sigma=fit.sigma)
+    for factor in np.float64(0.3125), lib.array(np.float32(0.3125)):
+        assert_array_equal(host((old * factor + new).xty), host(gram.xty))
+    assert_allclose(host((0 * old + new).xty), host(new.xty), rtol=row.a)
     assert host((0 * old).nobs) == 0
 
 

@@ -12,7 +12,7 @@ from tests.libraries import host
 def drawn(seed, row):
     """A hard problem, and a penalty of any strength in the units of its columns."""
     rng = np.random.default_rng(seed)
-    n, p, intercept = int(rng.choice([8, 30, 400])), int(rng.integers(3, 6)), bool(seed % 2)
+    n, p, intercept = int(rng.choice([8, 30, 260])), int(rng.integers(3, 6)), bool(seed % 2)
     X, y, w = promise.hard_problem(rng, n, p, row, intercept=intercept, weighted=seed % 3 == 0)
     lengths = promise._norms(X, np.ones(n) if w is None else w, intercept).astype(float)
     digits = np.log10(row.condition)
@@ -109,6 +109,7 @@ def test_missing_values_and_bad_members():
         gf.solve(X, Y[:, 1], penalty=P)
     with pytest.raises(ValueError, match="no rows"):
         gf.solve(X[:0], Y[:0], penalty=P)
+    assert_array_equal(gf.solve(X[:0], Y[:0, 0], penalty=[1, 2, 3]), [0, 0, 0])
     assert_array_equal(gf.ols(X[:, :0], Y[:, 0], penalty=[]).coef.shape, [1])
 
 

@@ -9,12 +9,8 @@ from __future__ import annotations
 from functools import partial
 from typing import Any, NamedTuple
 
-from gramfit._core.merge import sums as algebra
-from gramfit._core.merge import triple_sums
 from gramfit._core.precision.double_double import (
     DoubleDouble,
-    cross_products,
-    power_of_two,
     total,
 )
 from gramfit._core.records import (
@@ -25,15 +21,11 @@ from gramfit._core.records import (
     Problem,
     Solution,
     Status,
-    Sums,
-    TripleSums,
 )
 from gramfit._core.reuse.inverse import Inverse, Responses, product
+from gramfit._core.reuse.residuals import Source, exact_product, residuals
 from gramfit._core.seam import Backend
 from gramfit._core.solve import tolerances
-from gramfit._core.solve.scaling import Scaling
-
-Source = Problem | Sums | TripleSums  # of the residuals: the rows, or their exact sums
 
 
 class Iterate(NamedTuple):
@@ -41,13 +33,6 @@ class Iterate(NamedTuple):
     coef: Array  # (fits, q, L, k): `beta` with the shift undone in its first row
     rss: Array | None  # (fits, L, k), if statistics are wanted
     settled: Array  # (fits, L, k): whether it keeps the promise
-
-
-class _Residuals(NamedTuple):
-    cross: DoubleDouble  # (fits, q, L, k): [1, X]ᵀWr
-    squares: Array  # (fits, L, k): rᵀWr
-    cancelled: Array  # (fits, L, k): the size of the terms whose rounding is in `cross`
-    error: Array  # (fits, L, k): of `squares`
 
 
 def first(xp: Any, inverse: Inverse, y: Responses, beta: Array, options: Options) -> Iterate:
@@ -144,42 +129,17 @@ def _unscaled(
     return coef if options.intercept else coef[:, 1:, ...], state.settled & xp.all(held, axis=1)
 
 
-def _exact_product(xp: Any, matrix: DoubleDouble, beta: DoubleDouble, sizes: Array) -> DoubleDouble:
-    """`matrixᵀ @ beta`, for `(fits, q, a)` and `(fits, q, L, k)`, to u² of the largest term.
-
-    Row j of the matrix is of about `sizes[:, j]`, which go to `beta` so that the terms are alike.
-    """
-    fits, q, L, k = beta.hi.shape
-    unit = power_of_two(xp, sizes)[..., None]
-    used = xp.where(sizes[..., None] == 0, xp.zeros_like(unit), unit)
-    columns = beta.map(lambda a: xp.reshape(a, (fits, q, L * k)) * used)
-    flat = cross_products(xp, matrix.map(lambda a: a / unit), columns)
-    return flat.map(lambda a: xp.reshape(a, (fits, matrix.hi.shape[-1], L, k)))
-
-
-def _residuals_of_sums(xp: Any, sums: Sums, beta: DoubleDouble) -> tuple[DoubleDouble, Array]:
-    """`[1, X]ᵀWr`, `(fits, q, L, k)`, and `rᵀWr`, for the residuals `r` of `beta`."""
-    q, matrix = beta.hi.shape[1], DoubleDouble(sums.hi, sums.lo)
-    lengths = xp.sqrt(sums.hi[:, q, :q])
-    fitted = _exact_product(xp, matrix.map(lambda a: a[:, :q, :q]), beta, lengths)
-    cross = matrix.map(lambda a: a[:, :q, None, q:])
-    gradient = cross.minus(fitted)
-    # rᵀr = yᵀy - βᵀ(Xᵀy + Xᵀr)
-    explained = total(xp, cross.plus(gradient).times(beta), -3)
-    return gradient, matrix.map(lambda a: a[:, q:, q:]).minus(explained).hi
-
-
 def _refine(
     backend: Backend, source: Source, inverse: Inverse, y: Responses, old: Iterate, options: Options
 ) -> Iterate:
     """Regress the accurately computed residuals on the same columns, and add the result."""
     xp, limits, (ridge, matrix) = backend.xp, options.limits, inverse.penalty
     size = xp.sqrt(y.squares + xp.sum(old.beta.hi * old.beta.hi * inverse.squares, axis=1))
-    left = _residuals(backend, source, y.scaling, old.beta, size, options)
+    left = residuals(backend, source, y.scaling, old.beta, size, options)
     pulled = old.beta.times(ridge)
     if matrix is not None:
         sizes = xp.sqrt(xp.linalg.diagonal(matrix))
-        pulled = pulled.plus(_exact_product(xp, DoubleDouble.of(xp, matrix), old.beta, sizes))
+        pulled = pulled.plus(exact_product(xp, DoubleDouble.of(xp, matrix), old.beta, sizes))
     gradient = left.cross.minus(pulled).hi
     converges = inverse.noise * inverse.growth <= limits.contraction
     step = xp.where(converges[:, None, ...], inverse.times(xp, gradient), xp.zeros_like(gradient))
@@ -209,55 +169,6 @@ def _refine(
         bits = xp.finfo(rss.dtype).bits
         known = known | (rss <= 2 * tolerances.exact_fit_rss(bits, y.raw * y.raw, size * size))
     return Iterate(beta, coef, rss, settled & known)
-
-
-def _residuals(
-    backend: Backend,
-    source: Source,
-    scaling: Scaling,
-    beta: DoubleDouble,
-    size: Array,
-    options: Options,
-) -> _Residuals:
-    xp, limits, q = backend.xp, options.limits, beta.hi.shape[1]
-    if isinstance(source, Problem):
-        cross, squares = _residuals_of_rows(backend, source, scaling, beta, options)
-        cancelled = xp.sqrt(squares)
-        error = 2 * limits.exact_noise * size * cancelled
-    elif isinstance(source, Sums):
-        cross, squares = _residuals_of_sums(xp, source, beta)
-        cancelled, error = size, limits.exact_noise * size * size
-    else:  # of one penalty
-        one = beta.map(lambda a: a[:, :, 0, :])
-        words, triple = algebra.residuals(backend, triple_sums.matrix(source), one)
-        cross = DoubleDouble(words.hi, words.lo).map(lambda a: a[:, :, None, :])
-        squares, coarse = (triple.hi + triple.lo)[:, None, :], source.coarse[:, None, :]
-        noisy = coarse[..., q:] + coarse[..., :q] @ (one.hi * one.hi)
-        noisy = noisy + tolerances.UNIT[xp.finfo(size.dtype).bits] * size * size
-        cancelled, error = xp.sqrt(noisy), limits.exact_noise * noisy
-    return _Residuals(cross, squares, cancelled, error + limits.fast_noise * xp.abs(squares))
-
-
-def _residuals_of_rows(
-    backend: Backend, rows: Problem, scaling: Scaling, beta: DoubleDouble, options: Options
-) -> tuple[DoubleDouble, Array]:
-    """As `residuals_of_sums`. One pass takes each penalty's fits as further responses."""
-    xp, (fits, q, L, k) = backend.xp, beta.hi.shape
-
-    def repeated(values: Array) -> Array:
-        lead = values.shape[:-1]
-        return xp.reshape(xp.broadcast_to(values[..., None, :], (*lead, L, k)), (*lead, L * k))
-
-    shift, scale = (xp.concat([a[:, :q], repeated(a[:, q:])], axis=-1) for a in scaling[:2])
-    sums = backend.residual_sums(
-        Problem(rows.X, repeated(rows.Y), rows.weights, None),
-        Scaling(shift, scale, scaling.row_scale),
-        beta.map(lambda a: xp.reshape(a, (fits, q, L * k))),
-        options,
-    ).map(lambda a: xp.reshape(a, (fits, q + 1, L, k)))
-    if rows.weights is None:  # a pass applies the row scale to the weights
-        sums = sums.map(lambda a: a * xp.square(scaling.row_scale)[:, None, None, None])
-    return sums.map(lambda a: a[:, :q, ...]), sums.hi[:, q, ...]
 
 
 def _penalised(xp: Any, inverse: Inverse, beta: Array) -> Array:

@@ -25,6 +25,7 @@ from gramfit._core.records import (
 )
 from gramfit._core.reuse import iterate
 from gramfit._core.reuse.inverse import Penalty, Responses, from_solution, scaled_ridge, units
+from gramfit._core.reuse.residuals import Source
 from gramfit._core.seam import Backend, each
 from gramfit._core.solve import derivative, fitting, tolerances
 from gramfit._core.solve.scaling import Scaling
@@ -51,11 +52,14 @@ def fit(backend: Backend, problem: Problem, P: Array, options: Options) -> Solut
 
 
 def fit_sums(
-    backend: Backend, source: iterate.Source, ridge: Array | None, P: Array, options: Options
+    backend: Backend, source: Source, ridge: Array | None, P: Array, options: Options
 ) -> Solution:
     """The same by exact sums, for one batch axis. Given sums have no shift unless an intercept."""
     whole, solution = backend.stage(_exactly, (source, ridge, P), options)
     solution = fitting.reconsidered(backend, whole, None, solution, options)
+    if P.ndim == 1 and P.shape[0]:  # with no zeros, it decides a fit of no rows as a ridge does
+        least = backend.xp.broadcast_to(backend.xp.min(P), solution.nobs.shape)
+        ridge = least if ridge is None else ridge + least
     return solution if ridge is None else fitting.with_prior(backend, solution, ridge, options)
 
 
@@ -112,7 +116,7 @@ def _quickly(backend: Backend, inputs: tuple[Problem, Array], options: Options) 
 
 
 def _exactly(
-    backend: Backend, inputs: tuple[iterate.Source, Array | None, Array], options: Options
+    backend: Backend, inputs: tuple[Source, Array | None, Array], options: Options
 ) -> tuple[Sums, Solution]:
     """The sums with the penalty, and their fit in column order."""
     xp, (source, ridge, P) = backend.xp, inputs
