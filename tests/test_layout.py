@@ -19,7 +19,7 @@ LAYERS = [
     {"_formula"},
     {"_api"},
     {"_results"},
-    {"_absorb"},
+    {"_absorb", "_windows"},
     {"_inputs"},
     {"_backends"},
     {"_core"},

@@ -84,8 +84,8 @@ def test_batches_ridge_and_missing_values_together(eager):
     for s, g, j in np.ndindex(2, 3, 2):
         one, kept = got.response(j).at(s, g), w * (by == g) * np.isfinite(X[s].sum(1) + Y[s, :, j])
         if (s, g, j) == (0, 2, 1):
-            assert one.status == Status.EMPTY
-            assert np.isnan(one.coef).all()
+            assert (one.status, one.nobs) == (Status.RANK_DEFICIENT, 0)
+            assert_array_equal(one.coef, [np.nan, 0, 0])  # the slopes of the ridge alone
         else:
             assert_ridge(one, X[s], Y[s, :, j], kept, ridge[s], row.a)
 

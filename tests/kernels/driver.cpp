@@ -56,8 +56,14 @@ Passes run(Index call, const Problem& problem, const Spec& spec, int threads) {
                         result(), result(),      result(),       result(),
                         result(), result(),      result(),       result()};
     if (call == FIT) return kernel_remote.fit(problem, spec, out, threads);
-    if (call == ROLLING)
-        return {0, 0, kernel_remote.rolling(problem, receive_one<Windows>(), spec, out, threads)};
+    if (call == ROLLING) {
+        Windows windows{receive_one(), receive_one(), receive_one()};
+        const auto array = [&] { return receive_one() ? receive(8 * problem.n) : nullptr; };
+        for (auto* to : {&windows.order, &windows.heads, &windows.starts, &windows.ends})
+            *to = reinterpret_cast<Index*>(array());
+        for (auto* to : {&windows.growth, &windows.epochs}) *to = reinterpret_cast<double*>(array());
+        return {0, 0, kernel_remote.rolling(problem, windows, spec, out, threads)};
+    }
     const Groups groups{reinterpret_cast<Index*>(receive(8 * problem.n)), receive_one()};
     kernel_remote.grouped(problem, groups, spec, out, threads);
     return {};

@@ -56,8 +56,10 @@ class Kernel:
         return self._solve(GROUPED, problem, options, threads, count, more)[0]
 
     def rolling(self, problem, windows, options, threads=0):
-        n = problem.X.shape[1]
-        fields, passes = self._solve(ROLLING, problem, options, threads, n, _integers(*windows))
+        n, more = problem.X.shape[1], _integers(*windows[:3])
+        for array in (*windows, *[None] * 6)[3:9]:
+            more += _integers(0) if array is None else _integers(1) + array.tobytes()
+        fields, passes = self._solve(ROLLING, problem, options, threads, n, more)
         return fields, passes[-1]
 
     def _solve(self, call, problem, options, threads, *more):

@@ -2,38 +2,51 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-import numpy as np
-
 from gramfit._api.groups import fit_groups
-from gramfit._api.many import fit_many
-from gramfit._core.records import Array, Detail
+from gramfit._api.many import fit_many, refuse_missing
+from gramfit._core.records import ArrayLike, Detail
 from gramfit._core.solve import tolerances
-from gramfit._inputs.door import Inputs, check_missing, prepare
+from gramfit._inputs.door import Missing, check_missing, prepare
 from gramfit._inputs.keys import factorise
 from gramfit._results.faults import announce
 from gramfit._results.fit import Fit
 
 
 def grouped(
-    X: Any,
-    y: Any,
-    by: Any,
+    X: ArrayLike,
+    y: ArrayLike,
+    by: ArrayLike,
     *,
     intercept: bool = True,
-    weights: Any = None,
-    ridge: Any = 0.0,
-    missing: str = "raise",
+    weights: ArrayLike | None = None,
+    ridge: ArrayLike = 0.0,
+    missing: Missing = "raise",
 ) -> Fit:
     """Fit `ols` to the rows of each distinct key in `by`.
 
-    X is `(..., n, p)`, y is `(..., n)` or `(..., n, k)`, and `by` holds `n` keys in any order:
-    numbers, text, categories, dates, or tuples, which the columns of an `(n, c)` table also make.
-    The sorted keys are `fit.groups`, `(g,)`, and the coefficients `(..., g, q)` or
-    `(..., g, q, k)`. A missing key is an error, unless `missing="drop"` skips its row. A group
-    that cannot be fitted gets NaN and a status.
+    Parameters
+    ----------
+    X : (..., n, p) array
+    y : (..., n) or (..., n, k) array
+    by : (n,) keys, or (n, c) table of them
+        Numbers, text, categories, dates or tuples, in any order. A table's rows make tuples.
+    intercept : bool, default True
+    weights : (..., n) array, optional
+    ridge : float or (...) array, default 0
+        Adds `ridge·‖β‖²` in every group, never for the intercept.
+    missing : {"raise", "drop"}, default "raise"
+        "drop" skips rows with NaN or no key. Otherwise NaN fails its own group, and a missing key
+        is an error.
 
+    Returns
+    -------
+    Fit
+        The sorted keys are `groups`, `(g,)`, and the coefficients `(..., g, q)` or
+        `(..., g, q, k)`. A group that cannot be fitted gets NaN and a status. `predict` and
+        `diagnose` take `by`, and give each row a value from its own group.
+
+    Examples
+    --------
     >>> fit = grouped([0, 0, 1, 1, 2, 2], [5, 1, 4, 3, 3, 5], ["b", "a", "b", "a", "b", "a"])
     >>> fit.groups.tolist(), fit.coef.round(9).tolist()
     (['a', 'b'], [[1.0, 2.0], [5.0, -1.0]])
@@ -43,7 +56,7 @@ def grouped(
     backend, options, (n, p) = inputs.backend, inputs.options, inputs.problem.X.shape[-2:]
     groups, labels = factorise(by, n)
     if missing == "raise" and labels.min(initial=0) < 0:
-        _refuse_missing_keys(inputs, labels < 0)
+        refuse_missing(inputs, labels < 0, "by", "key")
     count = groups.shape[0]
     rows = n // max(count, 1)
     solution, layout = fit_many(
@@ -55,16 +68,4 @@ def grouped(
         cure="fit some of the groups at a time, or use fewer columns",
     )
     announce(backend, solution)
-    return Fit(solution, layout, inputs.bits, groups, *inputs.names)
-
-
-def _refuse_missing_keys(inputs: Inputs, absent: Array) -> None:
-    """A row of zero weight may hold anything, a missing key included."""
-    backend, weights = inputs.backend, inputs.problem.weights
-    if weights is not None and backend.concrete(weights):
-        absent = absent & (backend.to_host(weights) != 0).reshape(-1, len(absent)).any(axis=0)
-    if absent.any():
-        raise ValueError(
-            f'by has no key at row {np.argmax(absent)}; pass missing="drop" to skip such rows, '
-            "or give them a key of their own"
-        )
+    return Fit(solution, layout, inputs.bits, groups, *inputs.names, ridge=inputs.problem.ridge)

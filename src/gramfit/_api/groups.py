@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from gramfit._api import ragged
 from gramfit._core.merge.subsets import fit_none, padded
 from gramfit._core.records import Array, Options, Problem, Solution
 from gramfit._core.seam import Backend, each
 from gramfit._core.solve import tolerances
-from gramfit._core.solve.fitting import with_one_batch_axis
-
-# A batch is padded to twice its rows at most, or by this many: fewer than one more batch costs.
-_SPARE_ROWS = 2**12
+from gramfit._core.solve.fitting import with_one_batch_axis, with_prior
+from gramfit._inputs import ragged
 
 
 def fit_groups(
@@ -31,13 +28,16 @@ def fit_groups(
             return _in_batches(backend, problem, labels, options)
         else:
             solution = tuned
-        return each(lambda a: backend.xp.reshape(a, (series, count, *a.shape[1:])), solution)
+        solution = each(lambda a: backend.xp.reshape(a, (series, count, *a.shape[1:])), solution)
+        if problem.ridge is None or backend.all_ok(solution.status):
+            return solution
+        return with_prior(backend, solution, problem.ridge[:, None], options)
 
     return with_one_batch_axis(backend, flat, problem, problem.X.shape[:-2])
 
 
 def _in_batches(backend: Backend, problem: Problem, labels: Array, options: Options) -> Solution:
-    plan = ragged.batches(labels, spare=_SPARE_ROWS)
+    plan = ragged.batches(labels, spare=ragged.SPARE_ROWS)
     parts = [backend.fit(padded(backend, problem, b.members, b.inside), options) for b in plan]
     return ragged.in_order(backend, _alike(backend, parts), [b.sets for b in plan], axis=1)
 

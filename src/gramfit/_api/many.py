@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
+import numpy as np
+
 from gramfit._backends.memory import require_room
-from gramfit._core.records import Problem, Solution
+from gramfit._core.records import Array, Problem, Solution
 from gramfit._core.seam import each
 from gramfit._inputs.door import Inputs
 from gramfit._inputs.missing import drop_missing
-from gramfit._results.fit import Layout
+from gramfit._results.state import Layout
 
 
 def fit_many(
@@ -42,3 +44,15 @@ def fit_many(
     if layout is Layout.SEPARATE:  # whose last leading axis must be the responses
         solution = each(lambda a: xp.moveaxis(a, len(batch), len(batch) - 1), solution)
     return solution, layout
+
+
+def refuse_missing(inputs: Inputs, absent: Array, name: str, what: str) -> None:
+    """For rows whose key or time is `absent`. A row of zero weight may hold anything."""
+    backend, weights = inputs.backend, inputs.problem.weights
+    if weights is not None and backend.concrete(weights):
+        absent = absent & (backend.to_host(weights) != 0).reshape(-1, len(absent)).any(axis=0)
+    if absent.any():
+        raise ValueError(
+            f'{name} has no {what} at row {np.argmax(absent)}; pass missing="drop" to skip such '
+            f"rows, or give them a {what} of their own"
+        )

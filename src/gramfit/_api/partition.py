@@ -9,12 +9,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from gramfit._api import ragged
 from gramfit._core.merge.subsets import padded
 from gramfit._core.merge.triple_sums import widened
 from gramfit._core.records import Array, Options, Problem, TripleSums
 from gramfit._core.seam import Backend, each
 from gramfit._core.solve import fitting
+from gramfit._inputs import ragged
 from gramfit._inputs.keys import factorise
 
 T = TypeVar("T")

@@ -12,13 +12,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from gramfit._api import ragged
 from gramfit._backends.memory import require_room
 from gramfit._core.merge import triple_sums
 from gramfit._core.merge.stream import sum_chunk
 from gramfit._core.records import Array, Options, Problem, Solution, TripleSums
 from gramfit._core.seam import Backend, each
 from gramfit._core.solve import tolerances
+from gramfit._inputs import ragged
 from gramfit._inputs.missing import drop_missing
 
 T = TypeVar("T")

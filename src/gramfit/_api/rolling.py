@@ -1,54 +1,98 @@
-"""`rolling`: one fit for each window of rows."""
+"""`rolling`: one fit for each window of rows or of time."""
 
 from __future__ import annotations
 
-import operator
-from typing import Any
-
 import numpy as np
 
-from gramfit._api.many import fit_many
+from gramfit._api.many import fit_many, refuse_missing
 from gramfit._backends import NUMPY
-from gramfit._core.merge.weights import for_weights
-from gramfit._core.merge.windows import fit_windows
-from gramfit._core.records import Array, Detail, Status, Windows
-from gramfit._inputs.door import check_missing, prepare
+from gramfit._core.merge.subsets import only
+from gramfit._core.records import Array, ArrayLike, Detail, Problem, Solution, Status, Windows
+from gramfit._core.solve import tolerances
+from gramfit._inputs.door import Inputs, Missing, check_missing, prepare
+from gramfit._inputs.keys import factorise
 from gramfit._results.faults import announce
 from gramfit._results.fit import Fit
+from gramfit._windows import schedule
+from gramfit._windows.fit import fit_windows
+from gramfit._windows.times import Span, read_times
 
-_SCRATCH_FITS = 256  # SHORTEST_RANGE of _kernels/cpu/sweep.hpp
+_SCRATCH_FITS = 256  # SHORTEST_RANGE of _kernels/cpu/tiling.hpp
 
 
 def rolling(
-    X: Any,
-    y: Any,
-    window: int | None,
+    X: ArrayLike,
+    y: ArrayLike,
+    window: Span | None,
     *,
+    by: ArrayLike | None = None,
+    on: ArrayLike | None = None,
+    halflife: Span | None = None,
     min_rows: int | None = None,
     intercept: bool = True,
-    weights: Any = None,
-    ridge: Any = 0.0,
-    missing: str = "raise",
+    weights: ArrayLike | None = None,
+    ridge: ArrayLike = 0.0,
+    missing: Missing = "raise",
 ) -> Fit:
-    """Fit `ols` to the `window` rows that end at each row, or to all rows so far if it is None.
+    """Fit `ols` to the window that ends at each row.
 
-    X is `(..., n, p)` and y is `(..., n)` or `(..., n, k)`; the coefficients are `(..., n, q)` or
-    `(..., n, q, k)`. Rows before the first full window get NaN and the status EMPTY. With
-    `min_rows`, any window is fitted that has so many rows, not counting those that are dropped or
-    have weight 0. An expanding window needs `q` by default.
+    Parameters
+    ----------
+    X : (..., n, p) array
+    y : (..., n) or (..., n, k) array
+    window : int, span or None
+        A count of rows; or a span of `on`, such as "365D", a timedelta, or a number if `on` holds
+        numbers; or None for all rows so far. A span holds the times in `(t - window, t]`, so rows
+        of one time share one fit.
+    by : (n,) keys, optional
+        Each key's rows are a series of their own, as with the stocks of a long table.
+    on : (n,) dates, times, durations or numbers, optional
+        The rows' times, in any order. Without it, the rows are in the order of time.
+    halflife : float or span, optional
+        A row's weight halves each time that it grows older by this: rows, or a span of `on`.
+    min_rows : int, optional
+        Fit any window that has so many rows, not counting those that are dropped or have weight 0.
+        By default a window of rows must span them all, and any other needs `q`.
+    intercept : bool, default True
+    weights : (..., n) array, optional
+    ridge : float or (...) array, default 0
+        Adds `ridge·‖β‖²` in every window, never for the intercept.
+    missing : {"raise", "drop"}, default "raise"
+        "drop" skips rows with NaN, no key or no time. Otherwise NaN fails the windows that hold
+        it, and a missing key or time is an error.
 
+    Returns
+    -------
+    Fit
+        With a fit for each row, in the rows' own order: the coefficients are `(..., n, q)` or
+        `(..., n, q, k)`. A window that is too short has NaN and the status EMPTY.
+
+    Examples
+    --------
     >>> rolling([0, 1, 2, 3], [1, 3, 5, 4], 2).coef.round(9).tolist()
     [[nan, nan], [1.0, 2.0], [1.0, 2.0], [7.0, -1.0]]
+    >>> rolling([0, 0, 1, 1], [1, 5, 3, 4], 2, by=list("abab")).coef[:, 1].round(9).tolist()
+    [nan, nan, 2.0, -1.0]
+    >>> days = np.array(["2024-01-01", "2024-01-02", "2024-01-04"], "datetime64[D]")
+    >>> rolling([0, 1, 2], [1, 3, 4], "3D", on=days).coef[:, 1].round(9).tolist()
+    [nan, 2.0, 1.0]
     """
     check_missing(missing)
-    inputs = prepare(X, y, weights, ridge, intercept=intercept, detail=Detail.STATISTICS)
+    labelled = None if by is None and on is None else {"by": by, "on": on}
+    inputs = prepare(X, y, weights, ridge, intercept, Detail.STATISTICS, labelled=labelled)
     backend, options, (*batch, n, p) = inputs.backend, inputs.options, inputs.problem.X.shape
-    options = for_weights(backend, inputs.problem, options)
-    windows = _windows(_count(window, "window"), _count(min_rows, "min_rows"), n, p + intercept)
+    windows, placed = _windows(inputs, (window, halflife, min_rows), by, on, missing)
+
+    def fit(problem: Problem) -> Solution:
+        if placed is not None:
+            device = backend.device(problem.X)
+            problem = only(backend, problem, backend.xp.asarray(placed, device=device))
+        return fit_windows(backend, problem, windows, options)
+
     solution, layout = fit_many(
         inputs,
         missing,
-        lambda problem: fit_windows(backend, problem, windows, options),
+        fit,
         count=n,
         matrix_columns=p + 1,
         cure="fit a stretch of rows at a time, or use fewer columns",
@@ -56,37 +100,56 @@ def rolling(
     )
     if backend.concrete(solution.status):
         status = np.moveaxis(backend.to_host(solution.status), len(batch), 0)
-        announce(NUMPY, solution._replace(status=_unexpected(status, windows.first)))
-    return Fit(solution, layout, inputs.bits, None, *inputs.names)
+        announce(NUMPY, solution._replace(status=_unexpected(status, windows)))
+    ridge = inputs.problem.ridge
+    return Fit(solution, layout, inputs.bits, None, *inputs.names, ridge=ridge, windows=windows)
 
 
-def _count(value: Any, name: str) -> int | None:
-    if value is None:
-        return None
-    try:
-        if not isinstance(value, bool) and operator.index(value) > 0:
-            return operator.index(value)
-    except TypeError:
-        pass
-    raise ValueError(f"{name} must be a whole number of rows, 1 or more, or None; not {value!r}")
+def _windows(
+    inputs: Inputs,
+    sizes: tuple[Span | None, Span | None, int | None],
+    by: ArrayLike | None,
+    on: ArrayLike | None,
+    missing: Missing,
+) -> tuple[Windows, Array | None]:
+    """The windows; and which rows have both a key and a time, unless all do."""
+    options, (n, p) = inputs.options, inputs.problem.X.shape[-2:]
+    times = None if on is None else read_times(on, n)
+    labels = None if by is None else factorise(by, n).labels
+    window, halflife = schedule.extents(*sizes[:2], times)
+    min_rows = schedule.row_count(sizes[2], "min_rows")
+    windows = schedule.of_rows(window, min_rows, n, p + options.intercept)
+    if n == 0:
+        return windows, None
+    keyless = labels is not None and labels.min() < 0
+    if missing == "raise" and labels is not None and keyless:
+        refuse_missing(inputs, labels < 0, "by", "key")
+    if times is not None and times.missing.any():
+        if missing == "raise":
+            refuse_missing(inputs, times.missing, "on", "time")
+        labels, keyless = np.where(times.missing, -1, 0 if labels is None else labels), True
+    horizon = tolerances.decay_horizon(inputs.backend.xp.finfo(options.dtype).bits)
+    windows = schedule.arranged(windows, labels, times)
+    windows = schedule.timed(windows, times, window, halflife, n, horizon)
+    return windows, labels >= 0 if labels is not None and keyless else None
 
 
-def _windows(window: int | None, min_rows: int | None, n: int, q: int) -> Windows:
-    if window is None:
-        windows = n + 1, 0, min_rows or max(1, int(q))
-    elif min_rows is None:
-        windows = window, window - 1, 1
-    elif min_rows <= window:
-        windows = window, 0, min_rows
-    else:
-        raise ValueError(f"min_rows is {min_rows}, but a window holds only {window} rows")
-    return Windows._make(min(value, n + 1) for value in windows)
-
-
-def _unexpected(status: Array, first: int) -> Array:
+def _unexpected(status: Array, windows: Windows) -> Array:
     """The statuses, rows first, with OK for those that come before a series has enough rows."""
-    status = status[first:]
-    if first or not status.any():
-        return status
-    started = np.logical_or.accumulate(status != int(Status.EMPTY), axis=0)
-    return status * started
+    if windows.heads is None:
+        status = schedule.in_order(status, windows.order)[windows.first :]
+        if windows.first or not status.any():
+            return status
+    elif np.count_nonzero(status) == _too_early(windows) * status[0].size:
+        return status[:0]
+    else:
+        status = schedule.in_order(status, windows.order)
+    begun = status != int(Status.EMPTY)
+    before = np.cumsum(begun, axis=0) - begun
+    return status * (begun | (before > (0 if windows.heads is None else before[windows.heads])))
+
+
+def _too_early(windows: Windows) -> int:
+    """How many windows come sooner than `first` in their series."""
+    n, first = len(windows.heads), windows.first
+    return n - int(np.count_nonzero(windows.heads[first:] == windows.heads[: max(0, n - first)]))

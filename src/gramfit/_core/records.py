@@ -84,12 +84,23 @@ class Problem(NamedTuple):
     ridge: Array | None  # (...), in the working dtype; None for no penalty
 
 
+@stored
 class Windows(NamedTuple):
-    """The windows of a rolling fit, one ending at each row."""
+    """The windows of a rolling fit, one for each row. Their arrays are NumPy's, `(n,)`, or None.
 
-    length: int
-    first: int  # one that ends before this row is EMPTY
+    The rows are taken in `order`, and the other arrays are indexed by a row's place in that order.
+    """
+
+    length: int  # the most rows in one
+    first: int  # one that comes sooner than this in its series is EMPTY
     min_rows: int  # and so is one with fewer rows of positive weight; at least 1
+    order: Array = None  # int64: the row at each place
+    heads: Array = None  # int64: where each one's series begins
+    starts: Array = None  # int64: a window holds no earlier place; ascending
+    ends: Array = None  # int64: its last place, if that is not its own
+    # Under decay, row i's weight in window t is multiplied by gᵢ / gₜ, for g = growth · 4^epoch.
+    growth: Array = None  # float64
+    epochs: Array = None  # float64: whole, and zero or more
 
 
 @stored

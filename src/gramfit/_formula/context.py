@@ -53,6 +53,8 @@ class Context:
         if state.groups is None:
             return function(state, rows)
         places = group_places(state, rows)
+        if not self.states:  # then the fit finds each row's group itself
+            return function(state, rows)
         members = list(members_of(places)) or [(0, np.arange(0))]
         values = [function(self.group_state(state, g), rows.take(at)) for g, at in members]
         return np.concatenate(values)[np.argsort(np.concatenate([at for _, at in members]))]

@@ -218,9 +218,7 @@ class Model(Fit):
         if self.groups is None:
             return getattr(self.diagnostics, name)  # type: ignore[no-any-return]
         return self.context.by_group(  # type: ignore[no-any-return]
-            self.state,
-            self.context.training,
-            lambda *own: getattr(row_values.diagnosed(*own), name),
+            self.state, self.context.training, partial(row_values.statistic, name)
         )
 
     @property

@@ -12,13 +12,16 @@ from gramfit._formula.values import Floats, Mask
 from gramfit._results import effects
 from gramfit._results.diagnostics import Diagnostics
 from gramfit._results.fit import Fit
+from gramfit._results.in_groups import InGroups
 from gramfit._results.state import State
 
 
 def predicted(state: State, rows: DesignRows, interval: Any = None, level: float = 0.95) -> Floats:
     """On the response's own scale. `rows.weights` are those of new observations."""
     if state.effects is None:
-        values = Fit(*state).predict(rows.X, interval=interval, level=level, weights=rows.weights)
+        values = Fit(*state).predict(
+            rows.X, interval=interval, level=level, weights=rows.weights, by=_keys(state, rows)
+        )
     else:
         values = effects.predict(
             state, rows.X, dict(enumerate(rows.absorbed)), interval, rows.numbers
@@ -28,7 +31,7 @@ def predicted(state: State, rows: DesignRows, interval: Any = None, level: float
 
 def estimable(state: State, rows: DesignRows) -> Mask:
     if state.effects is None:
-        sound = Fit(*state).estimable(rows.X)
+        sound = Fit(*state).estimable(rows.X, by=_keys(state, rows))
     else:
         sound = effects.estimable(state, rows.X, dict(enumerate(rows.absorbed)))
     return sound[:, 0] if sound.ndim > 1 else sound  # type: ignore[no-any-return]
@@ -46,6 +49,17 @@ def unaffected(state: State, rows: DesignRows) -> Mask:
 def errors(state: State, rows: DesignRows) -> Floats:
     """The response less its prediction."""
     return rows.y - predicted(state, replace(rows, offset=None))
+
+
+def statistic(name: str, state: State, rows: DesignRows) -> Floats:
+    """One of `Diagnostics`, for the fit's own rows."""
+    if state.groups is None:
+        return getattr(diagnosed(state, rows), name)  # type: ignore[no-any-return]
+    return getattr(InGroups(state, rows.X, rows.y, rows.weights, rows.groups), name)  # type: ignore[no-any-return]
+
+
+def _keys(state: State, rows: DesignRows) -> Any:
+    return None if state.groups is None else rows.groups
 
 
 def diagnosed(state: State, rows: DesignRows, fitted: bool = True, **report: Any) -> Diagnostics:

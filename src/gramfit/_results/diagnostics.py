@@ -25,7 +25,7 @@ from gramfit._results.state import Layout, State
 
 _OTHER_ROWS = (
     "these are not the rows that were fitted; pass the same X, y and weights as to ols. "
-    "For new rows use predict, and for one group or window fit it alone"
+    "For new rows use predict, and for a grouped fit pass by="
 )
 
 

@@ -8,14 +8,16 @@ from typing import Any
 
 from gramfit._backends import plain_coef, trees
 from gramfit._backends.compilable import compilable_members
-from gramfit._core.records import Array, ArrayLike, Solution
+from gramfit._core.records import Array, ArrayLike, Solution, Windows
 from gramfit._core.seam import Backend
 from gramfit._core.stats import inference
 from gramfit._core.stored import reduced, restored
-from gramfit._results import predictions
+from gramfit._results import in_groups, predictions
 from gramfit._results.contrasts import WaldTest, wald_test
 from gramfit._results.diagnostics import Diagnostics
 from gramfit._results.display import Summary
+from gramfit._results.in_windows import InWindows, is_series
+from gramfit._results.per_row import RowDiagnostics
 from gramfit._results.predictions import Interval
 from gramfit._results.state import Layout, State
 from gramfit._results.summary import describe, frame
@@ -226,6 +228,7 @@ class Fit:
         level: float = 0.95,
         weights: ArrayLike | None = None,
         absorb: ArrayLike | None = None,
+        by: ArrayLike | None = None,
     ) -> Array:
         """Fitted values for the rows of X. Aliased columns count for nothing.
 
@@ -240,6 +243,9 @@ class Fit:
             Those of the new observations, for a prediction interval. By default 1.
         absorb : keys, as `ols` takes them
             The rows' levels, if the fit absorbed effects. An unseen one is an error.
+        by : (n,) keys, optional
+            For a grouped fit, each row's group; without it, every group predicts every row. An
+            unseen key is an error, and a missing one gives NaN.
 
         Returns
         -------
@@ -252,12 +258,18 @@ class Fit:
         >>> ols([0, 1, 2, 3], [1.1, 2.9, 4.9, 7.1]).predict([10], interval="confidence").round(1)
         array([[21. , 18.7, 23.3]])
         """
+        if by is not None and absorb is None:
+            return in_groups.predict(self.state, X, by, interval, level, weights)
         if self.state.effects is not None or absorb is not None:
             return _effects().predict(self.state, X, absorb, interval)
         return predictions.predict(self.state, X, interval, level, weights)
 
-    def estimable(self, X: ArrayLike, *, absorb: ArrayLike | None = None) -> Array:
+    def estimable(
+        self, X: ArrayLike, *, absorb: ArrayLike | None = None, by: ArrayLike | None = None
+    ) -> Array:
         """For each of `predict`'s values: False if it depends on which columns were aliased."""
+        if by is not None and absorb is None:
+            return in_groups.estimable(self.state, X, by)
         if self.state.effects is not None or absorb is not None:
             return _effects().estimable(self.state, X, absorb)
         return predictions.estimable(self.state, X)
@@ -269,8 +281,12 @@ class Fit:
         *,
         weights: ArrayLike | None = None,
         absorb: ArrayLike | None = None,
-    ) -> Diagnostics:
+        by: ArrayLike | None = None,
+    ) -> Diagnostics | RowDiagnostics:
         """Residuals, leverage, leave-one-out errors and robust errors.
+
+        A grouped fit gives each row the values from its own group, and a rolling fit those from
+        the window that ends there.
 
         Parameters
         ----------
@@ -278,6 +294,8 @@ class Fit:
             Those that were fitted, since a `Fit` holds no rows. Others are refused.
         absorb : keys, optional
             The rows' levels, if the fit absorbed effects and they are now in another order.
+        by : (n,) keys, optional
+            The rows' groups, for a grouped fit.
 
         Returns
         -------
@@ -290,6 +308,10 @@ class Fit:
         >>> ols(X, y).diagnose(X, y).residuals.round(3).tolist()
         [0.1, -0.1, -0.1, 0.1]
         """
+        if by is not None and absorb is None:
+            return in_groups.InGroups(self.state, X, y, weights, by)
+        if self.state.windows is not None and absorb is None and is_series(self.state, X):
+            return InWindows(self.state, X, y, weights)
         if self.state.effects is not None or absorb is not None:
             diagnostics: Diagnostics = _effects().diagnose(self.state, X, y, weights, absorb)
         else:
@@ -318,11 +340,14 @@ def _condition(backend: Backend, solution: Solution, _: None) -> Array:
 
 
 def _flatten(fit: Fit) -> tuple[list[Any], tuple[Any, ...]]:
-    """The groups' keys may be text, so they are static: as bytes, which compare and hash."""
+    """Keys and windows stay on the host, so they are static: as bytes, which compare and hash."""
     state = fit.state
     groups = None if state.groups is None else pickle.dumps(state.groups)
     blank: dict[str, Any] = dict.fromkeys(_TRACED)
-    static = state._replace(groups=groups, **blank)
+    windows = state.windows and tuple(
+        a if a is None or isinstance(a, int) else pickle.dumps(a) for a in state.windows
+    )
+    static = state._replace(groups=groups, windows=windows, **blank)
     return [getattr(state, name) for name in _TRACED], tuple(static)
 
 
@@ -330,7 +355,10 @@ def _unflatten(static: tuple[Any, ...], children: Sequence[Any]) -> Fit:
     state = State(*static)._replace(**dict(zip(_TRACED, children, strict=True)))
     fit = object.__new__(Fit)  # `torch.compile` traces this, and cannot follow `__init__`
     groups = state.groups and pickle.loads(state.groups)
-    object.__setattr__(fit, "_fields", tuple(state._replace(groups=groups)))
+    windows = state.windows and Windows._make(
+        pickle.loads(a) if isinstance(a, bytes) else a for a in state.windows
+    )
+    object.__setattr__(fit, "_fields", tuple(state._replace(groups=groups, windows=windows)))
     return fit
 
 

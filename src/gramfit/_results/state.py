@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from gramfit._backends import NUMPY, backend_of
 from gramfit._backends.named import host
-from gramfit._core.records import Array, Limits, Solution
+from gramfit._core.records import Array, Limits, Solution, Windows
 from gramfit._core.seam import Backend, each
 from gramfit._core.solve import tolerances
 from gramfit._core.stats import inference, tails, wald
@@ -41,6 +41,7 @@ class State(NamedTuple):
     # What was added to XᵀWX. Statistics that refine the fit must solve the same problem.
     ridge: Array | float | None = None  # with the first few of the solution's leading axes
     penalty: Array | None = None  # (p,) diagonal, or (p, p)
+    windows: Windows | None = None  # those of a rolling fit
 
     @property
     def backend(self) -> Backend:

@@ -89,9 +89,6 @@ def _any_in_batch(size: int, batched: list[bool], flags: Array) -> tuple[Array, 
     return _any(flags), False
 
 
-_rolling = jax.jit(ffi.rolling, static_argnums=(1, 2))
-
-
 @dataclass(eq=False)
 class Jax(Generic):
     use_kernels: bool = True  # otherwise every program holds the generic core
@@ -109,8 +106,7 @@ class Jax(Generic):
         """The generic core gives the same fits, but XLA takes tens of seconds to compile it."""
         if not self._on_one_cpu():
             return None
-        solution: Solution = _rolling(problem, windows, options)
-        return solution
+        return ffi.rolling(problem, windows, options)
 
     def uncompiled(
         self, function: Callable[..., Solution], inputs: Any, options: Options, leading: Any

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -55,10 +55,16 @@ def fit_rows(problem: Problem, options: Options) -> Solution | None:
 
 
 def rolling(problem: Problem, windows: Windows, options: Options) -> Solution:
-    """The seam's."""
-    if windows.length >= problem.X.shape[-2]:  # tiled alike, however many rows follow
-        windows = windows._replace(length=2**60)
-    solution = _call(problem, options, layout(problem, options)._replace(null=None), windows)
+    """The seam's. The windows' arrays go as pairs of 32-bit words, which JAX never narrows."""
+    words = tuple(None if a is None else a.view(np.uint32) for a in windows[3:])
+    solution: Solution = _rolling(problem, words, Windows(*windows[:3]), options)
+    return solution
+
+
+@partial(jax.jit, static_argnums=(2, 3))
+def _rolling(problem: Problem, words: Any, windows: Windows, options: Options) -> Solution:
+    fields = layout(problem, options)._replace(null=None)
+    solution = _call(problem, options, fields, Windows(*windows[:3], *words))
     return each(lambda a: jax.lax.collapse(a, 0, 2), solution)
 
 
@@ -74,10 +80,12 @@ def _call(
     leading = np.broadcast_shapes(*(a.shape[: problem.X.ndim - 2] for a in operands))
     leading += (n,) if windows.length else ()
     shapes = [jax.ShapeDtypeStruct(leading + f[0], f[1]) for f in fields if f is not None]
+    plan = _mask((*problem, *windows[3:])), _mask(fields), by_rows, *windows[:3]
     results = iter(
         jax.ffi.ffi_call(TARGET, shapes, vmap_method="expand_dims")(
             *operands,
-            plan=np.array([_mask(problem), _mask(fields), by_rows, *windows], np.int64),
+            *(a for a in windows[3:] if a is not None),
+            plan=np.array(plan, np.int64),
             spec=np.frombuffer(KERNEL.packed_spec(p, problem.Y.shape[-1], options), np.uint8),
         )
     )

@@ -346,6 +346,16 @@ def far_leverage(limits: Limits) -> float:
     return float((limits.fast_noise / limits.statistics) ** 0.5)
 
 
+def room_noise(limits: Limits, growth: Any) -> Any:
+    """The 1 - h that a solve in double-double cannot tell from 0: γμ, with a margin of 4."""
+    return 4 * limits.exact_noise * growth
+
+
+def decay_horizon(work_bits: int) -> int:
+    """The half-lives after which a weight of 1 has underflowed to 0."""
+    return 1074 if work_bits == 64 else 149
+
+
 def indicator_noise(limits: Limits, terms: Any, growth: Any) -> Any:
     """The √(1 - h) below which a row counts as fitted alone.
 

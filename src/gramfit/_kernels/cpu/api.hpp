@@ -38,10 +38,11 @@ struct Groups {
     }
 };
 
-// A window holds `length` rows. It is EMPTY if it ends before row `first`, or if fewer than
-// `min_rows` of them have positive weight.
+// Windows of _core/records.py. Any of the arrays may be null.
 struct Windows {
     Index length, first, min_rows;
+    const Index *order = nullptr, *heads = nullptr, *starts = nullptr, *ends = nullptr;
+    const double *growth = nullptr, *epochs = nullptr;
 };
 
 // As a count of threads: thread_limit(), which is asked only if the job is large enough to share.

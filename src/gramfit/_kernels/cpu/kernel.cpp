@@ -96,10 +96,11 @@ void grouped(const Problem& problem, const Groups& groups, const Spec& spec, con
 Index rolling(const Problem& problem, const Windows& windows, const Spec& spec,
               const Solutions& out, int threads) {
     Index exact = 0;
+    const Tiling tiling(spec, problem.n, windows);
     const double work = window_work(spec) * double(problem.n);
     over_fits(problem.fits, work, threads, [&](Index begin, Index end, int inner) {
         for (Index i = begin; i < end; ++i) {
-            const Index own = roll_series(rows_of(problem, i), spec, windows,
+            const Index own = roll_series({rows_of(problem, i), spec, tiling},
                                           ridge_of(problem.ridge, i), out, i * problem.n, inner);
             __atomic_fetch_add(&exact, own, __ATOMIC_RELAXED);
         }

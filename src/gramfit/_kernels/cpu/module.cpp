@@ -91,8 +91,15 @@ nb::tuple rolling(const Kernel& kernel, nb::tuple given, nb::tuple spans, nb::tu
     Windows windows{nb::cast<Index>(spans[0]), nb::cast<Index>(spans[1]),
                     nb::cast<Index>(spans[2])};
     if (windows.length < 1 || windows.min_rows < 1) throw nb::value_error("a window needs a row");
-    // Every window that reaches back to row 0 is tiled alike, however many rows follow.
-    if (windows.length >= problem.n) windows.length = Index(1) << 60;
+    size_t field = 3;
+    const auto read = [&](auto*& to, auto zero) {
+        if (field < spans.size() && !spans[field].is_none())
+            to = data_of<decltype(zero)>(spans[field], {problem.n});
+        ++field;
+    };
+    for (auto* to : {&windows.order, &windows.heads, &windows.starts, &windows.ends})
+        read(*to, Index{});
+    read(windows.growth, 0.0), read(windows.epochs, 0.0);
     const SolutionArrays arrays(problem.fits * problem.n, spec, false);
     Index exact;
     {

@@ -1,4 +1,4 @@
-// A fit to every window of one series, a window in each lane: _core/merge/windows.py.
+// A fit to every window of one series, a window in each lane: _windows/fit.py.
 //
 // Plain sums in the scaling of a tile's core settle most windows. The others get Running sums, a
 // solve in double-double, and refinement against the third word, so no window's rows are read for
@@ -10,40 +10,78 @@
 namespace gramfit {
 inline namespace GF_TARGET {
 
+// The small solve's workers. Each lane's fit goes to its own row, if it is one of those `chosen`.
+struct WindowLanes : OneWorker {
+    Index rows[LANES];
+    unsigned chosen;
+
+    WindowLanes(Items found, unsigned chosen) : chosen(chosen) {
+        GF_UNROLL for (int l = 0; l < LANES; ++l) rows[l] = found[l];
+    }
+
+    GF_INLINE bool any(VecMask mask) const { return bits_of(mask) != 0; }
+
+    template <class T, class Value>
+    GF_INLINE void store(T* to, Index stride, Value value) const {
+        if (chosen != Lanes::ALL) return store_some(to, stride, value);
+        GF_UNROLL for (int l = 0; l < LANES; ++l) to[rows[l] * stride] = T(value[l]);
+    }
+
+  private:
+    template <class T, class Value>
+    GF_OUTLINE void store_some(T* to, Index stride, Value value) const {
+        for (unsigned lanes = chosen; lanes; lanes &= lanes - 1) {
+            const int l = __builtin_ctz(lanes);
+            to[rows[l] * stride] = T(value[l]);
+        }
+    }
+};
+
+// visit(array, its entries for one fit), for each of a rolling fit's results.
+template <class Visit>
+GF_INLINE void each_result(const Spec& spec, const Solutions& out, Visit visit) {
+    const Index p = spec.p, k = spec.k, q = p + spec.intercept;
+    const auto wanted = [&](auto* array, Index each) GF_LAMBDA {
+        if (array) visit(array, each);
+    };
+    wanted(out.coef, q * k), wanted(out.origin, p), wanted(out.root, q * q);
+    wanted(out.level, k), wanted(out.residual, k), wanted(out.total, k);
+    wanted(out.status, k), wanted(out.aliased, q), wanted(out.nobs, 1);
+    wanted(out.intercept_root, q);
+}
+
 // One thread's work on the windows of a series, whose first is fit number `offset` of `out`.
 class Roller {
   public:
-    Roller(const Series& series, const Tiling& tiling, const Windows& windows, double ridge,
-           const Solutions& out, Index offset)
+    Roller(const Series& series, double ridge, const Solutions& out, Index offset)
         : series_(series),
           spec_(series.spec),
-          tiling_(tiling),
-          windows_(windows),
+          tiling_(series.tiling),
           ridge_(ridge),
           out_(out),
           offset_(offset),
           summer_(spec_),
           entries_(summer_.entries),
           state_size_(Estimate<DoubleDouble<Vec>>::size(spec_)),
-          plain_((tiling.length + 1) * (entries_.count + 1)),
-          running_((tiling.length + 2) * summer_.size),
+          plain_((tiling_.longest + 1) * (entries_.count + 1)),
+          running_((tiling_.longest + 2) * summer_.size),
           state_(2 * state_size_),
           matrices_(4 * sums_size(spec_)),
           scaling_(4 * entries_.m) {}
 
-    // The tiles from `tile` on. Returns how many of their windows needed Running sums.
-    GF_OUTLINE Index roll(const Cores<Series>& cores, Index tile) {
-        Vec* const core = running_ + (tiling_.length - 1) * summer_.size;
+    // The strip at `turn`. Returns how many of its windows needed Running sums.
+    GF_OUTLINE Index roll(const Cores<Series>& cores, Index turn) {
+        strip_ = tiling_.strip(turn), next_ = tiling_.strip(turn + LANES);
+        Vec* const core = running_ + (strip_.length - 1) * summer_.size;
         Vec* const spare = core + summer_.size;
-        top_ = tile * tiling_.length;
-        cores.get(summer_, core, spare, tile);
+        cores.get(summer_, core, spare, strip_);
         copy(spare, core, summer_.size);
-        sweep_plainly(spare, tile);
+        sweep_plainly(spare);
         Index left = 0;
-        for (Index step = 0; step < tiling_.length; ++step)
+        for (Index step = 0; step < strip_.length; ++step)
             left += __builtin_popcount(pending_[step]);
         if (left)
-            sweep_running(summer_, series_, tiling_, tile, running_,
+            sweep_running(summer_, series_, tiling_, strip_, running_,
                           [&](Index step) { return pending_[step] != 0; },
                           [&](Index step, Vec* sums) { solve_exactly(step, sums); });
         return left;
@@ -59,48 +97,57 @@ class Roller {
                 s.nobs};
     }
 
-    // A plain state is the list of Entries, then the count of rows.
-    void sweep_plainly(Vec* core, Index tile) {
+    // A plain state is the list of Entries, then the count of rows. Its epoch is the first row's.
+    void sweep_plainly(Vec* core) {
+        if (series_.decays()) summer_.move_to(core, epoch_ = series_.epoch(strip_.top));
         summer_.normalise(core, ridge_);
         const Running s = summer_.view(core);
         Sums<Vec> sums = in_scaling_of(s);
         const Index count = entries_.count, size = count + 1;
-        Vec* const start = plain_ + (tiling_.length - 1) * size;
+        Vec* const start = plain_ + (strip_.length - 1) * size;
         for (Index at = 0; at < count; ++at) start[at] = s.sums[at].hi + s.sums[at].lo;
         start[count] = s.nobs;
         fill(start + size, size, Vec{});
-        const auto add = [&](Vec* state, Index first) { add_plainly(sums, state, first); };
+        const auto add = [&](Vec* state, Items items) { add_plainly(sums, state, items); };
         const auto visit = [&](Index step, const Vec* suffix, const Vec* prefix) {
             entries_.each([&](Index at, Index, Index, Index place) GF_LAMBDA {
                 sums.hi[place] = suffix[at] + prefix[at];
             });
             sums.nobs = suffix[count] + prefix[count];
-            look_ahead(top_ + (tiling_.length + step) * LANES);
+            look_ahead(step);
             solve_plainly(step, sums);
         };
-        sweep(tiling_, tile, plain_, size, add, visit);
+        sweep(tiling_, strip_, plain_, size, add, visit);
     }
 
-    // Fetch the rows and results of LANES windows that the next tiles hold. The lanes would come
+    // Fetch the rows and results of LANES windows that the next strip holds. The lanes would come
     // to them in more streams than the processor can foresee.
-    GF_OUTLINE void look_ahead(Index first) const {
-        if (first + LANES > series_.count()) return;
-        const Index p = spec_.p, k = spec_.k, q = p + spec_.intercept, fit = offset_ + first;
-        const auto results = [&](const auto* array, Index each) GF_LAMBDA {
-            if (array) fetch(array + fit * each, LANES * each * Index(sizeof *array));
-        };
-        results(out_.coef, q * k), results(out_.origin, p), results(out_.root, q * q);
-        results(out_.level, k), results(out_.residual, k), results(out_.total, k);
-        results(out_.status, k), results(out_.aliased, q), results(out_.nobs, 1);
-        results(out_.intercept_root, q);
-        series_.look_ahead(first);
+    GF_OUTLINE void look_ahead(Index step) const {
+        if (!tiling_.windows.order) return fetch_rows(next_.top[0] + step * LANES, LANES);
+        const Items rows = tiling_.rows(next_.item(step));
+        if (rows[LANES - 1] - rows[0] == LANES - 1) return fetch_rows(rows[0], LANES);
+        for (int l = 0; l < LANES; ++l) fetch_rows(rows[l], 1);
     }
 
-    GF_OUTLINE void add_plainly(const Sums<Vec>& scaling, Vec* state, Index first) {
+    GF_OUTLINE void fetch_rows(Index first, Index count) const {
+        if (first + count > tiling_.items) return;
+        each_result(spec_, out_, [&](const auto* array, Index each) GF_LAMBDA {
+            fetch(array + (offset_ + first) * each, count * each * Index(sizeof *array));
+        });
+        series_.look_ahead(first, count);
+    }
+
+    // The row scale of plain sums, for weights that are counted in these items' epochs.
+    GF_INLINE Vec row_scale_at(const Sums<Vec>& sums, Items items) const {
+        if (!series_.decays()) return sums.row_scale;
+        return sums.row_scale * two_to(items < 0 ? Vec{} : series_.epoch(items) - epoch_);
+    }
+
+    GF_OUTLINE void add_plainly(const Sums<Vec>& scaling, Vec* state, Items items) {
         const Index m = entries_.m;
         Vec *const z = scaling_ + 2 * m, *const weighted = z + m;
-        const Vec weight = series_.read(z, first, tiling_.length);
-        const Vec W = weight * scaling.row_scale * scaling.row_scale;
+        const Vec weight = series_.read(z, items), row_scale = row_scale_at(scaling, items);
+        const Vec W = weight * row_scale * row_scale;
         z[0] = splat(1), weighted[0] = W;
         for (Index j = 1; j < m; ++j) {
             z[j] = fused(z[j], scaling.scale[j], -scaling.shift[j]);
@@ -113,9 +160,12 @@ class Roller {
     }
 
     GF_OUTLINE void solve_plainly(Index step, Sums<Vec> sums) {
-        const Vec row = from_lanes([&](int l) { return double(top_ + step + l * tiling_.length); });
-        const VecMask empty =
-            (sums.nobs < double(windows_.min_rows)) | (row < double(windows_.first));
+        const Items item = strip_.item(step);
+        const VecMask empty = (sums.nobs < double(tiling_.windows.min_rows)) |
+                              (item - tiling_.heads(item) < tiling_.windows.first);
+        // Under decay, the window's last row has its weight as given.
+        if (series_.decays())
+            sums.row_scale = row_scale_at(sums, item) * square_root(series_.growth(item));
         // A window that is too short is reported as one with no rows, whatever they hold.
         const Vec ridge = empty ? Vec{} : splat(ridge_);
         if (any(empty)) {
@@ -126,27 +176,30 @@ class Roller {
         }
         VecMask settled = ~VecMask{};
         for (Index j = 0; j < entries_.m; ++j) settled &= in_range(spec_, sums, ridge, j);
-        const unsigned present = bits_of(row < double(series_.count()));
+        const unsigned present = bits_of(item >= 0);
         pending_[step] = present;
         if (!any(settled | empty)) return;
         Estimate<Vec> e(spec_, state_);
-        Lanes workers{{}, tiling_.length, 0};
+        WindowLanes workers(tiling_.rows(item), 0);
         estimate(workers, spec_, sums, ridge, e);
         workers.chosen = present & bits_of((settled & is_settled(sums, e)) | empty);
         pending_[step] = present & ~workers.chosen;
-        if (workers.chosen) report(workers, spec_, sums, e, out_, offset_ + top_ + step);
+        if (workers.chosen) report(workers, spec_, sums, e, out_, offset_);
     }
 
     GF_OUTLINE void solve_exactly(Index step, Vec* state) {
+        const Items item = strip_.item(step);
+        if (series_.decays()) summer_.move_to(state, series_.epoch(item));
         summer_.centre(state, 1);
         summer_.normalise(state, ridge_);
         const Running s = summer_.view(state);
-        const Sums<Vec> sums = in_scaling_of(s);
+        Sums<Vec> sums = in_scaling_of(s);
+        if (series_.decays()) sums.row_scale *= square_root(series_.growth(item));
         entries_.each([&](Index at, Index, Index, Index place) GF_LAMBDA {
             sums.hi[place] = s.sums[at].hi, sums.lo[place] = s.sums[at].lo;
         });
         Estimate<DoubleDouble<Vec>> e(spec_, state_);
-        const Lanes workers{{}, tiling_.length, pending_[step]};
+        const WindowLanes workers(tiling_.rows(item), pending_[step]);
         estimate(workers, spec_, sums, splat(ridge_), e);
         for (int round = 0; round < spec_.limits.refinements; ++round) {
             const VecMask needed = ~is_settled(sums, e) & is_refinable(spec_, e);
@@ -156,7 +209,7 @@ class Roller {
             refine(workers, spec_, sums, residuals(s, sums, e.beta), e);
             for (Index i = 0; i < state_size_; ++i) state_[i] = needed ? state_[i] : before[i];
         }
-        report(workers, spec_, sums, e, out_, offset_ + top_ + step);
+        report(workers, spec_, sums, e, out_, offset_);
     }
 
     // What a residual pass would give: [1, X]ᵀWr = XᵀWy - XᵀWXβ, and rᵀWr = yᵀWy - βᵀ(XᵀWy + XᵀWr).
@@ -187,7 +240,6 @@ class Roller {
     const Series& series_;
     const Spec& spec_;
     const Tiling& tiling_;
-    const Windows& windows_;
     const double ridge_;
     const Solutions& out_;
     const Index offset_;
@@ -195,7 +247,8 @@ class Roller {
     const Entries entries_;
     const Index state_size_;
     const Buffer<Vec, 1> plain_, running_, state_, matrices_, scaling_;
-    Index top_ = 0;
+    Strip strip_{}, next_{};
+    Vec epoch_{};
     unsigned pending_[LONGEST_TILE];  // by step: the lanes whose window is not yet reported
 };
 
@@ -204,19 +257,35 @@ GF_INLINE double window_work(const Spec& spec) {
     return running_work(spec) * (2 + double(spec.p) / 32) + 600;
 }
 
+// Give each row whose window ends at a later one, of the same time, that one's results.
+inline void copy_to_ties(const Spec& spec, const Tiling& tiling, const Solutions& out, Index offset,
+                         int threads) {
+    const Index *const ends = tiling.windows.ends, *const order = tiling.windows.order;
+    const auto fit = [&](Index item) GF_LAMBDA { return offset + (order ? order[item] : item); };
+    parallel_ranges(tiling.items, running_work(spec), threads, [&](Index begin, Index end) {
+        for (Index item = begin; item < end; ++item) {
+            if (ends[item] == item) continue;
+            const Index to = fit(item), from = fit(ends[item]);
+            each_result(spec, out, [&](auto* array, Index each) GF_LAMBDA {
+                for (Index i = 0; i < each; ++i) array[to * each + i] = array[from * each + i];
+            });
+        }
+    });
+}
+
 // Fit the windows of one series. Returns how many needed Running sums.
-inline Index roll_series(const Rows& rows, const Spec& spec, const Windows& windows, double ridge,
-                         const Solutions& out, Index offset, int threads) {
-    const Series series{rows, spec};
-    const Tiling tiling(spec, rows.n, windows.length);
-    const Cores<Series> cores(spec, series, tiling, threads);
+inline Index roll_series(const Series& series, double ridge, const Solutions& out, Index offset,
+                         int threads) {
+    const Tiling& tiling = series.tiling;
+    const Cores<Series> cores(series.spec, series, tiling, threads);
     Index exact = 0;
-    over_tiles(tiling, window_work(spec), threads, [&](Index begin, Index end) {
-        Roller roller(series, tiling, windows, ridge, out, offset);
+    tiling.share(window_work(series.spec), threads, [&](Index begin, Index end) {
+        Roller roller(series, ridge, out, offset);
         Index own = 0;
-        for (Index tile = begin; tile < end; tile += LANES) own += roller.roll(cores, tile);
+        for (Index turn = begin; turn < end; turn += LANES) own += roller.roll(cores, turn);
         __atomic_fetch_add(&exact, own, __ATOMIC_RELAXED);
     });
+    if (tiling.windows.ends) copy_to_ties(series.spec, tiling, out, offset, threads);
     return exact;
 }
 

@@ -1,4 +1,4 @@
-// Sums that grow a row at a time, one run of rows in each lane: _core/merge/tally.py.
+// Sums that grow a row at a time, one run of rows in each lane: _core/merge/triple_sums.py.
 //
 // Each run has its own scaling, which follows the rows that it has seen, so nothing that happens in
 // one lane changes a bit of another. The shift is a heavy row or a mean, and may be √n spreads off.
@@ -17,6 +17,12 @@ GF_INLINE Vec smaller(Vec a, Vec b) { return a < b ? a : b; }
 GF_INLINE Vec power_of_two(Vec size) {
     const Vec power = (Vec)((VecMask)size & 0x7ff0000000000000LL);
     return smaller(larger(power, splat(0x1p-1022)), splat(0x1p1022));
+}
+
+// 2 to a whole power, which is kept within ±1000.
+GF_INLINE Vec two_to(Vec power) {
+    const Vec biased = smaller(larger(power, splat(-1000)), splat(1000)) + (0x1p52 + 1023);
+    return (Vec)(((VecMask)biased & 0x7ff) << 52);
 }
 
 GF_INLINE void copy(Vec* to, const Vec* from, Index count) {
@@ -45,17 +51,18 @@ struct Entries {
     }
 };
 
-// A view of Running::size vectors. Unlike in Sums, the shift is in the data's units.
+// A view of Running::size vectors. Unlike in Sums, the shift is in the data's units. Under
+// decay, the weights are counted in units of 4^epoch.
 struct Running {
-    Vec &row_scale, &nobs;
+    Vec &row_scale, &nobs, &epoch;
     Vec *shift, *scale;
     Triple* sums;
 
     Running(Vec* memory, Index m)
-        : row_scale(memory[0]), nobs(memory[1]), shift(memory + 2), scale(shift + m),
-          sums(reinterpret_cast<Triple*>(scale + m)) {}
+        : row_scale(memory[0]), nobs(memory[1]), epoch(memory[2]), shift(memory + 3),
+          scale(shift + m), sums(reinterpret_cast<Triple*>(scale + m)) {}
 
-    static Index size(const Entries& entries) { return 2 + 2 * entries.m + 3 * entries.count; }
+    static Index size(const Entries& entries) { return 3 + 2 * entries.m + 3 * entries.count; }
 };
 
 // What can be done to Running sums, with one thread's scratch memory for it.
@@ -84,7 +91,7 @@ class Summer {
 
     // No rows, in the scaling of `other`.
     GF_OUTLINE void clear(Vec* state, const Vec* other) const {
-        copy(state, other, 2 + 2 * m_);
+        copy(state, other, 3 + 2 * m_);
         view(state).nobs = Vec{};
         fill(view(state).sums, entries.count, Triple{});
     }
@@ -109,9 +116,23 @@ class Summer {
         s.nobs += live ? splat(1) : Vec{};
     }
 
+    // Count the weights in another epoch's units. Only powers of two change, so nothing drifts.
+    GF_INLINE void move_to(Vec* state, Vec epoch) {
+        const Running s = view(state);
+        if (!bits_of(epoch != s.epoch)) return;
+        const Vec factor = two_to(epoch - s.epoch), highest = 0x1p1022 / factor;
+        if (bits_of(s.row_scale > highest)) {
+            copy(scale_, s.scale, m_);
+            rescale(s, smaller(s.row_scale, highest));
+        }
+        s.row_scale *= factor, s.epoch = epoch;
+    }
+
     // Add `other`, which is moved to the joint scaling on the way.
     GF_OUTLINE void merge(Vec* state, Vec* other) {
         const Running a = view(state), b = view(other);
+        const Vec epoch = larger(a.epoch, b.epoch);
+        move_to(state, epoch), move_to(other, epoch);
         const VecMask heavier = b.row_scale < a.row_scale;
         const Vec row_scale = smaller(a.row_scale, b.row_scale);
         for (Index j = 0; j < m_; ++j) {

@@ -1,7 +1,8 @@
 // The kernel as a custom call of XLA's: no Python runs. Compiled for the baseline only.
 //
 // Operands are a Problem's arrays and results a Solution's, less those that are None. All have the
-// same number of leading axes, and an operand that is shared along one has length 1 there.
+// same number of leading axes, and an operand that is shared along one has length 1 there. The
+// arrays of Windows follow the operands, as bare 64-bit words.
 #include "xla.hpp"
 
 #include <algorithm>
@@ -18,7 +19,8 @@
 namespace gramfit {
 namespace {
 
-constexpr int OPERANDS = 4, FIELDS = sizeof(Solutions) / sizeof(void*);
+constexpr int OPERANDS = 4, WINDOW_ARRAYS = 6;
+constexpr int FIELDS = sizeof(Solutions) / sizeof(void*);
 constexpr int NOBS = offsetof(Solutions, nobs) / sizeof(void*);
 
 std::atomic<const Kernel*> chosen;
@@ -26,8 +28,8 @@ std::atomic<const Kernel*> chosen;
 // The attribute "plan". Bit i of a mask says whether field i of the record is there.
 struct Plan {
     Index operand_mask, result_mask;
-    Index by_rows;    // whether the fit is RankKernel::fit_rows
-    Windows windows;  // of length 0 unless the fit is a rolling one
+    Index by_rows;                  // whether the fit is RankKernel::fit_rows
+    Index length, first, min_rows;  // of Windows; the length is 0 unless the fit is a rolling one
 };
 
 template <class T>
@@ -190,6 +192,17 @@ class GradualUnderflow {
     std::fenv_t before_;
 };
 
+Windows windows_of(const xla::Call& call, const Plan& plan) {
+    const auto arrays = by_field<OPERANDS + WINDOW_ARRAYS>(call.operands, plan.operand_mask);
+    const auto data = [&](int i) {
+        return arrays[OPERANDS + i] ? arrays[OPERANDS + i]->data : nullptr;
+    };
+    const auto whole = [&](int i) { return static_cast<const Index*>(data(i)); };
+    const auto real = [&](int i) { return static_cast<const double*>(data(i)); };
+    return {plan.length, plan.first, plan.min_rows, whole(0), whole(1),
+            whole(2),    whole(3),   real(4),       real(5)};
+}
+
 void execute(const xla::Call& call) {
     const auto plan = attribute<Plan>(call, 0, sizeof(Index));
     const auto spec = attribute<Spec>(call, 1, 1);
@@ -201,8 +214,8 @@ void execute(const xla::Call& call) {
     for (Index run = 0; run < operands.runs(); ++run) {
         const Problem problem = operands.problem(run);
         const Solutions out = results.open(run);
-        if (plan.windows.length)
-            kernel.rolling(problem, plan.windows, spec, out, ANY_THREADS);
+        if (plan.length)
+            kernel.rolling(problem, windows_of(call, plan), spec, out, ANY_THREADS);
         else if (plan.by_rows)
             kernel.of_rank->fit_rows(problem, spec, out, ANY_THREADS);
         else

@@ -15,6 +15,8 @@ from gramfit._core.seam import Backend, each
 
 T = TypeVar("T")
 
+SPARE_ROWS = 2**12  # padding by this many rows costs less than one more batch would
+
 
 class Batch(NamedTuple):
     """Sets of similar size, each padded to the largest by repeating its first member."""
@@ -31,9 +33,7 @@ def batches(labels: Array, *, spare: int = 0, most: int | None = None) -> list[B
     members more. One of over `most` sets is cut into pieces of one shape, which a compiler meets
     once; repeated sets fill the last.
     """
-    # NumPy sorts narrow integers by radix, in linear time.
-    order = np.argsort(labels.astype(np.min_scalar_type(-labels.max() - 1)), kind="stable")
-    counts = np.bincount(labels + 1)
+    order, counts = by_label(labels), np.bincount(labels + 1)
     sizes, starts = counts[1:], np.cumsum(counts)[:-1]
     planned = []
     for run in _similar(sizes, spare):
@@ -43,6 +43,11 @@ def batches(labels: Array, *, spare: int = 0, most: int | None = None) -> list[B
             inside = offsets < sizes[sets, None]
             planned.append(Batch(sets, order[starts[sets, None] + offsets * inside], inside))
     return planned
+
+
+def by_label(labels: Array) -> Array:
+    """The items sorted by label, stably. NumPy sorts narrow integers by radix, in linear time."""
+    return np.argsort(labels.astype(np.min_scalar_type(-max(labels.max(), 0) - 1)), kind="stable")
 
 
 def in_order(backend: Backend, parts: Sequence[T], numbers: Sequence[Array], axis: int) -> T:

@@ -1,0 +1,128 @@
+"""A rolling fit's values for its rows, each from the window that ends there."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from gramfit._backends.named import host
+from gramfit._core.merge.subsets import only
+from gramfit._core.records import Array, Detail, Options, Problem, Status
+from gramfit._core.seam import each
+from gramfit._core.solve import tolerances
+from gramfit._core.stats import inference, row_pass, rowwise
+from gramfit._results import rows
+from gramfit._results.per_row import OTHER_ROWS, RowDiagnostics
+from gramfit._results.state import State
+from gramfit._windows import last_rows
+from gramfit._windows.fit import fit_windows, for_windows
+
+
+def is_series(state: State, X: Any) -> bool:
+    """Whether X is the rows that were rolled over, and not a stack of each window's rows."""
+    return bool(rows.design(state, X).ndim <= state.solution.nobs.ndim + 1)
+
+
+class InWindows(RowDiagnostics):
+    def __init__(self, state: State, X: Any, y: Any, weights: Any) -> None:
+        super().__init__(state, X, y, weights)
+        backend, problem, solution = self.state.backend, self.problem, self.solution
+        assert state.windows is not None
+        if problem.X.shape[1] != solution.nobs.shape[1]:
+            raise ValueError(OTHER_ROWS)
+        self._windows, xp = state.windows, backend.xp
+        limits, intercept = (
+            state.limits(xp.finfo(problem.X.dtype).bits),
+            inference.has_intercept(solution),
+        )
+        self._options = Options(intercept, Detail.STATISTICS, limits, solution.coef.dtype)
+        with backend.scope():
+            self._used = row_pass.counted(xp, problem)
+            self._failed = solution.status >= int(Status.NONFINITE)
+            # Under a compiler nothing can be checked or refined.
+            self._known = all(map(backend.concrete, (self._used, solution.coef)))
+            if self._known:
+                self._require_own_rows()
+
+    def _counted(self) -> Problem:
+        """The rows as they were fitted, held constant."""
+        backend = self.state.backend
+        problem = each(backend.hold, self.problem)
+        if bool(backend.xp.all(self._used)):
+            return problem
+        return only(backend, problem, self._used[..., 0])
+
+    def _require_own_rows(self) -> None:
+        """Fitting them again costs less than the statistics do."""
+        backend, fit, limits = self.state.backend, self.solution, self._options.limits
+        xp, again = backend.xp, fit_windows(backend, self._counted(), self._windows, self._options)
+        slack = limits.statistics * fit.residual + 4 * limits.relative * fit.total
+        same = (xp.abs(again.residual - fit.residual) <= slack) & (again.nobs == fit.nobs)[
+            ..., None
+        ]
+        if not bool(xp.all(same | (fit.status >= int(Status.ILL_CONDITIONED)))):
+            raise ValueError(OTHER_ROWS)
+
+    def _values(self, name: str) -> Array:
+        xp, solution = self.state.backend.xp, self.solution
+        if name == "used":
+            return self._used | xp.zeros_like(self._failed)
+        if name == "fitted":
+            return self._offsets()[1] + solution.level
+        e, h, room = self._with_leverage
+        if name == "residuals":
+            return e * 1  # a copy, for the caller to keep
+        roots = row_pass.root_weights(xp, self.problem.weights, self._used, e.dtype)
+        own = each(lambda a: a[..., None, :], (e, h, room, roots))
+        fits = inference.sigma(xp, solution), inference.rank(xp, solution)
+        values = getattr(rowwise, name)(xp, rowwise.Rows(*own, *fits))[..., 0, :]
+        return inference.blank(xp, self._failed, values)
+
+    def _offsets(self) -> tuple[Array, Array]:
+        """Each row less its window's origin, `(series, n, 1, p)`, and its rise over the level."""
+        backend = self.state.backend
+        plane = row_pass.plane_of(backend, self.solution)
+        d = (backend.xp.astype(self.problem.X, plane.level.dtype) - plane.origin)[..., None, :]
+        return d, (d @ plane.slopes)[..., 0, :]
+
+    @cached_property
+    def _with_leverage(self) -> tuple[Array, ...]:
+        """The residuals, each to the digits of its own deviation; h; and 1 - h."""
+        backend, solution, problem = self.state.backend, self.solution, self.problem
+        xp, limits, (d, rise) = backend.xp, self._options.limits, self._offsets()
+        plane = row_pass.plane_of(backend, solution, basis=True)
+        e = (xp.astype(problem.Y, rise.dtype) - plane.level) - rise
+        error = xp.abs(plane.level) + (xp.abs(d) @ xp.abs(plane.slopes))[..., 0, :]
+        roots = row_pass.root_weights(xp, problem.weights, self._used, e.dtype)
+        d = xp.concat([xp.ones_like(roots)[..., None], d], axis=-1)
+        d = xp.where(self._used[..., None], d, 0.0) * roots[..., None]
+        h, terms = (xp.sum(z * z, axis=-1) for z in (d @ plane.basis, abs(d) @ abs(plane.basis)))
+        # With as many coefficients as rows, a fit passes through each of them.
+        through = self._used & ~self._failed & (inference.df_resid(xp, solution) == 0)
+        if problem.ridge is not None:
+            through = through & (problem.ridge == 0)[:, None, None]
+        e, h = xp.where(through, 0.0, e), xp.where(xp.any(through, axis=-1, keepdims=True), 1.0, h)
+        if not self._known:
+            return e, h, 1 - h
+        # How far the whitened row cancels stands in for μ.
+        h0, sigma = h[..., 0], inference.sigma(xp, solution)
+        error = error * roots * (xp.finfo(e.dtype).eps / xp.sqrt(h))
+        short = tolerances.rows_fall_short(xp, limits, terms[..., 0] / h0, h0, error, sigma)
+        return self._refined((e, h, 1 - h), short & self._used & ~self._failed & ~through)
+
+    def _refined(self, plain: tuple[Array, ...], needed: Array) -> tuple[Array, ...]:
+        """The values become exact where that is `needed`, and keep the plain derivative."""
+        backend, problem = self.state.backend, self._counted()
+        xp, chosen = backend.xp, host(needed).any(axis=(0, 2))
+        if not chosen.any():
+            return plain
+        options = for_windows(backend, problem, self._windows, self._options)
+        exact = last_rows.exactly(backend, problem, self._windows, np.flatnonzero(chosen), options)
+        index = xp.asarray(np.maximum(np.cumsum(chosen) - 1, 0), device=backend.device(needed))
+        needed = xp.any(needed, axis=-1, keepdims=True)
+        return tuple(
+            xp.where(needed, xp.take(new, index, axis=1) + (old - backend.hold(old)), old)
+            for old, new in zip(plain, exact, strict=True)
+        )

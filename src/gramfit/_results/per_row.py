@@ -1,0 +1,123 @@
+"""What grouped and rolling fits share once they are shown their rows: each row has its own fit."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from typing import Any, NoReturn
+
+from gramfit._core.records import Array, Problem, Solution
+from gramfit._core.seam import each
+from gramfit._inputs.door import common_shape
+from gramfit._inputs.labels import require_aligned
+from gramfit._results import rows
+from gramfit._results.state import Layout, State
+
+OTHER_ROWS = (
+    "these are not the rows that were fitted; pass the same X, y and weights, and for a grouped "
+    "fit the same keys. For new rows use predict"
+)
+
+
+def members_last(state: State) -> Solution:
+    """The solution with its groups or windows as the last leading axis, after any responses."""
+    if state.layout is not Layout.SEPARATE:
+        return state.solution
+    xp, last = state.backend.xp, state.solution.nobs.ndim - 1
+    return each(lambda a: xp.moveaxis(a, last - 1, last), state.solution)
+
+
+class RowDiagnostics(ABC):
+    """Row-by-row statistics of a grouped or rolling fit: `(..., n)` or `(..., n, k)`, like y.
+
+    They mean what those of `Diagnostics` do, in the row's own group or in the window that ends at
+    the row. A row that has no such fit gets NaN.
+    """
+
+    def __init__(self, state: State, X: Any, y: Any, weights: Any, by: Any = None) -> None:
+        self.state = state = rows.beside(state, X)
+        xp, given = state.backend.xp, {"X": X, "y": y, "weights": weights, "by": by}
+        X = rows.design(state, X)
+        Y, w = rows.responses(state, y, X), rows.weights(state, weights, X)
+        apart = int(state.layout is Layout.SEPARATE)
+        axes = {"X": X.ndim - 2 - apart, "y": Y.ndim - 2 - apart}
+        require_aligned(given, axes | {"weights": 0 if w is None else w.ndim - 1 - apart})
+        solution = members_last(state)
+        self._batch = batch = tuple(solution.nobs.shape[:-1])
+        shapes = X.shape[:-2], Y.shape[:-2], () if w is None else w.shape[:-1]
+        if not _broadcast_to(batch, shapes):
+            raise ValueError(OTHER_ROWS)
+
+        def flat(array: Array, axes: int) -> Array:
+            own = tuple(array.shape[array.ndim - axes :])
+            return xp.reshape(xp.broadcast_to(array, (*batch, *own)), (math.prod(batch), *own))
+
+        ridge = state.ridge
+        if ridge is not None:
+            ridge = rows.floats(state, ridge, "ridge")
+            ridge = flat(ridge[..., None] if apart else ridge, 0)
+        # Both have one axis of series, and the solution then one of groups or windows.
+        self.problem = Problem(flat(X, 2), flat(Y, 2), each(lambda a: flat(a, 1), w), ridge)
+        self.solution = each(lambda a: flat(a, a.ndim - len(batch)), solution)
+
+    @abstractmethod
+    def _values(self, name: str) -> Array:
+        """`(series, n, k)`: the statistic that has this name in `Diagnostics`."""
+
+    def _shown(self, name: str) -> Array:
+        backend = self.state.backend
+        with backend.scope():
+            values = self._values(name)
+            shape = (*self._batch, *values.shape[1:])
+            return self.state.shown(backend.xp.reshape(values, shape), 1)
+
+    @property
+    def used(self) -> Array:
+        """Whether each row counts: it has a positive weight and no NaN."""
+        return self._shown("used")
+
+    @property
+    def fitted(self) -> Array:
+        """The fitted values."""
+        return self._shown("fitted")
+
+    @property
+    def residuals(self) -> Array:
+        """`y - fitted`, unweighted."""
+        return self._shown("residuals")
+
+    @property
+    def leverage(self) -> Array:
+        """The diagonal of the hat matrix."""
+        return self._shown("leverage")
+
+    @property
+    def std_residuals(self) -> Array:
+        """Each residual over its own standard deviation."""
+        return self._shown("std_residuals")
+
+    @property
+    def cooks_distance(self) -> Array:
+        """How far the fitted values move when each row is left out."""
+        return self._shown("cooks_distance")
+
+    @property
+    def loo_residuals(self) -> Array:
+        """Each row's error when it is left out. In a window, that is the error of a forecast."""
+        return self._shown("loo_residuals")
+
+    @property
+    def loo_mse(self) -> NoReturn:
+        """Not available: average the squares of `loo_residuals` as you need."""
+        raise AttributeError("loo_mse is for a single fit; average the squares of loo_residuals")
+
+    def robust(self, *arguments: Any, **options: Any) -> NoReturn:
+        """Not available: fit one group or window alone."""
+        raise ValueError("robust errors are for a single fit; give one group's or window's to ols")
+
+
+def _broadcast_to(batch: tuple[int, ...], shapes: tuple[Any, ...]) -> bool:
+    try:
+        return common_shape(batch, *map(tuple, shapes)) == batch
+    except ValueError:
+        return False

@@ -1,0 +1,93 @@
+"""A fit to every window of a series."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from gramfit._core.merge.stream import solve_triple
+from gramfit._core.merge.subsets import fit_none, gathered, only
+from gramfit._core.merge.weights import for_weights
+from gramfit._core.records import Array, Options, Problem, Solution, Windows
+from gramfit._core.seam import Backend, each
+from gramfit._core.solve import scaling, tolerances
+from gramfit._core.solve.fitting import with_one_batch_axis
+from gramfit._windows import schedule
+from gramfit._windows.merges import WindowSums, counts
+
+_COPIES = 8  # of every window's rows, that a gradient keeps
+
+
+def fit_windows(backend: Backend, problem: Problem, windows: Windows, options: Options) -> Solution:
+    """One fit for each row, along a new last leading axis. `Solution.null` is left out."""
+    options = for_windows(backend, problem, windows, options)
+
+    def flat(problem: Problem) -> Solution:
+        series, n, _ = problem.X.shape
+        if series * n == 0:
+            solution = fit_none(backend, problem, options)._replace(null=None)
+        else:
+            solution = backend.derive(_by_sums, _one_by_one, problem, (windows, options))
+        return each(lambda a: backend.xp.reshape(a, (series, n, *a.shape[1:])), solution)
+
+    return with_one_batch_axis(backend, flat, problem, problem.X.shape[:-2])
+
+
+def for_windows(backend: Backend, problem: Problem, windows: Windows, options: Options) -> Options:
+    """Weights that decay are uneven, whatever those given: see `Limits.uneven_weights`."""
+    if windows.growth is None:
+        return for_weights(backend, problem, options)
+    return options._replace(limits=options.limits._replace(alias_raw=0.0))
+
+
+def _by_sums(backend: Backend, problem: Problem, settings: tuple[Windows, Options]) -> Solution:
+    solution = backend.rolling(problem, *settings) or _generic(backend, problem, *settings)
+    return solution._replace(null=None)
+
+
+def _generic(backend: Backend, problem: Problem, windows: Windows, options: Options) -> Solution:
+    xp, (series, n, _) = backend.xp, problem.X.shape
+    sums = WindowSums(backend, problem, windows, np.arange(n), options.dtype)
+
+    def solve(numbers: Array) -> Solution:
+        triples, ridge, growth = sums.chosen(numbers)
+        solution = solve_triple(backend, triples, ridge, options)
+        if growth is None:
+            return solution
+        root = xp.sqrt(growth)[:, None]
+        return solution._replace(
+            root=solution.root * root[..., None],
+            intercept_root=solution.intercept_root * root,
+            residual=solution.residual / root,
+            total=solution.total / root,
+        )
+
+    return sums.in_slabs(solve, series * n)
+
+
+def _one_by_one(backend: Backend, problem: Problem, settings: tuple[Windows, Options]) -> Solution:
+    """Each window from its own copy of its rows, which the rule for derivatives needs."""
+    xp, (windows, options), (series, n, p) = backend.xp, settings, problem.X.shape
+    device, bounds = backend.device(problem.X), schedule.bounds(windows, n)
+    bounds = each(lambda a: a[schedule.places(windows, n)], bounds)
+    length = int((bounds.stop - bounds.start).max())
+    width = p if tolerances.is_wide(length, p) else length  # a wide fit's root has another shape
+    backend.require_room(
+        _COPIES * series * n * width * scaling.width(problem) * xp.finfo(options.dtype).bits // 8,
+        f"the derivatives of {series * n:,} windows of {length:,} rows",
+        "fit a stretch of rows at a time, or stop the gradient before the fit",
+    )
+    places = bounds.stop[:, None] - 1 - np.arange(width)
+    inside, places = places >= bounds.start[:, None], np.maximum(places, bounds.start[:, None])
+    rows = places if windows.order is None else windows.order[places]
+    fitted = counts(backend, problem, windows, bounds) > 0
+    copies = gathered(backend, problem, xp.asarray(rows, device=device))
+    copies = only(backend, copies, xp.asarray(inside, device=device) & fitted[..., None])
+    if windows.growth is not None:
+        growth, epochs = windows.growth[places], windows.epochs[places]
+        decay = growth / growth[:, :1] * 4 ** (epochs - epochs[:, :1])
+        decay = xp.asarray(decay, dtype=options.dtype, device=device)
+        copies = copies._replace(weights=xp.astype(copies.weights, options.dtype) * decay)
+    if copies.ridge is not None:  # which would give slopes to a window that is too short
+        copies = copies._replace(ridge=xp.where(fitted, copies.ridge, xp.zeros_like(copies.ridge)))
+    flat = each(lambda a: xp.reshape(a, (series * n, *a.shape[2:])), copies)
+    return backend.fit(flat, options)._replace(null=None)

@@ -1,0 +1,220 @@
+"""The sums of every window of a series, by additions alone.
+
+A window is a window of aligned pairs of items, and at most one more item at each end. Neither end
+ever moves back, so each level has about half as many distinct windows as the last: all the sums
+take about seven merges a row, whatever their length, and each holds its own rows and no others.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from gramfit._core.precision.double_double import power_of_two
+from gramfit._core.records import Array, Problem, Sums, TripleSums, Windows
+from gramfit._core.seam import Backend, each
+from gramfit._core.solve import scaling
+from gramfit._windows import schedule
+from gramfit._windows.schedule import Bounds
+
+T = TypeVar("T")
+
+_TABLES = 5  # the most that exist at once, in units of a table with an item for every row
+
+
+class _Packing(NamedTuple):
+    """`TripleSums` as the rows of one matrix, so that choosing some is one operation."""
+
+    p: int
+    k: int
+    dtype: Any
+
+    @property
+    def fields(self) -> int:
+        return (3 * (self.p + 2) + 2) * (1 + self.p + self.k) + 1
+
+    def pack(self, xp: Any, triples: TripleSums) -> Array:
+        sums = triples.sums
+        parts = sums.hi, sums.lo, triples.guard, sums.shift[:, None, :], sums.scale[:, None, :]
+        flat = xp.reshape(xp.concat(parts, axis=1), (-1, self.fields - 1))
+        return xp.concat([flat, sums.row_scale[:, None]], axis=1)
+
+    def unpack(self, xp: Any, packed: Array, nobs: Array) -> TripleSums:
+        rows = self.p + 2
+        parts = xp.reshape(packed[:, :-1], (-1, 3 * rows + 2, 1 + self.p + self.k))
+        hi, lo, guard = (parts[:, i * rows : (i + 1) * rows, :] for i in range(3))
+        shift, scale = parts[:, -2, :], parts[:, -1, :]
+        return TripleSums(
+            Sums(hi, lo, shift, scale, packed[:, -1], nobs), guard, xp.zeros_like(shift)
+        )
+
+
+class _Items(NamedTuple):
+    """Some rows of a matrix that holds an empty item, and then `length` for each series in turn."""
+
+    matrix: Array
+    length: int
+    places: Array  # on the host: which of the `length`, or -1 for the empty one
+    epochs: Array  # one for each place; -1 for the empty one
+
+    def at(self, index: Array) -> _Items:
+        """An index of -1 gives the empty item."""
+        places, epochs = (np.where(index < 0, -1, a[index]) for a in self[2:])
+        return _Items(self.matrix, self.length, places, epochs)
+
+
+class WindowSums:
+    """The sums of the windows of these `rows` in each series, numbered series by series.
+
+    They are merged a slab at a time. Slabs have one shape, so a compiler meets the merge once. A
+    traced table is merged whole, since every slab would add to the program.
+    """
+
+    def __init__(
+        self, backend: Backend, problem: Problem, windows: Windows, rows: Array, dtype: Any
+    ) -> None:
+        self._backend, self._ridge, (self._series, n, p) = backend, problem.ridge, problem.X.shape
+        self._packing = packing = _Packing(p, problem.Y.shape[-1], dtype)
+        self._device, places = backend.device(problem.X), schedule.places(windows, n)[rows]
+        bounds = each(lambda a: a[places], schedule.bounds(windows, n))
+        marks = np.bincount(bounds.start, minlength=n + 1) - np.bincount(bounds.stop, None, n + 1)
+        held = np.flatnonzero(np.cumsum(marks))  # the places that some window holds
+        backend.require_room(
+            _TABLES * self._series * len(held) * packing.fields * backend.xp.finfo(dtype).bits // 8,
+            f"the sums of {self._series * len(held):,} windows",
+            "fit a stretch of rows at a time, or use fewer columns",
+        )
+        items = self._rows(problem, windows, held)
+        most = max(1, backend.chunk // packing.fields)
+        slab = min(most, 4 ** math.ceil(math.log(self._series * len(held) + 1, 4)))
+        self._slab = slab if backend.concrete(items.matrix) else None
+        turn = np.argsort(places)
+        start, stop = (np.searchsorted(held, edge[turn]) for edge in bounds[:2])
+        self._sums = self._windows(items, start, stop).at(np.argsort(turn))
+        self._counts = backend.xp.reshape(counts(backend, problem, windows, bounds), (-1,))
+        self._growth = None if windows.growth is None else windows.growth[places]
+
+    def chosen(self, numbers: Array) -> tuple[TripleSums, Array | None, Array | None]:
+        """These windows' sums and penalties; and under decay, what both are multiplied by."""
+        xp, (series, window) = self._backend.xp, np.divmod(numbers, len(self._sums.places))
+        nobs = xp.take(self._counts, self._moved(numbers))
+        index = self._moved(1 + self._sums.length * series + self._sums.places[window])
+        packed = xp.take(self._sums.matrix, xp.where(nobs > 0, index, 0 * index), axis=0)
+        growth = each(lambda a: self._moved(a[window], self._packing.dtype), self._growth)
+        ridge = each(lambda a: xp.take(a, self._moved(series)), self._ridge)
+        if ridge is not None:  # which would give slopes to a window that is too short
+            ridge = xp.where(nobs > 0, ridge if growth is None else ridge * growth, 0 * ridge)
+        return self._backend.stage(_unpacked, (packed, nobs), self._packing), ridge, growth
+
+    def in_slabs(self, function: Callable[[Array], T], count: int) -> T:
+        """`function(arange(count))`, joined from stretches of which the last wraps around."""
+        xp, size = self._backend.xp, self._slab or count
+        slabs = [function((start + np.arange(size)) % count) for start in range(0, count, size)]
+        return each(lambda *parts: xp.concat(parts, axis=0)[:count, ...], *slabs)
+
+    def _moved(self, array: Array, dtype: Any = None) -> Array:
+        return self._backend.xp.asarray(array, dtype=dtype, device=self._device)
+
+    def _rows(self, problem: Problem, windows: Windows, held: Array) -> _Items:
+        xp, dtype = self._backend.xp, self._packing.dtype
+        index = self._moved(held if windows.order is None else windows.order[held])
+        X, Y, weights = each(lambda a: xp.take(a, index, axis=1), problem[:3])
+        if windows.growth is not None:
+            growth = xp.broadcast_to(self._moved(windows.growth[held], dtype), X.shape[:2])
+            weights = growth if weights is None else xp.astype(weights, dtype) * growth
+        matrix = self._backend.stage(_single_rows, (X, Y, weights), self._packing)
+        epochs = np.zeros(len(held)) if windows.epochs is None else windows.epochs[held]
+        return _Items(matrix, len(held), np.arange(len(held)), epochs)
+
+    def _windows(self, items: _Items, start: Array, stop: Array) -> _Items:
+        """The sum of `items[start:stop]` for each start and stop, which both ascend."""
+        sizes = stop - start
+        if sizes.max() <= 2:
+            first, last = np.where(sizes > 1, start, -1), np.where(sizes > 0, stop - 1, -1)
+            return self._add(items.at(last), items.at(first))
+        even = 2 * np.arange(len(items.places) // 2)
+        pairs = self._add(items.at(even), items.at(even + 1))
+        low, high = (start + 1) // 2, np.maximum(stop // 2, (start + 1) // 2)
+        new = np.diff(low + high, prepend=-1) > 0
+        sums = self._windows(pairs, low[new], high[new]).at(np.cumsum(new) - 1)
+        for edge, item in ((start, start), (stop, stop - 1)):
+            sums = self._add(sums, items.at(np.where((edge % 2 == 1) & (sizes > 0), item, -1)))
+        return sums
+
+    def _add(self, a: _Items, b: _Items) -> _Items:
+        if b.places.max() < 0:
+            return a
+        backend, n, epochs = self._backend, len(a.places), np.maximum(a.epochs, b.epochs)
+        limit = math.log2(backend.xp.finfo(self._packing.dtype).max) - 2
+
+        def merge(numbers: Array) -> Array:
+            series, t = np.divmod(numbers - 1, n)
+
+            def side(items: _Items) -> tuple[Array, Array]:
+                exists = (numbers > 0) & (items.places[t] >= 0)
+                index = self._moved((1 + items.length * series + items.places[t]) * exists)
+                # Only a pair that spans two series, which no window holds, reaches the limit.
+                factor = 2 ** np.minimum((epochs[t] - items.epochs[t]) * exists, int(limit))
+                packed = backend.xp.take(items.matrix, index, axis=0)
+                return packed, self._moved(factor, self._packing.dtype)
+
+            return backend.stage(_merged, (side(a), side(b)), self._packing)
+
+        return _Items(self.in_slabs(merge, 1 + self._series * n), n, np.arange(n), epochs)
+
+
+def counts(backend: Backend, problem: Problem, windows: Windows, bounds: Bounds) -> Array:
+    """`(series, m)`: each window's rows of positive weight, or 0 if it is too short to fit."""
+    xp, device, weights = backend.xp, backend.device(problem.X), problem.weights
+    start, stop, full = (xp.asarray(a, device=device) for a in bounds)
+    if weights is None:
+        count = xp.broadcast_to(stop - start, (problem.X.shape[0], stop.shape[0]))
+    else:
+        live = xp.astype(weights != 0, stop.dtype)
+        if windows.order is not None:
+            live = xp.take(live, xp.asarray(windows.order, device=device), axis=1)
+        so_far = xp.cumulative_sum(live, axis=1, include_initial=True)
+        count = xp.take(so_far, stop, axis=1) - xp.take(so_far, start, axis=1)
+    return xp.where(full & (count >= windows.min_rows), count, xp.zeros_like(count))
+
+
+def _single_rows(backend: Backend, data: tuple[Array, ...], packing: _Packing) -> Array:
+    """A table of the rows. Each is its own shift, so all its sums but the weight are zero."""
+    xp = backend.xp
+    X, Y, weights = data
+    Z, w = (
+        xp.reshape(a, (-1, a.shape[-1]))
+        for a in scaling.read(backend, X, Y, weights, packing.dtype)
+    )
+    Z, w = (xp.concat([xp.zeros_like(a[:1, :]), a], axis=0) for a in (Z, w))
+    column = xp.arange(Z.shape[-1], device=backend.device(Z))
+    row = xp.arange(packing.p + 2, device=backend.device(Z))[:, None]
+    scale, row_scale = 1 / power_of_two(xp, xp.abs(Z)), 1 / power_of_two(xp, xp.sqrt(w))
+    shift = xp.where((column > 0) & xp.isfinite(Z), Z * scale, xp.zeros_like(Z))
+    spoiled = xp.where(xp.isfinite(Z) & xp.isfinite(w), xp.zeros_like(Z), xp.full_like(Z, xp.nan))
+    holds_weight = (column == 0) & ((row == 0) | (row == packing.p + 1))
+    W = (w * row_scale * row_scale)[..., None]
+    hi = xp.where(holds_weight, W, xp.zeros_like(W)) + spoiled[:, None, :]
+    zero = xp.zeros_like(hi)
+    return packing.pack(
+        xp, TripleSums(Sums(hi, zero, shift, scale, row_scale[:, 0], None), zero, None)
+    )
+
+
+def _merged(backend: Backend, both: tuple[tuple[Array, Array], ...], packing: _Packing) -> Array:
+    """Each side comes with the power of two that takes its row scale to the later epoch."""
+    xp, sides = backend.xp, []
+    for packed, factor in both:
+        # The counts are kept apart. These zeros have the library's own integer type.
+        triples = packing.unpack(xp, packed, xp.argmax(packed[:, :1], axis=1))
+        highest = 1 / xp.finfo(packing.dtype).smallest_normal
+        row_scale = xp.clip(triples.sums.row_scale * factor, max=float(highest))
+        sides.append(triples._replace(sums=triples.sums._replace(row_scale=row_scale)))
+    return packing.pack(xp, backend.merge_sums(*sides))
+
+
+def _unpacked(backend: Backend, inputs: tuple[Array, Array], packing: _Packing) -> TripleSums:
+    return packing.unpack(backend.xp, *inputs)

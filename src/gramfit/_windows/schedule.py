@@ -1,0 +1,179 @@
+"""Which rows each window holds, and how they decay: from `rolling`'s arguments to `Windows`."""
+
+from __future__ import annotations
+
+import math
+import operator
+from fractions import Fraction
+from numbers import Real
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gramfit._core.records import Array, Windows
+from gramfit._inputs.keys import factorise
+from gramfit._inputs.ragged import by_label
+from gramfit._windows.times import Span, Times
+
+
+class Extent(NamedTuple):
+    """A window or a half-life: in rows, in ticks of time, or in neither if there is none."""
+
+    rows: Any = None
+    ticks: Fraction | None = None
+
+
+class Bounds(NamedTuple):
+    """Each window, in the order of `Windows`, as the places `range(start, stop)`."""
+
+    start: Array
+    stop: Array
+    full: Array  # whether it comes late enough in its series to be fitted
+
+
+def extents(window: Span | None, halflife: Span | None, times: Times | None) -> tuple[Extent, ...]:
+    """`window` and `halflife`, checked."""
+    given = {"window": (window, row_count), "halflife": (halflife, _halflife_rows)}
+    found = []
+    for name, (span, in_rows) in given.items():
+        ticks = None if span is None or times is None else times.count(span, name)
+        found.append(Extent(in_rows(span, name) if ticks is None else None, ticks))
+    return tuple(found)
+
+
+def row_count(value: Any, name: str) -> int | None:
+    if value is None:
+        return None
+    try:
+        if not isinstance(value, bool) and operator.index(value) > 0:
+            return operator.index(value)
+    except TypeError:
+        pass
+    span = "" if name == "min_rows" or isinstance(value, Real) else ". A span needs times: pass on="
+    raise ValueError(
+        f"{name} must be a whole number of rows, 1 or more, or None; not {value!r}{span}"
+    )
+
+
+def _halflife_rows(value: Any, name: str) -> Fraction | None:
+    if value is None:
+        return None
+    if isinstance(value, bool | np.timedelta64) or not isinstance(value, Real):
+        raise ValueError(f"{name} must be a number of rows, not {value!r}. A span needs on=")
+    if not 0 < float(value) < math.inf:
+        raise ValueError(f"{name} must be a finite number of rows above zero, not {value!r}")
+    return Fraction(float(value))
+
+
+def of_rows(window: Extent, min_rows: int | None, n: int, q: int) -> Windows:
+    """The windows of one series whose rows are in order, before any limit of time."""
+    if window.rows is None:
+        counts = n + 1, 0, min_rows or max(1, int(q))
+    elif min_rows is None:
+        counts = window.rows, window.rows - 1, 1
+    elif min_rows <= window.rows:
+        counts = window.rows, 0, min_rows
+    else:
+        raise ValueError(f"min_rows is {min_rows}, but a window holds only {window.rows} rows")
+    return Windows(*(min(value, n + 1) for value in counts))
+
+
+def arranged(windows: Windows, labels: Array | None, times: Times | None) -> Windows:
+    """With the rows sorted by label and then by time. Rows that tie keep their order."""
+    order = None if labels is None or _ascends(labels) else by_label(labels)
+    heads = None
+    if labels is not None:
+        sizes = np.bincount(labels + 1 if labels.min() < 0 else labels)
+        heads = np.repeat(np.cumsum(sizes) - sizes, sizes)
+    if times is not None and not _ascends(in_order(times.ticks, order), heads):
+        order = np.argsort(times.ticks, kind="stable")
+        order = order if labels is None else order[by_label(labels[order])]
+    return windows._replace(order=order, heads=heads)
+
+
+def timed(
+    windows: Windows, times: Times | None, window: Extent, halflife: Extent, n: int, horizon: int
+) -> Windows:
+    """With the limits of time, the ties and the decay. No row outlasts `horizon` half-lives."""
+    if halflife.rows is not None:
+        windows = windows._replace(length=min(windows.length, math.ceil(horizon * halflife.rows)))
+        windows = _decaying(windows, np.arange(n), halflife.rows)
+    if times is None:
+        return windows
+    ticks, spans = in_order(times.ticks, windows.order), [window.ticks] if window.ticks else []
+    if halflife.ticks is not None:
+        windows = _decaying(windows, ticks, halflife.ticks)
+        spans.append(horizon * halflife.ticks)
+    if spans:
+        windows = windows._replace(starts=_starts(ticks, windows.heads, min(spans)))
+    if window.rows is None and halflife.rows is None:
+        windows = windows._replace(ends=_last_ties(ticks, windows.heads))
+    return windows
+
+
+def bounds(windows: Windows, n: int) -> Bounds:
+    last = np.arange(n) if windows.ends is None else windows.ends
+    heads = 0 if windows.heads is None else windows.heads
+    start = np.maximum(last + 1 - windows.length, heads)
+    start = start if windows.starts is None else np.maximum(start, windows.starts)
+    return Bounds(start, last + 1, last - heads >= windows.first)
+
+
+def places(windows: Windows, n: int) -> Array:
+    """Where each row comes in the order of `Windows`."""
+    found = np.arange(n)
+    if windows.order is not None:
+        found[windows.order] = np.arange(n)
+    return found
+
+
+def in_order(values: Array, order: Array | None) -> Array:
+    return values if order is None else values[order]
+
+
+def _ascends(values: Array, heads: Array | None = None) -> bool:
+    falls = values[1:] < values[:-1]
+    return not (falls if heads is None else falls & (heads[1:] == heads[:-1])).any()
+
+
+def _starts(ticks: Array, heads: Array | None, span: Fraction) -> Array:
+    """The first place of each series whose time is after `t - span`, for each time t."""
+    if heads is not None:  # as one ascending integer: the series, then the rank of the time
+        distinct, ranks = factorise(ticks, len(ticks))
+        series = heads * len(distinct)
+        return np.searchsorted(series + ranks, series + _starts(distinct, None, span)[ranks])
+    if ticks.dtype.kind == "u":
+        reach = np.uint64(min(math.ceil(span) - 1, 2**64 - 1))
+        return np.searchsorted(ticks, ticks - np.minimum(ticks, reach))
+    edge = ticks - float(min(span, np.finfo(float).max))
+    return np.searchsorted(ticks, np.minimum(np.nextafter(edge, np.inf), ticks))
+
+
+def _last_ties(ticks: Array, heads: Array | None) -> Array | None:
+    changes = ticks[1:] != ticks[:-1]
+    if heads is not None:
+        changes |= heads[1:] != heads[:-1]
+    if changes.all():
+        return None
+    last = np.flatnonzero(np.append(changes, True))
+    return np.repeat(last, np.diff(last, prepend=-1))
+
+
+def _decaying(windows: Windows, ticks: Array, halflife: Fraction) -> Windows:
+    """Split 2^(t / halflife) into a growth within (1/4, 1] and a whole power of 4.
+
+    The remainder of t is exact, so every row's weight is rounded once, however late it comes.
+    """
+    period = 2 * halflife
+    if max(abs(float(ticks.min())), float(ticks.max())) >= 2**51 * period:
+        raise ValueError(
+            "halflife is under 2⁻⁵² of the times, which cannot resolve it; pass a longer one"
+        )
+    if ticks.dtype.kind != "f" and period.denominator == 1 and period < 2**63:
+        whole = ticks.dtype.type(period.numerator)
+        epochs = ticks // whole
+        rest = ticks - epochs * whole
+    else:
+        epochs, rest = np.divmod(ticks, float(period))
+    growth = np.exp2(rest / float(halflife) - 2)
+    return windows._replace(growth=growth, epochs=(epochs - epochs.min()).astype(np.float64))

@@ -1,0 +1,168 @@
+"""`on` as whole ticks or plain numbers, and `window` and `halflife` as spans of it."""
+
+from __future__ import annotations
+
+import datetime
+import math
+import re
+from fractions import Fraction
+from numbers import Integral, Real
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+from gramfit._backends import backend_of
+from gramfit._backends.containers import cells, opened
+from gramfit._core.records import Array
+from gramfit._inputs.keys import factorise
+
+Span: TypeAlias = int | float | str | datetime.timedelta | np.timedelta64
+
+
+class Length(NamedTuple):
+    amount: Fraction
+    of: Literal["seconds", "months", "units"]
+
+
+def _spellings(amount: Fraction | int, of: Any, words: str) -> dict[str, Length]:
+    return dict.fromkeys(words.split(), Length(Fraction(amount), of))
+
+
+# NumPy's, pandas' and polars' names. "m" is a minute in all three.
+_UNITS = {
+    **_spellings(Fraction(1, 10**12), "seconds", "ps"),
+    **_spellings(Fraction(1, 10**9), "seconds", "ns"),
+    **_spellings(Fraction(1, 10**6), "seconds", "us µs"),
+    **_spellings(Fraction(1, 10**3), "seconds", "ms"),
+    **_spellings(1, "seconds", "s S sec second seconds"),
+    **_spellings(60, "seconds", "m T min minute minutes"),
+    **_spellings(3600, "seconds", "h H hr hour hours"),
+    **_spellings(86400, "seconds", "D d day days"),
+    **_spellings(7 * 86400, "seconds", "W w week weeks"),
+    **_spellings(1, "months", "M mo month months"),
+    **_spellings(3, "months", "Q q quarter quarters"),
+    **_spellings(12, "months", "Y y year years"),
+    **_spellings(1, "units", "i"),
+}
+_PART = re.compile(r"\s*(\d{0,20}(?:\.\d{1,20})?)\s*([^\W\d]+)\s*")
+
+
+class Times(NamedTuple):
+    """Integers count from the earliest, as uint64, which holds any range of int64 exactly."""
+
+    ticks: Array  # (n,), uint64 or float64; 0 where missing
+    tick: Length
+    missing: Array  # (n,), bool
+
+    def count(self, span: Span, name: str) -> Fraction | None:
+        """The ticks in a span, or None for a number beside dates, which counts rows."""
+        length = _length(span, name)
+        if length.of == self.tick.of:
+            return length.amount / self.tick.amount
+        if isinstance(span, Real) and not isinstance(span, np.timedelta64):
+            return None
+        if self.tick.of == "units":
+            cure = "numbers; pass a number in their units, or dates for on"
+        elif self.tick.of == "months":
+            cure = 'months or years, whose lengths vary; pass months, such as "12mo"'
+        else:
+            cure = (
+                'days or finer times; pass a fixed span, such as "365D", or for calendar months '
+                'on.astype("datetime64[M]")'
+            )
+        raise ValueError(f"{name} is {span!r}, but on holds {cure}")
+
+
+def read_times(on: Any, n: int) -> Times:
+    """Times with a zone are read as UTC, so a day is always 24 hours."""
+    values = _values(opened(on)[1], n)
+    if values.shape != (n,):
+        raise ValueError(f"on has shape {values.shape}, but needs a time for each of the {n} rows")
+    missing, values = np.ma.getmaskarray(values), np.ma.getdata(values)
+    tick, kind = _UNITS["i"], values.dtype.kind
+    if kind == "f":
+        missing = missing | np.isnan(values)
+        values = np.where(missing, 0, values).astype(np.float64)
+        if np.isinf(values).any():
+            raise ValueError(
+                f"on is infinite at row {np.isinf(values).argmax()}; pass finite times"
+            )
+        return Times(values, tick, missing)
+    if kind in "mM":
+        missing = missing | np.isnat(values)
+        tick = tick if missing.all() else _tick(values.dtype)
+        values = values.astype(np.int64)
+    elif kind not in "iu":
+        raise TypeError(
+            f"on must hold dates, times, durations or numbers, not {values.dtype}; convert text "
+            "first, as pandas.to_datetime does"
+        )
+    present = values[~missing] if missing.any() else values
+    ticks = values.astype(np.uint64) - (present.min().astype(np.uint64) if present.size else 0)
+    ticks[missing] = 0
+    return Times(ticks, tick, missing)
+
+
+def _values(on: Any, n: int) -> Array:
+    """A NumPy array, masked if its type has no missing value."""
+    if hasattr(getattr(on, "dtype", None), "freq"):  # pandas' periods
+        times = (on.dt if hasattr(on, "dt") else on).to_timestamp()
+        monthly = on.dtype.name.removeprefix("period[").startswith(("M", "Q", "Y"))
+        return np.asarray(times).astype("M8[M]") if monthly else np.asarray(times)
+    if getattr(getattr(on, "dtype", None), "tz", None) is not None:
+        return np.asarray(on, f"M8[{on.dtype.unit}]")
+    if getattr(on, "shape", None) == (n,):
+        values = cells(on)
+        if (backend := backend_of(values)).concrete(values):
+            values = values if isinstance(values, np.ndarray) else _on_host(backend, values)
+            if values.dtype != object:
+                return values
+    distinct, labels = factorise(on, n, "on")
+    found = np.array([_plain(key) for key in distinct]) if distinct.dtype == object else distinct
+    return np.ma.array(found[labels] if len(found) else labels, mask=labels < 0)
+
+
+def _on_host(backend: Any, values: Any) -> Array:
+    return backend.to_host(values) if hasattr(values, "device") else np.asarray(values)
+
+
+def _plain(value: Any) -> Any:
+    """NumPy's counterpart of Python's and pandas' times."""
+    for method in ("to_datetime64", "to_timedelta64"):
+        if hasattr(value, method):
+            return getattr(value, method)()
+    if isinstance(value, datetime.datetime) and value.tzinfo is not None:
+        value = value.astimezone(datetime.UTC).replace(tzinfo=None)
+    if isinstance(value, datetime.date):
+        return np.datetime64(value)
+    return np.timedelta64(value) if isinstance(value, datetime.timedelta) else value
+
+
+def _tick(dtype: Any) -> Length:
+    unit, count = np.datetime_data(dtype)
+    if unit not in _UNITS:
+        raise ValueError(f"{dtype} has no unit from picoseconds to years; give it one")
+    return _times(count, _UNITS[unit])
+
+
+def _times(count: Any, unit: Length) -> Length:
+    return Length(Fraction(count) * unit.amount, unit.of)
+
+
+def _length(span: Any, name: str) -> Length:
+    value, parts = _plain(getattr(span, "freqstr", span)), []
+    if isinstance(value, np.timedelta64):
+        parts = [_times(int(value.astype(np.int64)), _tick(value.dtype))]
+    elif isinstance(value, Real) and not isinstance(value, bool) and abs(value) < math.inf:
+        parts = [_times(int(value) if isinstance(value, Integral) else float(value), _UNITS["i"])]
+    elif isinstance(value, str) and len(value) < 100 and not _PART.sub("", value):
+        found = _PART.findall(value)
+        if all(unit in _UNITS for _, unit in found):
+            parts = [_times(count or 1, _UNITS[unit]) for count, unit in found]
+    amount = sum((part.amount for part in parts), Fraction())
+    if amount <= 0 or len({part.of for part in parts}) > 1:
+        raise ValueError(
+            f'{name} must be a number above zero, a timedelta, or a span such as "365D" or '
+            f'"1h30min"; not {span!r}'
+        )
+    return Length(amount, parts[0].of)

@@ -1,0 +1,3 @@
+from tests.api.conftest import cpu, eager, kernel
+
+__all__ = ["cpu", "eager", "kernel"]
