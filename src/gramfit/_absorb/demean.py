@@ -90,4 +90,4 @@ def _totals(values: DoubleDouble, job: Pass) -> Floats:
         values = two_sum(values.hi - leading, values.lo)
         by_level = [np.bincount(c, leading, size) for c, size in zip(codes, sizes, strict=True)]
         sums = sums.plus(DoubleDouble.of(np, np.concatenate(by_level)))
-    return sums.hi  # type: ignore[no-any-return]
+    return sums.hi

@@ -185,12 +185,12 @@ class Dummies:
             self.factors.codes[f] + start for f, start in zip(self._others, starts, strict=False)
         ]
         share = (means * mixed).sum(axis=1)[first] - 2 * sum(mixed[first, a] for a in own)
-        return share + sum(inverse[a, b] for a in own for b in own)  # type: ignore[no-any-return]
+        return share + sum(inverse[a, b] for a in own for b in own)
 
 
 def _units(values: Floats) -> Floats:
     """For each column, a power of two that keeps its squares in range."""
-    return power_of_two(np, np.abs(values.T, order="C").max(axis=1))  # type: ignore[no-any-return]
+    return power_of_two(np, np.abs(values.T, order="C").max(axis=1))
 
 
 def _cross_tables(
@@ -246,7 +246,7 @@ def _connected_sparsely(table: Table) -> tuple[Indices, Indices]:
 
     def sets(a: Indices, b: Indices, count: int) -> tuple[int, Indices]:
         links = sparse.coo_array((np.ones(len(a), bool), (a, b)), (count, count))
-        return connected_components(links, directed=False)  # type: ignore[no-any-return]
+        return connected_components(links, directed=False)
 
     count, labels = sets(
         cells[starts], cells[starts + np.arange(len(starts)) % (ends - starts)], table.shape[1]

@@ -83,7 +83,7 @@ def located(keys: Keys, levels: NDArray[Any]) -> NDArray[np.intp]:
 
 def _comparable(keys: NDArray[Any]) -> list[Hashable]:
     if keys.dtype.kind not in "mMO":
-        return keys.tolist()  # type: ignore[no-any-return]
+        return keys.tolist()
     return list(map(_instant, keys))
 
 

@@ -130,7 +130,7 @@ class Schur:
         means = cross @ x
         means *= inverse[:, None]
         diagonal = mass + tolerances.DUMMY_RIDGE * self.mass
-        return diagonal[:, None] * x - cross.T @ means + self.between @ x  # type: ignore[no-any-return]
+        return diagonal[:, None] * x - cross.T @ means + self.between @ x
 
     def _iterate(self, totals: Floats, target: Floats) -> Floats:
         """Conjugate gradients with Jacobi's preconditioner, on every column at once."""

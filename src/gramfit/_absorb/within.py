@@ -122,7 +122,7 @@ def _sound(
     allowed += limits.absolute * columns.centred[p:] / columns.centred[:p, None]
     digits = limits.statistics / 4
     resolved = np.maximum(residual, np.sqrt(limits.exact_fit) * columns.centred[p:])
-    return (  # type: ignore[no-any-return]
+    return (
         ~(error > allowed).any(axis=0)
         & (y_leftover + y_rounding <= digits * resolved)
         & (X_leftover + X_rounding <= digits)
@@ -247,4 +247,4 @@ def exact_residuals(
     weighted = errors.hi[:, used] * (1 if weights is None else weights[used])
     whitened = root.T @ rows[0, :p]
     slope = weighted @ whitened[:, used].T - (0 if ridge is None else ridge * coef.T @ root)
-    return errors.hi - slope @ whitened  # type: ignore[no-any-return]
+    return errors.hi - slope @ whitened

@@ -12,19 +12,11 @@ import numpy as np
 from gramfit._api.gram_state import check_width, fault_in, refuse
 from gramfit._api.partition import deal, fold_sums, moved
 from gramfit._backends import NUMPY, backend_of
+from gramfit._backends.public_types import ArrayLike, ResultArray
 from gramfit._core.merge import triple_sums
 from gramfit._core.merge.folds import Scores, complements, scores, weight_shares
 from gramfit._core.merge.weights import for_weights
-from gramfit._core.records import (
-    Array,
-    ArrayLike,
-    Detail,
-    Options,
-    Problem,
-    Status,
-    Sums,
-    TripleSums,
-)
+from gramfit._core.records import Array, Detail, Options, Problem, Status, Sums, TripleSums
 from gramfit._core.seam import Backend, each
 from gramfit._inputs.arrays import as_floats
 from gramfit._inputs.columns import Columns, checked_columns, positions
@@ -43,13 +35,17 @@ class CrossValidation:
     Several responses add a last axis.
     """
 
-    train_mse: Array  # (...): over all the training sets
-    test_mse: Array  # (...): over all rows, each predicted without its fold
-    test_stderr: Array  # (...): the standard error of `test_mse`, from the spread of the folds
-    fold_train_mse: Array = field(repr=False)  # (..., folds)
-    fold_test_mse: Array = field(repr=False)  # (..., folds)
-    status: Array = field(repr=False)  # (..., folds): of each training fit
-    folds: Array = field(repr=False)  # (n,), NumPy: each row's fold, or -1 if it does not count
+    train_mse: ResultArray  # (...): over all the training sets
+    test_mse: ResultArray  # (...): over all rows, each predicted without its fold
+    test_stderr: (
+        ResultArray  # (...): the standard error of `test_mse`, from the spread of the folds
+    )
+    fold_train_mse: ResultArray = field(repr=False)  # (..., folds)
+    fold_test_mse: ResultArray = field(repr=False)  # (..., folds)
+    status: ResultArray = field(repr=False)  # (..., folds): of each training fit
+    folds: ResultArray = field(
+        repr=False
+    )  # (n,), NumPy: each row's fold, or -1 if it does not count
 
 
 def cross_validate(
@@ -102,20 +98,20 @@ def cross_validate(
     _check_shapes(problem)
     options = for_weights(backend, problem, options)
     models, several = _models(columns, problem.X.shape[-1], inputs.names.columns)
-    ridge = _ridges(backend, ridge, problem.X, options)
+    ridges = _ridges(backend, ridge, problem.X, options)
     problem, separate = drop_missing(backend, problem) if missing == "drop" else (problem, False)
     dealt, count = deal(folds, seed, problem.X.shape[-2], _counted(backend, problem))
     _check_size(problem, count)
 
-    home = _home(backend, problem, ridge)
-    xp, ridge = home.xp, moved(backend, home, ridge)
+    home = _home(backend, problem, ridges)
+    xp, ridges = home.xp, moved(backend, home, ridges)
     with backend.scope(), home.scope():
         test = fold_sums(backend, home, problem, options._replace(intercept=True), (dealt, count))
         train = complements(home, test)
         for triple in (train, test):  # between them, the first fold's have every row
             refuse(fault_in(backend, problem, each(lambda a: a[0, ...], triple.sums)))
         options = options._replace(dtype=test.guard.dtype)
-        each_model = [_scores(home, train, test, chosen, ridge, options) for chosen in models]
+        each_model = [_scores(home, train, test, chosen, ridges, options) for chosen in models]
         by_fold = each(lambda *a: xp.stack(a) if several else a[0], *each_model)
         values = _results(xp, train.sums, test.sums, by_fold, separate)
         _announce(home, values[-1])

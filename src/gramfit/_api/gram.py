@@ -11,8 +11,9 @@ from gramfit._api.dask_sums import sum_blocks
 from gramfit._api.gram_fit import fit_sums, options_for
 from gramfit._api.gram_state import GramState, add, refuse, reweighted, sum_rows
 from gramfit._backends import is_dask, is_scipy_sparse
+from gramfit._backends.public_types import ArrayLike, ResultArray
 from gramfit._core.merge import sums as algebra
-from gramfit._core.records import Array, ArrayLike, Detail
+from gramfit._core.records import Array, Detail
 from gramfit._core.seam import each
 from gramfit._core.stored import reduced, restored
 from gramfit._inputs import complexes
@@ -130,12 +131,12 @@ class Gram:
         return self._state.names.columns
 
     @property
-    def nobs(self) -> Array:
+    def nobs(self) -> ResultArray:
         """The number of rows of positive weight, `(...)`."""
         return self._state.triple.sums.nobs + 0
 
     @property
-    def xtx(self) -> Array:
+    def xtx(self) -> ResultArray:
         """XᵀWX, `(..., p, p)`, for X as given: not centred, and with no column of ones.
 
         If `missing="drop"` left the responses with different rows, it is `(..., p, p, k)`, and
@@ -146,7 +147,7 @@ class Gram:
         return self._state.backend.xp.moveaxis(xtx, -3, -1) if separate else xtx
 
     @property
-    def xty(self) -> Array:
+    def xty(self) -> ResultArray:
         """XᵀWy, `(..., p)` or `(..., p, k)`."""
         return self._by_response(self._plain()[..., self._state.p :])
 
@@ -183,12 +184,12 @@ class Gram:
         """
         state = self._state
         options = options_for(state, intercept, _STATISTICS)
-        solution, numbers, names, ridge, P = fit_sums(state, options, ridge, penalty, columns)
+        solution, numbers, names, ridges, P = fit_sums(state, options, ridge, penalty, columns)
         # A search over subsets would spend as long on looking for residue as on its fits.
         if columns is None or not state.backend.all_ok(solution.status):
             announce(state.backend, solution, names=names or numbers)
         shown = solution, state.layout, state.result_bits, None, names, state.names.responses
-        return Fit(*shown, None, None, ridge, P)
+        return Fit(*shown, None, None, ridges, P)
 
     def solve(
         self,
@@ -197,7 +198,7 @@ class Gram:
         ridge: ArrayLike = 0.0,
         penalty: ArrayLike | None = None,
         columns: Columns = None,
-    ) -> Array:
+    ) -> ResultArray:
         """What `gramfit.solve` gives on the rows.
 
         Parameters

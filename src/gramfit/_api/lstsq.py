@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 from numpy.linalg import LinAlgError
 
 from gramfit._backends.compilable import compilable
-from gramfit._core.records import Array, ArrayLike, Detail, Status
+from gramfit._backends.public_types import ArrayLike, ResultArray
+from gramfit._core.records import Array, Detail, Status
 from gramfit._inputs import complexes
 from gramfit._inputs.door import Inputs, ShapeError, prepare
 from gramfit._results.faults import find_fault, warn
@@ -17,7 +20,7 @@ _COEF = Detail.COEF
 @compilable
 def lstsq(
     a: ArrayLike, b: ArrayLike, rcond: float | None = None
-) -> tuple[Array, Array, Array, Array]:
+) -> tuple[ResultArray, ResultArray, ResultArray, ResultArray]:
     """A replacement for `numpy.linalg.lstsq`, which also takes stacks of problems.
 
     Parameters
@@ -75,7 +78,7 @@ def lstsq(
     return x, rss, rank if rank.ndim else rank[()], s
 
 
-def _prepared(a: ArrayLike, b: ArrayLike) -> Inputs:
+def _prepared(a: Any, b: Any) -> Inputs:
     """The door, with NumPy's refusals and exceptions."""
     try:
         inputs = prepare(a, b, None, 0.0, False, _COEF, True, None, ("a", "b"))

@@ -9,7 +9,8 @@ from gramfit._api.gram import summed
 from gramfit._api.gram_state import refuse
 from gramfit._backends import goes_by_sums
 from gramfit._backends.compilable import compilable
-from gramfit._core.records import Array, ArrayLike, Detail
+from gramfit._backends.public_types import ArrayLike, ResultArray
+from gramfit._core.records import Array, Detail
 from gramfit._inputs.door import prepare
 from gramfit._results.faults import announce
 from gramfit._results.state import Layout
@@ -18,7 +19,7 @@ from gramfit._results.state import Layout
 @compilable
 def nnls(
     X: ArrayLike, y: ArrayLike, *, weights: ArrayLike | None = None, ridge: ArrayLike = 0.0
-) -> Array:
+) -> ResultArray:
     """The β that minimises `‖y - Xβ‖²` among those with no negative entry.
 
     Parameters

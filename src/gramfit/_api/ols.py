@@ -6,7 +6,8 @@ from gramfit._api.patterns import fit_present
 from gramfit._api.penalised import fit_penalised
 from gramfit._backends import goes_by_sums, is_plain
 from gramfit._backends.compilable import compiled, is_compiling
-from gramfit._core.records import ArrayLike, Detail
+from gramfit._backends.public_types import ArrayLike, KeysLike
+from gramfit._core.records import Detail
 from gramfit._inputs.door import Inputs, Missing, check_intercept, check_missing, prepare
 from gramfit._inputs.sparse import dense_if_wide
 from gramfit._results.faults import announce
@@ -26,7 +27,7 @@ def ols(
     ridge: ArrayLike = 0.0,
     penalty: ArrayLike | None = None,
     missing: Missing = "raise",
-    absorb: ArrayLike | None = None,
+    absorb: KeysLike | None = None,
 ) -> Fit:
     """Fit `y = β₀ + Xβ` by least squares.
 

@@ -60,7 +60,7 @@ class _Pandas(Container):
         return np.where(np.asarray(value.isna()), np.nan, cells)
 
     def names(self, value: Any) -> Sequence[Hashable] | None:
-        return value.columns.tolist() if value.ndim == 2 else [getattr(value, "name", None)]  # type: ignore[no-any-return]
+        return value.columns.tolist() if value.ndim == 2 else [getattr(value, "name", None)]
 
     def axes(self, value: Any) -> Sequence[Axis]:
         return [Axis(None, index) for index in getattr(value, "axes", ())]
@@ -78,7 +78,7 @@ class _Polars(Container):
         return value.to_numpy()
 
     def names(self, value: Any) -> Sequence[Hashable] | None:
-        return value.columns if len(value.shape) == 2 else [value.name or None]  # type: ignore[no-any-return]
+        return value.columns if len(value.shape) == 2 else [value.name or None]
 
     def columns(self, value: Any) -> list[Any]:
         return list(value.get_columns())
@@ -105,7 +105,7 @@ class _Xarray(Container):
         if value.ndim < 2:
             return [getattr(value, "name", None)]
         index = self.axes(value)[-1].index
-        return None if index is None else index.tolist()  # type: ignore[no-any-return]
+        return None if index is None else index.tolist()
 
     def axes(self, value: Any) -> Sequence[Axis]:
         indexes = getattr(value, "indexes", {})
@@ -118,12 +118,12 @@ class _Dask(Container):
     def names(self, value: Any) -> Sequence[Hashable] | None:
         if not hasattr(type(value), "map_partitions") or not hasattr(value, "ndim"):
             return None
-        return value.columns.tolist() if value.ndim == 2 else [value.name]  # type: ignore[no-any-return]
+        return value.columns.tolist() if value.ndim == 2 else [value.name]
 
 
 class _Axes(Container):
     def axes(self, value: Any) -> Sequence[Axis]:
-        return value  # type: ignore[no-any-return]
+        return value
 
 
 _PLAIN = Container()

@@ -166,7 +166,7 @@ class NumPy(PlainNumPy):
     def solve_columns(
         self, sums: TripleSums, columns: list[int], ridge: float, options: Options
     ) -> Solution | None:
-        return self.kernel.solve_columns(sums[0] + sums[1:], columns, ridge, options, _BLANK)  # type: ignore[no-any-return]
+        return self.kernel.solve_columns(sums[0] + sums[1:], columns, ridge, options, _BLANK)
 
     def grouped_sums(
         self, problem: Problem, labels: Array, count: int, options: Options
@@ -177,7 +177,7 @@ class NumPy(PlainNumPy):
         return Solution._make(self.kernel.grouped(problem, labels, count, options))
 
     def demean(self, job: Any, rows: bool, parts: int) -> tuple[Array, Array]:
-        return self.kernel.demean(job, rows, parts)  # type: ignore[no-any-return]
+        return self.kernel.demean(job, rows, parts)
 
     def rolling(self, problem: Problem, windows: Windows, options: Options) -> Solution:
         fields, _unsettled = self.kernel.rolling(problem, windows, options)

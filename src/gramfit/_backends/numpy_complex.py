@@ -24,7 +24,7 @@ def fit(backend: Backend, kernel: Any, problem: Problem, options: Options) -> So
 
     def flat(viewed: Problem) -> Solution | None:
         fields = kernel.fit_complex(viewed, options)
-        return fields and Solution._make(fields)  # type: ignore[no-any-return]
+        return fields and Solution._make(fields)
 
     viewed = Problem(_side_by_side(X), _side_by_side(Y), weights, ridge)
     fitting.require_room(backend, viewed, options, rows=False)

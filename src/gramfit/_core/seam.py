@@ -36,7 +36,7 @@ def each(function: Callable[..., Array], first: T, *others: T) -> T:
     if first is None:
         return first
     if not isinstance(first, tuple):
-        return function(first, *others)  # type: ignore[no-any-return]
+        return function(first, *others)
     items = [each(function, *group) for group in zip(first, *others, strict=True)]
     return first._make(items) if hasattr(first, "_make") else tuple(items)  # type: ignore[return-value]
 

@@ -58,7 +58,7 @@ def _plain(value: Any) -> Any:
         return kind.__name__, [_plain(item) for item in value]
     if kind is partial:
         return "partial", [_plain(part) for part in (value.func, value.args, value.keywords)]
-    if isinstance(value, FunctionType) and _STORED.get(value.__name__) is value:
+    if kind is FunctionType and value in _STORED.values():
         return "function", value.__name__
     if _STORED.get(kind.__name__) is not kind:
         return value

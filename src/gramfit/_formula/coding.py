@@ -93,7 +93,7 @@ class Levels:
         if self.contrasts == "treatment":
             return np.asarray(codes == j + 1)
         if self.contrasts == "poly":
-            return _polynomial_contrasts(count)[j][codes]  # type: ignore[no-any-return]
+            return _polynomial_contrasts(count)[j][codes]
         per_level = np.zeros(count)
         if self.contrasts == "sum":
             per_level[j], per_level[-1] = 1, -1

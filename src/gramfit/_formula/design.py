@@ -235,7 +235,7 @@ def _frame(terms: Terms, scope: Scope, table: Table, weights: Any, by: Any) -> M
         frame = ModelFrame.of(terms, scope, table, response=True, weights=weights, by=by)
         frame.exclude_removed(terms, scope, table)
         table.frame = frame
-    return table.frame  # type: ignore[no-any-return]
+    return table.frame
 
 
 @lru_cache(maxsize=64)

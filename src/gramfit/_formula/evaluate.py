@@ -85,7 +85,7 @@ class Scope:
             unit_of(variable.node, table.units)
             if length(value) != table.size:
                 raise ValueError(f"it must give one value for each of the {table.size} rows")
-        return value  # type: ignore[no-any-return]
+        return value
 
     def evaluate(self, node: Node, table: Table) -> Any:
         if isinstance(node, Constant):

@@ -120,7 +120,7 @@ def _as_numeric(x: Any) -> Floats:
         raise ValueError("a factor's codes depend on the table at hand; make a numeric column")
     if not _is_text(x) or TRUTH.keys() >= set(x.labels):
         return numbers(x)
-    return x.spread(pd.to_numeric([name.strip() for name in x.labels], errors="coerce"), np.nan)  # type: ignore[no-any-return]
+    return x.spread(pd.to_numeric([name.strip() for name in x.labels], errors="coerce"), np.nan)
 
 
 def _factor(x: Any, levels: Any = None, labels: Any = None, ordered: Any = None) -> Factor:

@@ -12,7 +12,8 @@ from gramfit._api.absorbed import fit_absorbed
 from gramfit._api.grouped import grouped
 from gramfit._api.ols import fit_of
 from gramfit._backends.named import on_backend
-from gramfit._core.records import ArrayLike, Detail
+from gramfit._backends.public_types import ArrayLike, KeysLike
+from gramfit._core.records import Detail
 from gramfit._core.seam import each
 from gramfit._formula.context import Context, members_of
 from gramfit._formula.design import MAX_COLUMNS, Design
@@ -29,7 +30,7 @@ def lm(
     data: Data,
     *,
     weights: str | ArrayLike | None = None,
-    by: str | Sequence[str] | ArrayLike | None = None,
+    by: str | Sequence[str] | KeysLike | None = None,
     backend: Literal["numpy", "cupy", "jax", "torch"] | None = None,
     env: Mapping[str, Any] | None = None,
     max_columns: int = MAX_COLUMNS,

@@ -9,7 +9,8 @@ import numpy as np
 
 from gramfit._backends import backend_of
 from gramfit._backends.containers import opened
-from gramfit._core.records import Array, ArrayLike, Sums
+from gramfit._backends.public_types import ArrayLike
+from gramfit._core.records import Array, Sums
 from gramfit._core.seam import Backend
 from gramfit._inputs.labels import listed, match_columns
 

@@ -11,7 +11,8 @@ import numpy as np
 from gramfit._backends import NUMPY, backend_of
 from gramfit._backends.containers import cells
 from gramfit._backends.named import host
-from gramfit._core.records import Array, ArrayLike, Limits, Solution, Status
+from gramfit._backends.public_types import ArrayLike, ResultArray
+from gramfit._core.records import Array, Limits, Solution, Status
 from gramfit._core.seam import Backend
 from gramfit._core.solve import tolerances
 from gramfit._core.stats import inference, rowwise, tails, wald
@@ -43,14 +44,14 @@ class WaldTest:
         As in the fit's t tests, or its robust ones.
     """
 
-    estimate: Array
-    stderr: Array
-    tvalues: Array
-    pvalues: Array
-    fvalue: Array
-    f_pvalue: Array
+    estimate: ResultArray
+    stderr: ResultArray
+    tvalues: ResultArray
+    pvalues: ResultArray
+    fvalue: ResultArray
+    f_pvalue: ResultArray
     df_model: int
-    df: Array
+    df: ResultArray
     _state: State
     _hypothesis: tuple[Array, Array]
 

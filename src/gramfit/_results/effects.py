@@ -125,7 +125,7 @@ def _design(state: State, X: Any) -> Floats:
     X = rows.design(state._replace(layout=Layout.ONE), X)
     if X.ndim > 2:
         raise ValueError(f"a fit with absorbed effects takes X of shape (n, p), not {X.shape}")
-    return X.astype(np.float64, copy=False)  # type: ignore[no-any-return]
+    return X.astype(np.float64, copy=False)
 
 
 def _factors(state: State, absorb: Any, X: Any, n: int, numbers: Numbers | None = None) -> Factors:
@@ -196,7 +196,7 @@ def predict(
             f"{adrift.sum():,} of {len(adrift):,} rows cannot be estimated, the first being row "
             f"{numbers[int(np.argmax(adrift))]}: no fitted rows connect their levels"
         )
-    return state.shown(_joined(state, parts), 1)  # type: ignore[no-any-return]
+    return state.shown(_joined(state, parts), 1)
 
 
 def estimable(state: State, X: Any, absorb: Any) -> Mask:
@@ -215,7 +215,7 @@ def estimable(state: State, X: Any, absorb: Any) -> Mask:
             sound &= _linked(factors, projection) & (factors.codes >= 0).all(axis=0)
             parts.append(np.repeat(sound[:, None], len(chosen), axis=1))
     fitted = state.solution.status[..., None, :] < Status.NONFINITE
-    return state.shown(_joined(state, parts) & fitted, 1)  # type: ignore[no-any-return]
+    return state.shown(_joined(state, parts) & fitted, 1)
 
 
 def diagnose(state: State, X: Any, y: Any, weights: Any, absorb: Any, **report: Any) -> Diagnostics:
@@ -290,7 +290,7 @@ class WithinRows:
         for projection in self.state.effects.projections:
             effects = _of_rows(self.levels, projection.effects[0, :, p:])
             parts.append(effects + projection.shift[p:])
-        return _joined(self.state, parts)  # type: ignore[no-any-return]
+        return _joined(self.state, parts)
 
     def leverage(self) -> Floats:
         return self._leverage
@@ -304,7 +304,7 @@ class WithinRows:
                 :, None
             ]
             parts.append(np.repeat(share, len(chosen) if len(self.columns) > 1 else 1, axis=1))
-        return _joined(self.state, parts)  # type: ignore[no-any-return]
+        return _joined(self.state, parts)
 
     @cached_property
     def residuals(self) -> Floats | None:
@@ -321,4 +321,4 @@ class WithinRows:
             parts.append(
                 np.where((solution.residual == 0) & (np.abs(errors) <= rounding), 0, errors)
             )
-        return _joined(self.state, parts)  # type: ignore[no-any-return]
+        return _joined(self.state, parts)

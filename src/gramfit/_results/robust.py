@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from gramfit._core.records import Array, ArrayLike, Solution
+from gramfit._backends.public_types import ArrayLike, ResultArray
+from gramfit._core.records import Array, Solution
 from gramfit._core.seam import Backend
 from gramfit._core.stats import inference, tails, wald
 from gramfit._core.stats.sandwich import Sandwich
@@ -49,35 +50,35 @@ class Robust:
             return backend.stage(function, (self.state.solution, self._covariance, self._df), None)
 
     @property
-    def coef(self) -> Array:
+    def coef(self) -> ResultArray:
         """The fit's own."""
         return self.state.coef()
 
     @property
-    def df(self) -> Array:
+    def df(self) -> ResultArray:
         """The degrees of freedom of the tests and intervals."""
         return self.state.shown(self._df + 0)
 
     @property
-    def stderr(self) -> Array:
+    def stderr(self) -> ResultArray:
         """The coefficients' standard errors."""
         return self.state.shown(self._staged(_errors), 1)
 
     @property
-    def tvalues(self) -> Array:
+    def tvalues(self) -> ResultArray:
         """Each coefficient over its standard error."""
         return self.state.shown(self._staged(_tvalues), 1)
 
     @property
-    def pvalues(self) -> Array:
+    def pvalues(self) -> ResultArray:
         """Two-sided p-values of `tvalues`."""
         return self.state.shown(self._staged(_pvalues), 1)
 
-    def cov(self) -> Array:
+    def cov(self) -> ResultArray:
         """The coefficients' covariance: `(..., q, q)` or `(..., q, q, k)`."""
         return self.state.shown(self._staged(_covariance), 2)
 
-    def conf_int(self, level: float = 0.95) -> Array:
+    def conf_int(self, level: float = 0.95) -> ResultArray:
         """Confidence intervals: `coef`'s shape with a last axis of (lower, upper)."""
         state = self.state
         with state.backend.scope():

@@ -113,7 +113,7 @@ def empty_results(recipe: Recipe, operands: Tensors) -> list[Tensor]:
 
 def as_dtype(dtype: Any) -> torch.dtype:
     """A layout's dtype, which may be a name."""
-    return getattr(torch, dtype) if isinstance(dtype, str) else dtype  # type: ignore[no-any-return]
+    return getattr(torch, dtype) if isinstance(dtype, str) else dtype
 
 
 def apply_steps(
