@@ -1,14 +1,4 @@
-"""Pictures of a fit and of its residuals.
-
-Each function takes a `Model`, with a table as `data` to draw in place of the model's own rows, or
-a `Fit` with `data=(X, y)` or `(X, y, weights)`. It draws on `ax`, or on a new figure, and returns
-the axes.
-
->>> import gramfit as gf
->>> model = gf.lm("y ~ x", {"x": [0, 1, 2, 3], "y": [1.1, 2.9, 4.9, 7.1]})
->>> fit(model, ax=Figure().add_subplot()).get_xlabel()
-'x'
-"""
+"""Pictures of a fit and of its residuals."""
 
 from __future__ import annotations
 
@@ -19,6 +9,7 @@ from scipy.special import ndtri
 
 try:
     from matplotlib import dates, pyplot
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
     from matplotlib.lines import Line2D
 except ImportError as error:
@@ -29,6 +20,7 @@ except ImportError as error:
 from gramfit._core.stats import inference
 from gramfit._results.display import printable
 from gramfit._results.fit import Fit
+from gramfit._results.predictions import Interval
 from gramfit._results.sample import Sample, TimeAxis, sample_of
 from gramfit._results.trend import trend
 
@@ -41,8 +33,29 @@ _LABELLED = 3  # the most extreme rows, as in R
 _GUIDE: dict[str, Any] = {"color": "0.45", "linestyle": "--", "linewidth": 1}
 
 
-def fit(model: Fit, data: Any = None, *, ax: Any = None) -> Any:
-    """The `line` or the `plane`; with more regressors, observed against fitted values."""
+def fit(model: Fit, data: Any = None, *, ax: Axes | None = None) -> Axes:
+    """The `line` or the `plane`; with more regressors, observed against fitted values.
+
+    Parameters
+    ----------
+    model : Model or Fit
+        A single fit of one response.
+    data : table, or (X, y) or (X, y, weights)
+        For a `Model`, a table to draw in place of its own rows. A `Fit` needs the arrays.
+    ax : matplotlib.axes.Axes, optional
+        Where to draw; by default on a new figure.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+
+    Examples
+    --------
+    >>> from gramfit import lm
+    >>> model = lm("y ~ x", {"x": [0, 1, 2, 3], "y": [1.1, 2.9, 4.9, 7.1]})
+    >>> fit(model, ax=Figure().add_subplot()).get_xlabel()
+    'x'
+    """
     sample = _sample(model, data)
     draw = _picture(sample)
     return draw(sample, _axes(ax, draw is _plane))
@@ -52,13 +65,33 @@ def line(
     model: Fit,
     data: Any = None,
     *,
-    ax: Any = None,
-    interval: str = "confidence",
+    ax: Axes | None = None,
+    interval: Interval = "confidence",
     level: float = 0.95,
-) -> Any:
+) -> Axes:
     """The points, the fitted curve and its "confidence" or "prediction" band.
 
     The model has one input column, such as `y ~ poly(x, 3)`, or one and a factor: a curve a level.
+
+    Parameters
+    ----------
+    model, data, ax
+        As in `fit`.
+    interval : {"confidence", "prediction"}
+        Bound the mean, or a new observation.
+    level : float, default 0.95
+        The band's coverage.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+
+    Examples
+    --------
+    >>> from gramfit import lm
+    >>> model = lm("y ~ x", {"x": [0, 1, 2, 3], "y": [1.1, 2.9, 4.9, 7.1]})
+    >>> line(model, ax=Figure().add_subplot(), level=0.9).get_title()
+    'Fit with 90% confidence interval'
     """
     sample = _sample(model, data)
     if _picture(sample) is not _line:
@@ -66,21 +99,74 @@ def line(
     return _line(sample, _axes(ax), interval, level)
 
 
-def plane(model: Fit, data: Any = None, *, ax: Any = None) -> Any:
-    """The points and the fitted surface over two numeric regressors, on 3-D axes."""
+def plane(model: Fit, data: Any = None, *, ax: Axes | None = None) -> Any:
+    """The points and the fitted surface over two numeric regressors, on 3-D axes.
+
+    Parameters
+    ----------
+    model, data, ax
+        As in `fit`.
+
+    Returns
+    -------
+    mpl_toolkits.mplot3d.Axes3D
+
+    Examples
+    --------
+    >>> from gramfit import lm
+    >>> model = lm("y ~ a + b", {"a": [0, 1, 2, 3], "b": [1, 0, 2, 1], "y": [1, 3, 4, 8]})
+    >>> plane(model, ax=Figure().add_subplot(projection="3d")).get_zlabel()
+    'y'
+    """
     sample = _sample(model, data)
     if _picture(sample) is not _plane:
         raise ValueError("plane needs two numeric regressors; use fit")
     return _plane(sample, _axes(ax, True))
 
 
-def residuals(model: Fit, data: Any = None, *, ax: Any = None) -> Any:
-    """Residuals against fitted values, with a trend that a few outliers do not move."""
+def residuals(model: Fit, data: Any = None, *, ax: Axes | None = None) -> Axes:
+    """Residuals against fitted values, with a trend that a few outliers do not move.
+
+    Parameters
+    ----------
+    model, data, ax
+        As in `fit`.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+
+    Examples
+    --------
+    >>> from gramfit import lm
+    >>> model = lm("y ~ x", {"x": [0, 1, 2, 3], "y": [1.1, 2.9, 4.9, 7.1]})
+    >>> residuals(model, ax=Figure().add_subplot()).get_ylabel()
+    'Residuals'
+    """
     return _residuals(_sample(model, data), _axes(ax))
 
 
 def diagnostics(model: Fit, data: Any = None, *, ax: Any = None) -> Any:
-    """R's four plots, on four axes: residuals, normal Q-Q, scale-location and leverage."""
+    """R's four plots, on four axes: residuals, normal Q-Q, scale-location and leverage.
+
+    Parameters
+    ----------
+    model, data
+        As in `fit`.
+    ax : four matplotlib.axes.Axes, optional
+        Where to draw; by default on a new figure.
+
+    Returns
+    -------
+    four matplotlib.axes.Axes
+
+    Examples
+    --------
+    >>> from gramfit import lm
+    >>> model = lm("y ~ x", {"x": [0, 1, 2, 3], "y": [1.1, 2.9, 4.9, 7.1]})
+    >>> diagnostics(model, ax=Figure().subplots(1, 4))[1].get_title()
+    'Normal Q-Q'
+    """
     sample = _sample(model, data)
     if ax is None:
         ax = pyplot.subplots(2, 2, figsize=(9, 7), layout="constrained")[1]
@@ -91,7 +177,26 @@ def diagnostics(model: Fit, data: Any = None, *, ax: Any = None) -> Any:
 
 
 def overview(model: Fit, data: Any = None) -> Figure:
-    """A new figure with `fit` beside `diagnostics`."""
+    """A new figure with `fit` beside `diagnostics`.
+
+    Parameters
+    ----------
+    model, data
+        As in `fit`.
+
+    Returns
+    -------
+    matplotlib.figure.Figure
+
+    Examples
+    --------
+    >>> from gramfit import lm
+    >>> model = lm("y ~ x", {"x": [0, 1, 2, 3], "y": [1.1, 2.9, 4.9, 7.1]})
+    >>> figure = overview(model)
+    >>> len(figure.axes)
+    5
+    >>> pyplot.close(figure)
+    """
     sample = _sample(model, data)
     figure = pyplot.figure(figsize=(14, 6.5), layout="constrained")
     grid = figure.add_gridspec(1, 2, width_ratios=(4, 5))

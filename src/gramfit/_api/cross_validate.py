@@ -33,16 +33,35 @@ class CrossValidation:
 
     The leading axes `...` are one for a list of `columns`, then one for a list of `ridge` values.
     Several responses add a last axis.
+
+    Attributes
+    ----------
+    train_mse : (...) array
+        Over all the training sets.
+    test_mse : (...) array
+        Over all rows, each predicted without its fold.
+    test_stderr : (...) array
+        The standard error of `test_mse`, from the spread of the folds.
+    fold_train_mse, fold_test_mse, status : (..., folds) array
+        Those of each training fit.
+    folds : (n,) NumPy array
+        Each row's fold, or -1 if it does not count.
+
+    Examples
+    --------
+    >>> result = cross_validate(range(6), [1, 3, 4, 8, 9, 10], folds=3, ridge=[0, 1])
+    >>> result.test_mse.shape, result.fold_test_mse.shape
+    ((2,), (2, 3))
     """
 
-    train_mse: ResultArray  # (...): over all the training sets
-    test_mse: ResultArray  # (...): over all rows, each predicted without its fold
+    train_mse: ResultArray
+    test_mse: ResultArray
     test_stderr: (
         ResultArray  # (...): the standard error of `test_mse`, from the spread of the folds
     )
-    fold_train_mse: ResultArray = field(repr=False)  # (..., folds)
-    fold_test_mse: ResultArray = field(repr=False)  # (..., folds)
-    status: ResultArray = field(repr=False)  # (..., folds): of each training fit
+    fold_train_mse: ResultArray = field(repr=False)
+    fold_test_mse: ResultArray = field(repr=False)
+    status: ResultArray = field(repr=False)
     folds: ResultArray = field(
         repr=False
     )  # (n,), NumPy: each row's fold, or -1 if it does not count

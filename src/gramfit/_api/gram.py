@@ -251,6 +251,12 @@ class Gram:
         -------
         Gram
             Its sums are NumPy's, which add to those of any library.
+
+        Examples
+        --------
+        >>> Gram.of([0, 1, 2], [1, 3, 5]).save("line.gram")
+        >>> Gram.load("line.gram").ols().coef.round(9).tolist()
+        [1.0, 2.0]
         """
         return cls(gram_file.read(path))
 

@@ -57,7 +57,7 @@ def _each_fit(X: SparseRows, rest: Problem, options: Options) -> TripleSums:
         raise ValueError("X is sparse, and weights holds no fits; pass at least one set of weights")
     with NUMPY.scope():
         found = [
-            scipy_sparse.exact_sums(X, *each(lambda a, i=i: a[i], rest[1:3]), options)  # type: ignore[misc]
+            scipy_sparse.exact_sums(X, *each(lambda a, i=i: a[i], rest[1:3]), options)
             for i in np.ndindex(*batch)
         ]
     if not batch:

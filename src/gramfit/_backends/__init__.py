@@ -97,14 +97,15 @@ def backend_named(name: str) -> Backend:
 
 
 def _identify(array: Any) -> Backend:
-    if _has_graph(type(array)):  # its blocks have backends; on its own it is refused at the door
+    kind: type = type(array)
+    if _has_graph(kind):  # its blocks have backends; on its own it is refused at the door
         return NUMPY
-    libraries = {kind.__module__.partition(".")[0] for kind in type(array).__mro__}
+    libraries = {base.__module__.partition(".")[0] for base in kind.__mro__}
     if libraries & {"jax", "jaxlib"}:
         return backend_named("jax")
     for name in libraries.intersection(TUNED):
         return backend_named(name)
-    if hasattr(type(array), "__array_namespace__"):
+    if hasattr(kind, "__array_namespace__"):
         return _generic(array.__array_namespace__())
     return NUMPY
 

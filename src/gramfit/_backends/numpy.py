@@ -52,8 +52,8 @@ class PlainNumPy(Generic):
     """NumPy without a kernel."""
 
     # Native functions, since a frame of Python is a fortieth of a small fit.
-    ends_in_tiny_column = staticmethod(tiny_at_end)
-    squeezed = staticmethod(itemgetter((..., 0)))
+    ends_in_tiny_column: Any = staticmethod(tiny_at_end)
+    squeezed: Any = staticmethod(itemgetter((..., 0)))
 
     def widest_float(self, array: Array) -> Any:
         return np.float64

@@ -42,6 +42,13 @@ class WaldTest:
         The number of independent rows of R.
     df : (...) array
         As in the fit's t tests, or its robust ones.
+
+    Examples
+    --------
+    >>> from gramfit import ols
+    >>> test = ols([0, 1, 2, 3], [1.1, 2.9, 4.9, 7.1]).test([0, 1], 1.8)
+    >>> float(test.fvalue.round(3)), test.df_model, int(test.df)
+    (10.0, 1, 2)
     """
 
     estimate: ResultArray

@@ -23,7 +23,15 @@ SHORTEST = "this is the solution of minimum norm"
 
 
 class FitWarning(UserWarning):
-    """A fit has aliased columns, is ill-conditioned, or is one of many and failed."""
+    """A fit has aliased columns, is ill-conditioned, or is one of many and failed.
+
+    Examples
+    --------
+    >>> from gramfit import solve
+    >>> with warnings.catch_warnings(action="ignore", category=FitWarning):
+    ...     solve([[1, 1], [2, 2], [3, 3]], [2, 4, 6]).round(12).tolist()
+    [1.0, 1.0]
+    """
 
 
 def warn(message: str) -> None:
@@ -107,7 +115,7 @@ def announce(
 
 
 def announce_residue(
-    backend: Backend, solution: Solution, problem: Problem | None, names: Sequence[str] | None
+    backend: Backend, solution: Solution, problem: Problem | None, names: Sequence[str | int] | None
 ) -> None:
     """Warn of columns that seem to be rounding residue, if the solution has its statistics."""
     if columns := residue_columns(backend, solution, problem):
