@@ -8,7 +8,7 @@ import gramfit as gf
 from gramfit._backends import NUMPY
 from gramfit._core.reuse import path
 from tests import promise
-from tests.api.penalised import assert_penalised
+from tests.api.penalised import assert_penalised, exact
 from tests.libraries import host
 
 
@@ -78,3 +78,33 @@ def test_every_library(lib):
     fit = gf.ols(lib.array(X), lib.array(y), ridge=[0, 8])
     statistics = host(fit.sigma)[1], host(fit.stderr)[1]
     assert_penalised(host(fit.coef)[1], X, y, intercept=True, row=row, fit=statistics, ridge=8)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_more_columns_than_rows(lib64, seed, monkeypatch):
+    if "jax" in lib64.name and seed:
+        pytest.skip("slow to compile")
+    rng = np.random.default_rng(seed)
+    X, y = rng.normal(size=(4, 7)), rng.normal(size=4)
+    if seed:
+        X[0] = X[1] + 10 ** rng.uniform(-3, 0) * X[0]
+        X = X * 10 ** rng.uniform(-1, 1, (4, 1)) * rng.choice([1, 1e-120, 1e120])
+    else:
+        monkeypatch.setattr(type(NUMPY), "fit", None)
+    ridges = np.abs(X).max() ** 2 * np.array([1e-20, 1e-3, 1e5])
+    for coef, ridge in zip(host(gf.solve(lib64.array(X), y, ridge=ridges)), ridges, strict=True):
+        want = exact(X, y, None, False, ridge)[0]
+        assert np.hypot.reduce(coef - want) <= 1e-11 * np.hypot.reduce(want)
+
+
+def test_a_wide_path_with_hard_members():
+    rng = np.random.default_rng(2)
+    X, Y = rng.normal(size=(2, 3, 8)), rng.normal(size=(2, 3, 2))
+    X[1, 0], Y[0, :, 1] = X[1, 1], 0
+    ridges = np.array([[0], [1e-14], [1]])
+    with pytest.warns(gf.FitWarning, match="4 RANK_DEFICIENT"):
+        coef = gf.solve(X, Y, ridge=ridges)
+    assert_allclose(coef[0], np.linalg.pinv(X) @ Y, atol=1e-12)
+    for i, j in np.ndindex(2, 2):
+        want = exact(X[j], Y[j, :, 0], None, False, ridges[1 + i, 0])[0]
+        assert_allclose(coef[1 + i, j, :, 0], want, atol=1e-11 * np.linalg.norm(want))

@@ -49,7 +49,7 @@ def fit_penalised(
 
     if (
         P is None
-        and path.suits_rows(problem, ridge, options)
+        and path.suits_rows(backend, problem, ridge, options)
         and not (drop and problem.Y.shape[-1] > 1)
     ):
         problem = drop_missing(backend, problem)[0] if drop else problem

@@ -9,10 +9,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 from gramfit._core.records import Array, Options, Problem, Solution, Sums
-from gramfit._core.reuse import iterate, penalty
+from gramfit._core.reuse import iterate, penalty, wide_path
 from gramfit._core.reuse.inverse import (
     Inverse,
     Penalty,
@@ -33,13 +34,14 @@ U = TypeVar("U")
 _CALL, _SMALL, _CUBIC = 2e7, 1e6, 6
 
 
-def suits_rows(problem: Problem, ridge: Array | None, options: Options) -> bool:
+def suits_rows(backend: Backend, problem: Problem, ridge: Array | None, options: Options) -> bool:
     """Whether `ridge`, broadcast against the leading axes, is a path that repays the trouble."""
     *batch, n, p = problem.X.shape
-    cost = n * (p + 1) * (p / 2 + problem.Y.shape[-1] + 8) + p**3
-    return (
-        not fitting.by_rows(n, p, options, ridged=True) and n > 0 and _pays(batch, p, ridge, cost)
-    )
+    if fitting.by_rows(n, p, options, ridged=True):
+        if not wide_path.suits(backend, problem, options):
+            return False
+        n, p = p, n
+    return n > 0 and _pays(batch, p, ridge, n * (p + 1) * (p / 2 + problem.Y.shape[-1] + 8) + p**3)
 
 
 def suits_sums(sums: Sums, ridge: Array | None) -> bool:
@@ -132,7 +134,15 @@ def _pays(batch: Sequence[int], p: int, ridge: Array | None, cost: float) -> boo
 
 
 def _values(backend: Backend, inputs: tuple[Problem, Array], options: Options) -> Solution:
-    return backend.uncompiled(_of_rows, inputs, options, tuple(inputs[1].shape))
+    problem, ridges = inputs
+    if not fitting.by_rows(*problem.X.shape[-2:], options, ridged=True):
+        return backend.uncompiled(_of_rows, inputs, options, tuple(ridges.shape))
+    solution = backend.stage(wide_path.fit, inputs, options)
+    return completed(backend, solution, problem, ridges, partial(_afresh, backend, options))
+
+
+def _afresh(backend: Backend, options: Options, problem: Problem, ridge: Array) -> Solution:
+    return backend.fit(problem._replace(ridge=ridge), options)
 
 
 def _of_rows(backend: Backend, inputs: tuple[Problem, Array], options: Options) -> Solution:
@@ -144,12 +154,9 @@ def _of_rows(backend: Backend, inputs: tuple[Problem, Array], options: Options) 
         own = Penalty(scaled_ridge(backend.xp, data[1], ridge[:, None]))
         return backend.stage(penalty.from_fast_sums, (*data, own), options)
 
-    def by_own_passes(problem: Problem, ridge: Array) -> Solution:
-        return backend.fit(problem._replace(ridge=ridge), options)
-
     if backend.concrete(solution.status):
         solution = completed(backend, solution, (problem, sums), ridges, by_own_factor)
-    return completed(backend, solution, problem, ridges, by_own_passes)
+    return completed(backend, solution, problem, ridges, partial(_afresh, backend, options))
 
 
 def _by_eigenvectors(
