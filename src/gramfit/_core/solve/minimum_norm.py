@@ -20,6 +20,8 @@ from gramfit._core.solve import tolerances
 from gramfit._core.solve.pivoting import choose_columns, least_pivot, out_of_range
 from gramfit._core.stats.inference import row_norms
 
+_MANY_COLUMNS = 128  # with fewer, the way through K's rows costs too little to avoid
+
 # What a fit was made from: its rows, or exact sums with the ridge.
 Source = Problem | tuple[Sums, Array | None]
 
@@ -85,11 +87,13 @@ def has_plain_relations(xp: Any, solution: Solution) -> Array:
     """`(fits,)`: whether each aliased column is a sum of small whole multiples of kept ones."""
     null: Array = solution.null
     first = null.shape[-1] - solution.origin.shape[-1]
-    terms = xp.abs(null[:, first:, :])
+    return _are_plain(xp, null[:, first:, :]) | ~xp.any(solution.aliased, axis=-1)
+
+
+def _are_plain(xp: Any, relations: Array) -> Array:
+    terms = xp.abs(relations)
     whole = xp.abs(terms - xp.round(terms)) <= 4 * xp.finfo(terms.dtype).eps
-    return xp.all(whole & (terms <= tolerances.PLAIN_MULTIPLE), axis=(-2, -1)) | ~xp.any(
-        solution.aliased, axis=-1
-    )
+    return xp.all(whole & (terms <= tolerances.PLAIN_MULTIPLE), axis=(-2, -1))
 
 
 def pivoted(backend: Backend, source: Source, options: Options) -> tuple[Solution, Rows]:
@@ -221,7 +225,12 @@ def shortened(backend: Backend, old: Solution, options: Options) -> Solution:
     relations = null[:, first:, first:]
     identity = xp.eye(relations.shape[-1], dtype=null.dtype, device=backend.device(null))
     both = old.coef if old.root is None else xp.concat([old.coef, old.root], axis=-1)
-    slopes, converged = through_rows(backend, identity - relations, both[:, first:, :])
+    both = both[:, first:, :]
+    if (N := _few_relations(backend, old, first)) is None:
+        slopes, converged = through_rows(backend, identity - relations, both)
+    else:
+        along, converged = through_rows(backend, N.mT, N.mT @ both)
+        slopes = both - along
     new = old._replace(status=at_least(xp, old.status, ~converged[:, None], Status.ILL_CONDITIONED))
     if not options.intercept:
         return new._replace(coef=slopes[..., :k], root=each(lambda _: slopes[..., k:], old.root))
@@ -238,3 +247,17 @@ def shortened(backend: Backend, old: Solution, options: Options) -> Solution:
         root=xp.concat([old.root[:, :1, :] + at_origin[..., k:], slopes[..., k:]], axis=-2),
         intercept_root=old.intercept_root + at_zero[:, 0, k:],
     )
+
+
+def _few_relations(backend: Backend, old: Solution, first: int) -> Array | None:
+    """The null vectors alone, if they are few and plain, as with the dummies of large factors.
+
+    Taking off the slopes' part along them then costs p² where going through K's rows costs p³.
+    """
+    xp, null = backend.xp, old.null
+    if null is None or null.shape[-1] < _MANY_COLUMNS or not backend.concrete(null):
+        return None
+    (aliased,) = xp.nonzero(xp.any(old.aliased, axis=0))
+    null = xp.take(null, aliased, axis=-1)
+    few = 4 * aliased.shape[0] < null.shape[-2] and bool(xp.all(_are_plain(xp, null[:, first:, :])))
+    return null[:, first:, :] if few else None

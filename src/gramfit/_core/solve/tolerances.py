@@ -257,6 +257,11 @@ def is_wide(n: int, p: int) -> bool:
 TRIPLE_MARGIN = 16
 
 
+# Fast sums are kept for later rows if they would do at this many times their noise, so that more
+# rows of the same kind seldom need more.
+CONTINUING_MARGIN = 2
+
+
 def exact_fit_rss(bits: int, raw: Any, size: Any) -> Any:
     """The most RSS that rounding alone explains: two ulps of y, and double-double's noise.
 

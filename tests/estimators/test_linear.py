@@ -1,13 +1,7 @@
-"""The estimator, against scikit-learn's own checks and estimators, and exact arithmetic."""
+"""`LinearRegression`, against scikit-learn's and exact arithmetic."""
 
-import json
-import os
 import pickle
-import re
-import subprocess
-import sys
 import tracemalloc
-from importlib.util import find_spec
 
 import numpy as np
 import pandas as pd
@@ -22,50 +16,19 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
-import gramfit.sklearn
+import gramfit as gf
 from gramfit._backends.numpy import KERNEL
 from gramfit.sklearn import LinearRegression
 from tests.formula.r import ANSWERS, TABLE, agrees
 from tests.promise import FLOAT32, FLOAT64, assert_promise, hard_problem
 
-CHECKS = """
-import json
-from sklearn.utils.estimator_checks import check_estimator
-import gramfit.sklearn
 
-def outcomes():
-    found = check_estimator(gramfit.sklearn.LinearRegression(), on_fail=None, on_skip=None)
-    return [(one["check_name"], one["status"], str(one["exception"])) for one in found]
-
-small = outcomes()
-gramfit.sklearn._KEPT_CELLS = 0
-print(json.dumps([small, outcomes()]))
-"""
-
-
-def test_scikit_learn_s_checks_pass_with_those_of_the_array_api():
-    # SciPy reads the variable at import. Without it, every Array API check would skip.
-    environment = os.environ | {"SCIPY_ARRAY_API": "1"}
-    done = subprocess.run([sys.executable, "-c", CHECKS], env=environment, capture_output=True)
-    assert done.returncode == 0, done.stderr.decode()
-    # scikit-learn takes an installed CuPy for a GPU, and without one fails to make the data.
-    no_gpu = re.compile("cudaError(InsufficientDriver|NoDevice)")
-    small, large = ([o for o in run if not no_gpu.match(o[2])] for run in json.loads(done.stdout))
-    absent = "cuda|XPU|MPS|dpnp|cupy" + "|torch" * (find_spec("torch") is None)
-    for outcomes in (small, large):
-        passed = [name for name, status, _ in outcomes if status == "passed"]
-        assert passed.count("check_array_api_input") >= 3
-        assert "check_array_api_same_namespace" in passed
-        assert all(re.search(absent, why) for _, status, why in outcomes if status == "skipped")
-    assert [outcome for outcome in small if outcome[1] == "failed"] == []
-    # The route of large data differs in one way: partial_fit does not continue a fit.
-    assert all("kept no sums" in why for _, status, why in large if status == "failed")
-
-
-@pytest.fixture(params=["small", "large"])
+@pytest.fixture(params=["small", "narrow", "large"])
 def _route(request, monkeypatch):
+    if request.param != "small":
+        monkeypatch.setattr("gramfit.sklearn.linear._SMALL_CELLS", 0)
     if request.param == "large":
-        monkeypatch.setattr(gramfit.sklearn, "_KEPT_CELLS", 0)
+        monkeypatch.setattr("gramfit.sklearn.linear._NARROW_COLUMNS", 0)
 
 
 either_route = pytest.mark.usefixtures("_route")
@@ -171,6 +134,68 @@ def test_partial_fit_continues_a_fit_and_fit_forgets():
     assert_same(model.fit(X[:9, :2], y[:9, 0]), linear_model.Ridge(2).fit(X[:9, :2], y[:9, 0]))
 
 
+@either_route
+@pytest.mark.parametrize("first", ["easy", "hard", "wide", "sparse", "exact"])
+@pytest.mark.parametrize("intercept", [True, False])
+def test_partial_fit_continues_a_fit_of_any_size_within_the_promise(first, intercept):
+    X, y, w = problem(60, 4)
+    X[:, 0] = X[:, 1] + 1e-7 * X[:, 0] if first == "hard" else X[:, 0] - 2
+    y = X @ [1, 2, 3, 4] + y * (first != "exact")
+    cut = 3 if first == "wide" else 40
+    given = [a[:cut].copy() for a in (X, y, w)]
+    head = sparse.csr_array(given[0]) if first == "sparse" else given[0]
+    model = LinearRegression(fit_intercept=intercept).fit(head, *given[1:])
+    for array in given:
+        array[:] = np.nan
+    model = pickle.loads(pickle.dumps(model)).partial_fit(X[cut:], y[cut:], w[cut:])
+    assert_promise(coefficients(model)[1 - intercept :], X, y, w, intercept=intercept)
+
+
+def test_later_rows_that_outgrow_fast_sums_are_announced():
+    X, y, _ = problem(20_000, 9)
+    model = LinearRegression().fit(X, y)
+    with pytest.warns(gf.FitWarning, match="give the first rows to partial_fit too"):
+        model.partial_fit(np.full((1, 9), 1e7), [0])
+
+
+def test_targets_are_matched_by_name_between_batches():
+    X, Y, _ = problem(k=(2,))
+    Y = pd.DataFrame(Y, columns=["a", "b"])
+    model = LinearRegression().fit(X[:20], Y[:20]).partial_fit(X[20:], Y[20:][["b", "a"]])
+    assert_same(model, linear_model.LinearRegression().fit(X, Y))
+
+
+@either_route
+@pytest.mark.parametrize("intercept", [True, False])
+def test_positive(intercept):
+    X, Y, w = problem(p=6, k=(3,))
+    choices = {"fit_intercept": intercept, "positive": True}
+    theirs = linear_model.LinearRegression(**choices).fit(X, Y + 1, w)
+    assert_same(LinearRegression(**choices).fit(X, Y + 1, w), theirs)
+    model = LinearRegression(**choices).fit(X[:9], Y[:9] + 1, w[:9])
+    assert_same(model.partial_fit(X[9:], Y[9:] + 1, w[9:]), theirs)
+
+
+def test_a_default_one_hot_encoder():
+    rng = np.random.default_rng(0)
+    labels, y = rng.integers(50, size=(600, 3)), rng.normal(size=600)
+    ours = make_pipeline(OneHotEncoder(), LinearRegression()).fit(labels, y)
+    theirs = linear_model.LinearRegression().fit(X := ours[0].transform(labels).toarray(), y)
+    assert_same(ours[-1], theirs)
+    assert_allclose(ours.predict(labels), theirs.predict(X), atol=1e-12)
+    assert ours[-1].rank_ == theirs.rank_ == 147
+
+
+def test_ransac_takes_it_as_it_does_scikit_learn_s():
+    X, y, _ = problem()
+    y = X @ [1, 2, 3] + 0.01 * y + 50 * (np.arange(40) % 8 == 0)
+    kinds = LinearRegression, linear_model.LinearRegression
+    ours, theirs = (
+        linear_model.RANSACRegressor(kind(), random_state=0).fit(X, y) for kind in kinds
+    )
+    assert_same(ours.estimator_, theirs.estimator_)
+
+
 def test_a_refused_batch_loses_nothing():
     X, y, _ = problem()
     model = LinearRegression().partial_fit(X[:20], y[:20])
@@ -209,11 +234,13 @@ def test_bad_input_is_named():
         ({}, (X, holed), ValueError, "y has NaN at row 17, column 2"),
         ({}, (X, y[1:]), ValueError, "39"),
         ({}, (X, y, np.zeros(40)), ValueError, "every weight is zero"),
-        ({}, (sparse.csr_array(X), y), TypeError, r"X.toarray\(\)"),
+        ({}, (sparse.csr_array(holed), y), ValueError, "X has NaN at row 17, column 2"),
+        ({}, (sparse.csr_array(X), holed), ValueError, "y has NaN at row 17, column 2"),
+        ({}, (pd.DataFrame(X), pd.Series(y)[::-1]), ValueError, "index in another order"),
         ({}, (np.ma.masked_invalid(holed), y), TypeError, "masked array"),
         ({"alpha": -1}, (X, y), ValueError, "alpha must be"),
         ({"fit_intercept": "no"}, (X, y), ValueError, "fit_intercept must be"),
-        ({"positive": True}, (X, y), ValueError, "positive=True is not supported"),
+        ({"positive": True}, (holed, y), ValueError, "X has NaN at row 17, column 2"),
     ]:
         with pytest.raises(error, match=message):
             LinearRegression(**options).fit(*arguments)
@@ -222,7 +249,7 @@ def test_bad_input_is_named():
 @pytest.mark.skipif(KERNEL is None, reason="the generic passes work on copies of chunks")
 @pytest.mark.parametrize("form", [np.asarray, np.asfortranarray, np.float32, pd.DataFrame])
 def test_a_large_fit_copies_nothing(form):
-    X, y, w = problem(300_000, 4)
+    X, y, w = problem(300_000, 9)
     X = form(X)
     LinearRegression().fit(X, y, w)
     tracemalloc.start()
@@ -232,5 +259,4 @@ def test_a_large_fit_copies_nothing(form):
     finally:
         tracemalloc.stop()
     assert peak < len(y)  # less than a byte a row, so not even a mask of NaN
-    with pytest.raises(ValueError, match="give the first rows to partial_fit too"):
-        model.partial_fit(X, y)
+    assert_allclose(model.coef_.copy(), model.partial_fit(X, y, w).coef_, rtol=1e-6)

@@ -1,0 +1,110 @@
+"""Leave-one-out residuals of one design for many ridges, from one decomposition.
+
+Row i's is rᵢ / (1 - hᵢ) (Golub, Heath and Wahba, 1979). A decomposition moves the penalised
+equations by a share δ = γ·(λ_max + ridge) / (λ_min + ridge) of themselves, so a leverage by δ·h and
+the fitted values by δ·‖y‖. It serves a ridge only while those leave the statistics their digits.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from gramfit._core.records import Array, Options, Problem, Sums
+from gramfit._core.seam import Backend
+
+_WHITENED_CELLS = 2**21  # of the rows times the eigenvectors, at a time
+
+# `(X[rows] - origin) @ M`, for the arguments `(rows, origin, M)`.
+Product = Callable[[slice, Array, Array], Array]
+
+
+def by_columns(
+    backend: Backend,
+    sums: Sums,
+    product: Product,
+    problem: Problem,
+    ridges: Sequence[float],
+    options: Options,
+) -> Iterator[Array | None]:
+    """`(n, k)` residuals for each ridge, or None where the decomposition cannot vouch for them.
+
+    `sums` are those of one fit, and shifted only if there is an intercept. X is not read.
+    """
+    xp, limits, q = backend.xp, options.limits, sums.hi.shape[-2] - 1
+    w, Y = _weights(backend, problem, options), xp.astype(problem.Y, options.dtype)
+    unit, weight = sums.scale * sums.row_scale, sums.hi[0, 0]
+    mean = sums.hi[0, :] / weight * float(options.intercept)
+    centred = (sums.hi[1:q, 1:] - sums.hi[1:q, :1] * mean[1:]) / unit[1:q, None] / unit[1:]
+    if not bool(xp.all(xp.isfinite(centred))):
+        yield from (None for _ in ridges)
+        return
+    values, V = xp.linalg.eigh(centred[:, : q - 1])
+    gains = 1 / (values[:, None] + xp.asarray(ridges, dtype=w.dtype, device=backend.device(w)))
+    # The shift is exact, and the mean lies near it, so they are taken off one after the other.
+    shift, rest = sums.shift / sums.scale, mean / sums.scale
+    Y = Y - shift[q:] - rest[q:]
+
+    def fitted(rows: slice, M: Array) -> Array:
+        return product(rows, shift[1:q], M) - rest[1:q] @ M
+
+    n, step = Y.shape[0], max(1, _WHITENED_CELLS // q)
+    spans = (slice(start, min(start + step, n)) for start in range(0, n, step))
+    spreads = xp.concat([xp.square(fitted(rows, V)) @ gains for rows in spans])
+    room = 1 - _counted(xp, w, w * (spreads + float(options.intercept) / xp.sum(w)))
+    along, total = V.mT @ centred[:, q - 1 :], xp.sum(_counted(xp, w, w * Y * Y), axis=0)
+    for i, ridge in enumerate(ridges):
+        least = xp.clip(values[0] + ridge, min=0.0)
+        share = limits.fast_noise * (values[-1] + ridge) / least / limits.statistics
+        if not bool(share <= xp.min(room[:, i])):
+            yield None
+            continue
+        residuals = Y - fitted(slice(0, n), V @ (gains[:, i : i + 1] * along))
+        rss = xp.sum(_counted(xp, w, w * residuals * residuals), axis=0)
+        yield residuals / room[:, i : i + 1] if bool(xp.all(share**2 * total <= rss)) else None
+
+
+def by_rows(
+    backend: Backend, problem: Problem, ridges: Sequence[float], options: Options
+) -> Iterator[Array]:
+    """The same for a wide X, from K = XXᵀ: with G = (K + ridge)⁻¹, row i's is (Gy)ᵢ / Gᵢᵢ.
+
+    Nothing cancels there. If K's eigenvalues will not do, X's singular values have δ's root.
+    """
+    xp, limits, w = backend.xp, options.limits, _weights(backend, problem, options)
+    X, Y = (_counted(xp, w, xp.astype(a, options.dtype)) for a in problem[:2])
+    root, first = xp.sqrt(w), int(options.intercept)
+    if options.intercept:
+        # A reflection takes the intercept's direction to the first row, which is then left out.
+        mirror = root / xp.linalg.vector_norm(root)
+        mirror = xp.concat([mirror[:1, :] + 1, mirror[1:, :]]) / xp.sqrt(mirror[0, 0] + 1)
+        X, Y = (root * (a - (w / xp.sum(w)).mT @ a) for a in (X, Y))
+        X = (X - mirror @ (mirror.mT @ X))[1:, :]
+    else:
+        X, Y = root * X, root * Y
+    values, U = xp.linalg.eigh(X @ X.mT)
+    least = min(ridges)
+    if X.shape[0] and not bool(
+        limits.fast_noise * (values[-1] + least) <= limits.statistics * (values[0] + least)
+    ):
+        U, singular, _ = xp.linalg.svd(X, full_matrices=False)
+        values = singular * singular
+    if options.intercept:
+        U = xp.concat([xp.zeros((first, U.shape[1]), dtype=U.dtype, device=backend.device(U)), U])
+        U = U - mirror @ (mirror.mT @ U)
+    along, squares = U.mT @ Y, U * U
+    for ridge in ridges:
+        gains = 1 / (values[:, None] + ridge)
+        yield _counted(xp, w, U @ (gains * along) / (squares @ gains) / root)
+
+
+def _weights(backend: Backend, problem: Problem, options: Options) -> Array:
+    """`(n, 1)`."""
+    if problem.weights is None:
+        return backend.xp.ones_like(problem.Y[:, :1], dtype=options.dtype)
+    return backend.xp.astype(problem.weights, options.dtype)[:, None]
+
+
+def _counted(xp: Any, w: Array, values: Array) -> Array:
+    """With zeros in the rows of zero weight, which may hold anything."""
+    return values if bool(xp.all(w > 0)) else xp.where(w > 0, values, 0.0)

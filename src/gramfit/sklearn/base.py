@@ -1,0 +1,163 @@
+"""What the estimators share: scikit-learn's conventions for arguments, predictions and pickles."""
+
+from __future__ import annotations
+
+from numbers import Real
+from typing import Any, NamedTuple
+
+import numpy as np
+from sklearn import get_config
+from sklearn.utils.validation import check_array, check_is_fitted, validate_data
+
+from gramfit._backends import NUMPY, backend_of, is_scipy_sparse
+from gramfit._core import stored
+from gramfit._core.records import Array, ArrayLike
+from gramfit._core.seam import Backend
+from gramfit._inputs.labels import column_names, require_aligned
+
+_FORMATS = ["csr", "csc", "coo"]  # scikit-learn converts the others, whose values it cannot check
+
+
+class Data(NamedTuple):
+    """Checked arguments. NaN shows in the sums, so nothing has scanned for it."""
+
+    X: Array  # (n, p), dense or sparse
+    Y: Array  # (n, k)
+    weights: Array | None
+    is_flat: bool  # y had one axis
+    targets: tuple[str, ...] | None  # the names of its columns
+
+    @property
+    def backend(self) -> Backend:
+        return backend_of(self.X)
+
+
+class Estimator:
+    """Goes before one of scikit-learn's classes, whose parameters it keeps."""
+
+    coef_: Array
+    intercept_: Any
+
+    def predict(self, X: ArrayLike) -> Array:
+        """`(n,)` or `(n, k)` predictions for X `(n, p)`."""
+        check_is_fitted(self)
+        _refuse_masks(X=X)
+        X = validate_data(self, X, reset=False, dtype=_floats(X), accept_sparse=_FORMATS)
+        require_same_library(self, X, "predict")
+        with backend_of(X).scope():
+            coef = self.coef_ if self.coef_.ndim == 1 else self.coef_.T
+            product = X @ coef if is_scipy_sparse(X) else backend_of(X).xp.matmul(X, coef)
+            return product + self.intercept_
+
+    def score(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
+        """R² of the predictions for X."""
+        require_aligned({"X": X, "y": y, "sample_weight": sample_weight})
+        return float(super().score(X, y, sample_weight))  # type: ignore[misc]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_gramfit_version": stored.VERSION}  # type: ignore[dict-item]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        stored.check_version(state.pop("_gramfit_version", 0))
+        super().__setstate__(state)  # type: ignore[misc]
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "coef_")
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()  # type: ignore[misc]
+        tags.array_api_support = True
+        return tags
+
+
+def forget(estimator: Estimator) -> None:
+    """Remove what an earlier fit learned."""
+    for name in [name for name in vars(estimator) if name.endswith("_")]:
+        delattr(estimator, name)
+
+
+def checked(
+    estimator: Estimator, X: Any, y: Any, weights: Any, *, reset: bool = True, sparse: bool = True
+) -> Data:
+    """The arguments of a fit as arrays beside X."""
+    if y is None:
+        name = type(estimator).__name__
+        raise ValueError(f"{name} requires y to be passed, but the target y is None")
+    _refuse_masks(X=X, y=y, sample_weight=weights)
+    require_aligned({"X": X, "y": y, "sample_weight": weights})
+    formats = _FORMATS if sparse else False
+    X = validate_data(
+        estimator, X, reset=reset, dtype=_floats(X), ensure_all_finite=False, accept_sparse=formats
+    )
+    Y = _beside(X, y, "y")
+    if isinstance(weights, Real):
+        weights = np.full(X.shape[0], weights)
+    weights = None if weights is None else _beside(X, weights, "sample_weight")
+    if weights is not None and weights.ndim != 1:
+        raise ValueError(f"sample_weight has shape {tuple(weights.shape)}; pass one for each row")
+    if Y.ndim == 1:
+        return Data(X, Y[:, None], weights, True, None)
+    return Data(X, Y, weights, False, column_names(y))
+
+
+def check_flags(estimator: Estimator, *names: str) -> None:
+    for name in names:
+        if not isinstance(value := getattr(estimator, name), bool | np.bool_):
+            raise ValueError(f"{name} must be True or False, not {value!r}")
+
+
+def checked_alphas(given: Any, name: str, *, zero: bool = True) -> Array:
+    """One number or a list of them, as a vector in NumPy."""
+    own = backend_of(given)
+    values = np.atleast_1d(given if own is NUMPY else own.to_host(given))
+    numbers = values.dtype.kind in "iuf" and values.ndim == 1 and values.size
+    if not numbers or not (np.isfinite(values) & (values >= 0 if zero else values > 0)).all():
+        least = "zero or more" if zero else "above zero"
+        raise ValueError(f"{name} must be finite and {least}, not {given!r}")
+    return values.astype(np.float64)
+
+
+def require_same_library(estimator: Estimator, X: Array, method: str) -> None:
+    given, fitted = (_place(array) for array in (X, estimator.coef_))
+    if given != fitted:
+        raise ValueError(
+            f"Inputs passed to {type(estimator).__name__}.{method}() must use the same namespace "
+            f"and device as those passed to fit(): {fitted}, not {given}"
+        )
+
+
+def split(data: Data, values: Array, dtype: Any, intercept: bool) -> tuple[Array, Any]:
+    """`(q, k)` values, the intercept's first, in the shapes of `coef_` and `intercept_`."""
+    with data.backend.scope():
+        values = data.backend.xp.astype(values, dtype)
+    level, slopes = values[0, :], values[int(intercept) :, :].T
+    if data.is_flat:
+        level, slopes = level[0], slopes[0, :]
+    return slopes, level if intercept else 0.0
+
+
+def _place(array: Array) -> tuple[str, Any]:
+    backend = backend_of(array)
+    return backend.name, "cpu" if backend is NUMPY else backend.device(array)
+
+
+def _refuse_masks(**arguments: Any) -> None:
+    for name, value in arguments.items():
+        if isinstance(value, np.ma.MaskedArray):
+            raise TypeError(f"{name} is a masked array; drop or fill the masked entries")
+
+
+def _floats(value: Any) -> list[Any]:
+    """The dtypes that `check_array` may keep for `value`; it converts others to the first."""
+    backend = backend_of(value) if get_config()["array_api_dispatch"] else NUMPY
+    widest = np.float64 if backend is NUMPY else backend.widest_float(value)
+    return [widest, backend.xp.float32]
+
+
+def _beside(X: Array, value: Any, name: str) -> Array:
+    """`value` as a checked array that the core can pair with X, moving it there if need be."""
+    if backend_of(value) is not NUMPY and _place(value) != _place(X):
+        value = backend_of(value).to_host(value)
+    return check_array(
+        value, dtype=_floats(value), ensure_2d=False, ensure_all_finite=False, input_name=name
+    )

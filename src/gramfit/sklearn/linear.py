@@ -1,0 +1,177 @@
+"""`LinearRegression`."""
+
+from __future__ import annotations
+
+from typing import Any, Self
+
+from sklearn import linear_model
+
+from gramfit._api.gram import Gram
+from gramfit._api.gram_state import MOST_COLUMNS, GramState, add
+from gramfit._backends import is_scipy_sparse
+from gramfit._core.merge.stream import TRIPLE_COLUMNS
+from gramfit._core.records import Array, ArrayLike, Detail, Solution
+from gramfit._results.faults import warn
+from gramfit._results.fit import Fit
+from gramfit._results.state import Layout
+from gramfit.sklearn import base, fits, history
+from gramfit.sklearn.base import Data, Estimator
+from gramfit.sklearn.fits import Model
+
+# Up to here the exact sums cost about as little as checking the input does.
+_SMALL_CELLS = 2**17
+_SMALL_COLUMNS = 100
+_NARROW_COLUMNS = 8  # and up to here, little more than the fast pass
+
+
+class LinearRegression(Estimator, linear_model.LinearRegression):  # type: ignore[misc]
+    """Least squares, in place of scikit-learn's `LinearRegression`.
+
+    Parameters
+    ----------
+    fit_intercept : bool, default True
+    alpha : float, default 0
+        Adds `alpha·‖coef_‖²`, never for the intercept.
+    copy_X, tol, n_jobs
+        Accepted, with no effect. X is never changed.
+    positive : bool, default False
+        Keeps `coef_` at zero or more. X must then be dense.
+
+    Attributes
+    ----------
+    coef_, coef_stderr_ : (p,) or (k, p) array
+        Aliased features get the coefficients of minimum norm, and errors of NaN.
+    intercept_, intercept_stderr_ : scalar or (k,) array
+    rank_ : int
+        That of X, centred if there is an intercept. With `positive`, it and the errors are unset.
+
+    Examples
+    --------
+    >>> model = LinearRegression().fit([[0], [1]], [1.1, 2.9])
+    >>> model = model.partial_fit([[2], [3]], [4.9, 7.1])
+    >>> model.coef_.round(3).tolist(), model.coef_stderr_.round(3).tolist()
+    ([2.0], [0.063])
+    """
+
+    __module__ = "gramfit.sklearn"
+    # The rows so far: their sums, or the rows themselves if they are wide. See `history`.
+    _gram: Gram | None = None
+    _rows: tuple[Any, ...] | None = None
+    _is_rough = False  # some of the sums are the fast pass's
+
+    def __init__(
+        self,
+        *,
+        fit_intercept: bool = True,
+        alpha: float = 0.0,
+        copy_X: bool = True,
+        tol: float = 1e-6,
+        n_jobs: int | None = None,
+        positive: bool = False,
+    ) -> None:
+        self.fit_intercept = fit_intercept
+        self.alpha = alpha
+        self.copy_X = copy_X
+        self.tol = tol
+        self.n_jobs = n_jobs
+        self.positive = positive
+
+    def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
+        """Fit X `(n, p)` to y `(n,)` or `(n, k)`, forgetting any earlier rows."""
+        base.forget(self)
+        self._gram, self._rows, self._is_rough = None, None, False
+        model, alpha = self._model()
+        data = fits.as_fitted(base.checked(self, X, y, sample_weight, sparse=not model.positive))
+        (n, p), state = data.X.shape, None
+        small = p <= _SMALL_COLUMNS and n * (p + data.Y.shape[1]) <= _SMALL_CELLS
+        if is_scipy_sparse(data.X):
+            solution = fits.of_sums(state := fits.exact_sums(data), model, alpha)
+        elif small:
+            solution, state = fits.of_rows(data, model, alpha), fits.exact_sums(data)
+        elif p < n and p <= MOST_COLUMNS:
+            solution, state = self._fit_tall(data, model, alpha)
+        else:
+            solution = fits.of_rows(data, model, alpha)
+            self._rows = _copied(data) if p <= MOST_COLUMNS else None
+        return self._adopt(data, solution, state)
+
+    def partial_fit(
+        self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None
+    ) -> Self:
+        """Add rows. The result is the fit to all the rows so far, whatever the batches."""
+        (model, alpha), fitted = self._model(), self.__sklearn_is_fitted__()
+        data = base.checked(self, X, y, sample_weight, reset=not fitted, sparse=not model.positive)
+        if fitted:
+            base.require_same_library(self, data.X, "partial_fit")
+        state = fits.exact_sums(data)
+        state = add(self._earlier_sums(), state) if fitted else state
+        solution = fits.of_sums(state, model, alpha)
+        if self._is_rough and history.fast_fit(state, model.intercept) is None:
+            warn(
+                "the promised accuracy cannot be vouched for: these rows make the fit harder than "
+                "the sums that fit kept allow for; give the first rows to partial_fit too"
+            )
+        self._rows = None
+        return self._adopt(data, solution, state)
+
+    def _model(self) -> tuple[Model, float]:
+        base.check_flags(self, "fit_intercept", "positive")
+        alphas = base.checked_alphas(self.alpha, "alpha")
+        if alphas.size > 1:
+            raise ValueError("alpha must be one number; for one for each target, use Ridge")
+        detail = Detail.COEF if self.positive else Detail.STATISTICS
+        return Model(bool(self.fit_intercept), bool(self.positive), detail), float(alphas[0])
+
+    def _fit_tall(self, data: Data, model: Model, alpha: float) -> tuple[Solution, GramState]:
+        """Where it can, the fit comes from the pass whose sums are kept."""
+        narrow = data.X.shape[1] <= _NARROW_COLUMNS
+        fast = None if narrow else history.fast_sums(data, model.intercept)
+        self._is_rough = fast is not None
+        state = fits.exact_sums(data) if fast is None else fast[0]
+        if fast is None and state.p <= TRIPLE_COLUMNS:  # such sums are as good as the rows
+            return fits.of_sums(state, model, alpha), state
+        if fast is None or alpha or model.positive:
+            return fits.of_rows(data, model, alpha), state
+        problem, backend, options, *_ = fits.door(data, model)
+        return fits.vetted(backend, fast[1], options, problem), state
+
+    def _earlier_sums(self) -> GramState:
+        if self._gram is not None:
+            return self._gram.state
+        if self._rows is None:
+            raise ValueError(
+                "this model was pickled by a release that kept no sums of so large an X, or its "
+                "coefficients were set by hand; fit it again before calling partial_fit"
+            )
+        return fits.exact_sums(Data(*self._rows))
+
+    def _adopt(self, data: Data, solution: Solution, state: GramState | None) -> Self:
+        backend, intercept = data.backend, bool(self.fit_intercept)
+        xp, dtype = backend.xp, data.X.dtype
+        if hasattr(self, "coef_"):  # batches promote, as they would if they were one array
+            dtype = xp.result_type(dtype, self.coef_.dtype)
+        self.coef_, self.intercept_ = base.split(data, solution.coef, dtype, intercept)
+        self._gram = state and Gram(state)
+        if not self.positive:
+            errors = _errors(xp, solution, intercept)
+            self.coef_stderr_, self.intercept_stderr_ = base.split(data, errors, dtype, intercept)
+            self.rank_ = int((~backend.to_host(solution.aliased)).sum()) - intercept
+        return self
+
+
+def _copied(data: Data) -> tuple[Any, ...]:
+    """The caller may go on to change its arrays."""
+    return *(None if array is None else array + 0 for array in data[:3]), *data[3:]
+
+
+def _errors(xp: Any, solution: Solution, intercept: bool) -> Array:
+    """`(q, k)`: NaN for the coefficients that some relation among the columns may move."""
+    errors = Fit(solution, Layout.SHARED, 64).stderr
+    if not bool(xp.any(solution.aliased)):
+        return errors
+    if solution.null is None:
+        return xp.full_like(errors, xp.nan)
+    moved = xp.any(solution.null != 0, axis=-1)
+    # The relations hold for centred columns, so they do not show whether the intercept is in them.
+    moved = xp.concat([xp.ones_like(moved[:1]), moved[1:]]) if intercept else moved
+    return xp.where(moved[:, None], xp.full_like(errors, xp.nan), errors)

@@ -1,0 +1,69 @@
+"""`Ridge`."""
+
+from __future__ import annotations
+
+from typing import Any, Self
+
+from sklearn import linear_model
+
+from gramfit._core.records import Array, ArrayLike
+from gramfit.sklearn import base, fits
+from gramfit.sklearn.base import Data, Estimator
+from gramfit.sklearn.fits import Model
+
+
+class Ridge(Estimator, linear_model.Ridge):  # type: ignore[misc]
+    """Ridge regression, in place of scikit-learn's `Ridge`.
+
+    Parameters
+    ----------
+    alpha : float or (k,) array, default 1
+        Adds `alpha·‖coef_‖²`, never for the intercept. An array has one for each target.
+    fit_intercept : bool, default True
+    positive : bool, default False
+        Keeps `coef_` at zero or more.
+    copy_X, max_iter, tol, solver, random_state
+        Accepted, with no effect.
+
+    Attributes
+    ----------
+    coef_ : (p,) or (k, p) array
+    intercept_ : scalar or (k,) array
+    n_iter_, solver_
+        Always 1 and "cholesky".
+
+    Examples
+    --------
+    >>> Ridge([0, 5]).fit([[0], [1], [2], [3]], [[1, 1], [3, 3], [5, 5], [7, 7]]).coef_.round(3)
+    array([[2.],
+           [1.]])
+    """
+
+    __module__ = "gramfit.sklearn"
+
+    def fit(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Self:
+        """Fit X `(n, p)` to y `(n,)` or `(n, k)`."""
+        base.forget(self)
+        base.check_flags(self, "fit_intercept", "positive")
+        alphas = base.checked_alphas(self.alpha, "alpha")
+        data = fits.as_fitted(base.checked(self, X, y, sample_weight))
+        if alphas.size not in (1, k := data.Y.shape[1]):
+            raise ValueError(
+                f"Number of targets and number of penalties do not correspond: {alphas.size} != {k}"
+            )
+        model = Model(bool(self.fit_intercept), bool(self.positive))
+        self.coef_, self.intercept_ = coefficients(data, model, alphas)
+        self.n_iter_, self.solver_ = 1, "cholesky"
+        return self
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
+
+def coefficients(data: Data, model: Model, alphas: Array) -> tuple[Array, Any]:
+    """`coef_` and `intercept_`. As in scikit-learn's `Ridge`, one target's `coef_` is flat."""
+    values = fits.each_target(data, model, alphas)
+    coef, intercept = base.split(data, values, data.X.dtype, model.intercept)
+    return coef[0, :] if coef.ndim == 2 and coef.shape[0] == 1 else coef, intercept

@@ -1,0 +1,210 @@
+"""`RidgeCV`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+import numpy as np
+from sklearn import get_config, linear_model
+from sklearn.base import BaseEstimator, RegressorMixin
+from sklearn.metrics import check_scoring
+from sklearn.model_selection import GridSearchCV
+from sklearn.utils.metadata_routing import process_routing
+
+from gramfit._backends import is_scipy_sparse, scipy_sparse
+from gramfit._core.merge import sums as algebra
+from gramfit._core.records import Array, ArrayLike, Detail, Options, Problem, Sums
+from gramfit._core.reuse import leave_one_out, penalty
+from gramfit._core.seam import each
+from gramfit._inputs.door import prepare
+from gramfit._inputs.sparse import as_rows
+from gramfit._results import predictions
+from gramfit._results.fit import Fit
+from gramfit._results.state import Layout, State
+from gramfit.sklearn import base, fits
+from gramfit.sklearn.base import Data, Estimator
+from gramfit.sklearn.fits import Model
+from gramfit.sklearn.ridge import Ridge, coefficients
+
+
+class RidgeCV(Estimator, linear_model.RidgeCV):  # type: ignore[misc]
+    """Ridge regression that chooses its penalty, in place of scikit-learn's `RidgeCV`.
+
+    Parameters
+    ----------
+    alphas : sequence of floats, default (0.1, 1, 10)
+        The penalties to try. For leave-one-out they must be above zero.
+    fit_intercept : bool, default True
+    scoring : str or callable, optional
+        By default the negative mean squared error for leave-one-out, and R² for folds.
+    cv : int, splitter or iterable, optional
+        The folds, as `GridSearchCV` takes them. By default each row is left out in turn.
+    store_cv_results : bool, default False
+        Whether to keep `cv_results_`. Leave-one-out only.
+    alpha_per_target : bool, default False
+        Whether each target chooses for itself. Leave-one-out only.
+    gcv_mode
+        Accepted, with no effect.
+
+    Attributes
+    ----------
+    coef_, intercept_
+        As in `Ridge`.
+    alpha_, best_score_ : float, or (k,) array with `alpha_per_target`
+    cv_results_ : (n, alphas) or (n, k, alphas) array
+        Each row's weighted squared error when left out or, with `scoring`, its prediction.
+
+    Examples
+    --------
+    >>> RidgeCV([0.01, 100]).fit([[0], [1], [2], [3]], [1.1, 2.9, 4.9, 7.1]).alpha_
+    0.01
+    """
+
+    __module__ = "gramfit.sklearn"
+
+    def fit(
+        self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None, **params: Any
+    ) -> Self:
+        """Choose the penalty and fit. `params` are routed to the scorer and the splitter."""
+        base.forget(self)
+        base.check_flags(self, "fit_intercept", "store_cv_results", "alpha_per_target")
+        alphas = base.checked_alphas(self.alphas, "alphas", zero=self.cv is not None)
+        if params and not get_config()["enable_metadata_routing"]:
+            raise ValueError(f"fit takes {sorted(params)} only with enable_metadata_routing=True")
+        data = fits.as_fitted(base.checked(self, X, y, sample_weight))
+        if data.weights is not None:
+            params["sample_weight"] = data.weights
+        if self.cv is None:
+            self._leave_one_out(data, alphas, params)
+        else:
+            self._search_folds(data, alphas, params)
+        chosen = base.checked_alphas(self.alpha_, "alpha_")
+        self.coef_, self.intercept_ = coefficients(data, Model(bool(self.fit_intercept)), chosen)
+        return self
+
+    def _search_folds(self, data: Data, alphas: Array, params: dict[str, Any]) -> None:
+        for name in ("store_cv_results", "alpha_per_target"):
+            if getattr(self, name):
+                raise ValueError(f"cv!=None and {name}=True are incompatible")
+        ridge = Ridge(fit_intercept=self.fit_intercept)
+        if get_config()["enable_metadata_routing"]:
+            ridge.set_fit_request(sample_weight=True).set_score_request(sample_weight=True)
+        grid = {"alpha": alphas.tolist()}
+        search = GridSearchCV(
+            ridge, grid, cv=self.cv, scoring=self.scoring, refit=False, error_score="raise"
+        )
+        search.fit(data.X, data.Y[:, 0] if data.is_flat else data.Y, **params)
+        self.alpha_, self.best_score_ = search.best_params_["alpha"], search.best_score_
+
+    def _leave_one_out(self, data: Data, alphas: Array, params: dict[str, Any]) -> None:
+        backend, xp = data.backend, data.backend.xp
+        problem, _, options, *_ = _door(data, bool(self.fit_intercept))
+        apart = self.alpha_per_target and data.Y.shape[1] > 1
+        judge, scores, kept = self._judge(problem, apart, params), [], []
+        with backend.scope():
+            for residuals in _residuals(data, problem, alphas.tolist(), options):
+                values, score = judge(xp, residuals)
+                scores.append([float(one) for one in score])
+                kept += [xp.astype(values, data.X.dtype)] if self.store_cv_results else []
+        table = np.array(scores)
+        best = np.where(np.isnan(table), -np.inf, table).argmax(axis=0)
+        found = alphas[best], table[best, np.arange(best.size)]
+        device = backend.device(problem.Y)
+        self.alpha_, self.best_score_ = (
+            xp.asarray(a.tolist(), dtype=options.dtype, device=device) if apart else a.item()
+            for a in found
+        )
+        if self.store_cv_results:
+            results = xp.stack(kept, axis=-1)
+            self.cv_results_ = results[:, 0, :] if data.is_flat else results
+
+    def _judge(
+        self, problem: Problem, apart: bool, params: dict[str, Any]
+    ) -> Callable[[Any, Array], tuple[Array, list[Any]]]:
+        """A function from one penalty's residuals to its `cv_results_` and its scores."""
+        Y, w = problem.Y, problem.weights
+        targets = range(Y.shape[1]) if apart else [0 if Y.shape[1] == 1 else slice(None)]
+
+        def by_squares(xp: Any, residuals: Array) -> tuple[Array, list[Any]]:
+            squares = residuals * residuals
+            if w is not None:
+                squares = xp.where(w[:, None] > 0, w[:, None] * squares, 0.0)
+            means = -xp.mean(squares, axis=0)
+            return squares, [xp.mean(means[j]) for j in targets]
+
+        if self.scoring is None:
+            return by_squares
+        scorer = check_scoring(self, self.scoring)
+        if get_config()["enable_metadata_routing"]:
+            params = process_routing(self, "fit", **params).scorer.score
+
+        def by_scorer(xp: Any, residuals: Array) -> tuple[Array, list[Any]]:
+            left_out = Y - residuals
+            return left_out, [scorer(_Given(), left_out[:, j], Y[:, j], **params) for j in targets]
+
+        return by_scorer
+
+
+class _Given(RegressorMixin, BaseEstimator):  # type: ignore[misc]
+    """A scorer asks an estimator for its predictions. This one is handed them as X."""
+
+    def predict(self, X: Array) -> Array:
+        return X
+
+
+def _door(data: Data, intercept: bool) -> Any:
+    """The checked call, in which zeros stand in for a sparse X."""
+    X = data.X
+    X = np.broadcast_to(np.zeros((), X.dtype), X.shape) if is_scipy_sparse(X) else X
+    return prepare(X, *data[1:3], 0.0, intercept, Detail.STATISTICS, minimum_norm=True)
+
+
+def _residuals(
+    data: Data, problem: Problem, ridges: list[float], options: Options
+) -> Iterator[Array]:
+    """`(n, k)` leave-one-out residuals for each ridge."""
+    backend, (n, p) = data.backend, data.X.shape
+    model = Model(options.intercept, detail=Detail.STATISTICS)
+    if n <= p:
+        fits.require_usable(backend, problem)
+        yield from leave_one_out.by_rows(backend, problem, ridges, options)
+        return
+    sums, product, alone = (_of_sparse if is_scipy_sparse(data.X) else _of_dense)(
+        data, problem, model, options
+    )
+    shared = leave_one_out.by_columns(backend, sums, product, problem, ridges, options)
+    for ridge, residuals in zip(ridges, shared, strict=True):
+        yield alone(ridge) if residuals is None else residuals
+
+
+# A design's sums, its product, and the residuals for one ridge from a fit of its own.
+_Source = tuple[Sums, leave_one_out.Product, Callable[[float], Array]]
+
+
+def _of_dense(data: Data, problem: Problem, model: Model, options: Options) -> _Source:
+    backend = data.backend
+    sums = penalty.unanchored_sums(backend, each(lambda a: a[None, ...], problem), options)
+    sums = each(lambda a: a[0, ...], sums)
+    shifted = problem.X - (sums.shift / sums.scale)[1 : 1 + problem.X.shape[1]]
+
+    def alone(ridge: float) -> Array:
+        fit = Fit(*State(fits.of_rows(data, model, ridge), Layout.SHARED, 64, ridge=ridge))
+        residuals = fit.diagnose(problem.X, problem.Y, weights=problem.weights).loo_residuals
+        w = problem.weights
+        return residuals if w is None else backend.xp.where(w[:, None] > 0, residuals, 0.0)
+
+    return sums, lambda rows, _, M: shifted[rows, :] @ M, alone
+
+
+def _of_sparse(data: Data, problem: Problem, model: Model, options: Options) -> _Source:
+    X, state = as_rows(data.X), fits.exact_sums(data)
+    sums = algebra.solvable(np, state.triple.sums, None, intercept=model.intercept)
+
+    def alone(ridge: float) -> Array:
+        fit = State(fits.of_sums(state, model, ridge), Layout.SHARED, 64)
+        fitted, spread = predictions.values(fit, X, spread=True)
+        leverage = np.square(spread) * (1 if data.weights is None else data.weights)  # type: ignore[arg-type]
+        return (data.Y - fitted) / (1 - leverage[:, None])
+
+    return sums, lambda rows, origin, M: scipy_sparse.centred_product(X[rows], origin, M), alone
