@@ -1,6 +1,7 @@
 """A SciPy sparse X, against exact arithmetic and the same rows held dense."""
 
 import tracemalloc
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -8,6 +9,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 
 import gramfit as gf
+from gramfit._backends import numpy as numpy_backend
+from tests.libraries import using
 from tests.promise import FLOAT32, FLOAT64, assert_promise, condition, hard_problem
 
 KINDS = [
@@ -111,6 +114,27 @@ def test_dependent_indicators_get_the_minimum_norm(n):
     X, y = np.eye(4)[rng.integers(4, size=(n, 3))].reshape(n, 12), rng.normal(size=n)
     with pytest.warns(gf.FitWarning, match="minimum norm"):
         assert_allclose(gf.solve(sparse.csr_array(X), y), np.linalg.pinv(X, 1e-10) @ y, atol=1e-13)
+
+
+def test_long_sums_of_one_value_are_exact():
+    n, tenth = 30_000, Fraction(0.1)
+    X = sparse.csr_array((np.full(n, 0.1), np.arange(n) % 3, np.arange(n + 1)))
+    (hi, lo, _, scale, row_scale, _), guard, _ = gf.Gram.of(
+        X, np.ones(n), weights=np.full(n, 0.1)
+    ).state.triple
+    total = (
+        sum(Fraction(word[1, 1]) for word in (hi, lo, guard)) / Fraction(scale[1] * row_scale) ** 2
+    )
+    assert abs(total / (n // 3 * tenth**3) - 1) < 2.0**-120
+
+
+def test_without_the_kernel():
+    X, y, w = sample()
+    with using(numpy_backend.GENERIC), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(numpy_backend.BACKEND, "kernel", None, raising=False)
+        patch.setattr("gramfit._backends.scipy_sparse._BLOCK_CELLS", 100)
+        coef = gf.ols(sparse.csr_array(X), y, weights=w).coef
+    assert_promise(coef, X, y, w, intercept=True)
 
 
 def test_x_is_never_made_dense():

@@ -153,7 +153,7 @@ def test_partial_fit_continues_a_fit_of_any_size_within_the_promise(first, inter
 
 def test_later_rows_that_outgrow_fast_sums_are_announced():
     X, y, _ = problem(20_000, 9)
-    model = LinearRegression().fit(X, y)
+    model = LinearRegression().fit(X - 2, y)
     with pytest.warns(gf.FitWarning, match="give the first rows to partial_fit too"):
         model.partial_fit(np.full((1, 9), 1e7), [0])
 

@@ -92,7 +92,7 @@ def vetted(
     status, problem = backend.to_host(solution.status), source if len(source) == 4 else None
     if (status == Status.NONFINITE).any():
         _refuse(problem and find_fault(backend, problem))
-    if backend.to_host(solution.nobs) == 0:
+    if solution.nobs is not None and backend.to_host(solution.nobs) == 0:
         raise ValueError(_WEIGHTLESS)
     announce(backend, solution, problem, aliasing=None)
     if status.any():

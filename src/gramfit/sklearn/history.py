@@ -6,8 +6,6 @@ the fast pass, which is several times quicker; and a wide X is smaller than its 
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from gramfit._api import gram_fit
 from gramfit._api.gram_state import GramState
 from gramfit._backends import NUMPY
@@ -22,8 +20,6 @@ from gramfit._inputs.labels import Names
 from gramfit._results.state import Layout
 from gramfit.sklearn.base import Data
 
-_CACHED_ROWS = 2**13  # so many weights are totalled at a time, which keeps them in the cache
-
 
 def fast_sums(data: Data, intercept: bool) -> tuple[GramState, Solution] | None:
     """The sums of the fast pass and their plain fit, if that keeps the promise with some room."""
@@ -35,7 +31,7 @@ def fast_sums(data: Data, intercept: bool) -> tuple[GramState, Solution] | None:
     state = GramState(
         triple_sums.widened(backend.xp, each(lambda a: a[0, ...], sums)),
         *(Layout.SHARED, 8 * problem.X.itemsize, bits, False, Names(None, data.targets)),
-        WeightTotals.of(replace(backend, chunk=_CACHED_ROWS), problem, options),
+        WeightTotals.of(backend, problem, options),
     )
     solution = fast_fit(state, intercept, tolerances.CONTINUING_MARGIN)
     return solution and (state, solution)

@@ -96,7 +96,7 @@ def weight_totals(backend: Backend, weights: Array, options: Options) -> Array:
         terms = xp.astype(live, w.dtype), w, 1 / xp.where(live, w, xp.inf)
         return xp.stack([xp.sum(term, axis=1) for term in terms], axis=-1)
 
-    rows = max(BLOCK_ROWS, backend.chunk // max(1, weights.shape[0]))
+    rows = max(BLOCK_ROWS, backend.chunk // 32 // max(1, weights.shape[0]))  # it stays in cache
     return backend.reduce_rows(part, xp.add, [weights], rows)
 
 

@@ -11,6 +11,7 @@
 #include "rank.hpp"
 #include "rolling.hpp"
 #include "row_pass.hpp"
+#include "sparse.hpp"
 #include "sums_api.hpp"
 
 namespace gramfit {
@@ -109,7 +110,8 @@ Index rolling(const Problem& problem, const Windows& windows, const Spec& spec,
 }
 
 constexpr SumsKernel OF_SUMS{triple_pass,  merge_all,  reweight_all,  solve_columns,
-                             grouped_sums, solve_fast, residual_sums, solve_direct};
+                             grouped_sums, solve_fast, residual_sums, solve_direct,
+                             sparse_sums};
 
 }  // namespace
 

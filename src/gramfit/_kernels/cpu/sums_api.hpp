@@ -9,6 +9,21 @@ struct Direct {
     const double *matrix, *lengths, *norms, *reach;
 };
 
+// `n` rows of `p` sparse columns, in order within a row, beside `d` dense ones that are already
+// scaled. `words` is (3, p + 2, m), laid out as Sums, and `places` are the dense columns' in it.
+struct SparseRows {
+    const Index* starts;
+    const int* columns;
+    const double *values, *scale, *dense, *shift;
+    const double *weights, *roots;  // or null; a root is the power of two at or below √weight
+    const Index* places;
+    double *words, *scratch;  // zeros; the second has three for each of (p + 1 + 2d)·p/2 totals
+    double* row;              // room for 2d + p numbers
+    Index* visits;            // p zeros
+    double row_scale;
+    Index n, p, d, m;
+};
+
 // Each takes and fills a batch in C order. A Spec gives the shapes, and a matrix has `rows` × `m`.
 struct SumsKernel {
     void (*triple_pass)(const Problem&, const Spec&, const TripleSums& out, int threads);
@@ -28,6 +43,7 @@ struct SumsKernel {
     // One response, and the same times the weights. False unless `coef` keeps the promise.
     bool (*direct)(const Direct&, const View& X, const double* y, const double* weighted, Index n,
                    const Spec&, double* coef);
+    void (*sparse)(const SparseRows&);
 };
 
 }  // namespace gramfit

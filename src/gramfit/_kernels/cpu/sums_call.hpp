@@ -218,11 +218,54 @@ inline nb::object solve_direct(const Kernel& kernel, nb::tuple given, nb::handle
     return good ? nb::borrow(item(arrays.tuple(), 0)) : nb::none();
 }
 
+// The three words of the sparse columns' sums. `rows` holds a CSR matrix's arrays and its columns'
+// scales; `dense` the other columns, with their shifts and places; `weights` those and their roots.
+inline nb::object sparse_sums(const Kernel& kernel, nb::tuple rows, nb::tuple dense,
+                              nb::tuple weights, double row_scale, Index m) {
+    const Index n = extent(dense[0], 0), d = extent(dense[0], 1);
+    const Index entries = extent(rows[1], 0), p = extent(rows[3], 0);
+    const auto each_row = [&](nb::object array) {
+        return array.is_none() ? nullptr : data_of<double>(array, {n});
+    };
+    Results arrays(-1, 4);
+    const SparseRows job{data_of<Index>(rows[0], {n + 1}),
+                         data_of<int>(rows[1], {entries}),
+                         data_of<double>(rows[2], {entries}),
+                         data_of<double>(rows[3], {p}),
+                         data_of<double>(dense[0], {n, d}),
+                         data_of<double>(dense[1], {d}),
+                         each_row(weights[0]),
+                         each_row(weights[1]),
+                         data_of<Index>(dense[2], {d}),
+                         arrays.add<double>({3, p + 2, m}, true, true),
+                         arrays.add<double>({(p + 1 + 2 * d) * p / 2, 3}, true, true),
+                         arrays.add<double>({2 * d + p}),
+                         arrays.add<Index>({p}, true, true),
+                         row_scale,
+                         n,
+                         p,
+                         d,
+                         m};
+    bool sound = job.starts[0] == 0 && job.starts[n] <= entries && m > p;
+    for (Index i = 0; i < n; ++i) sound &= job.starts[i] <= job.starts[i + 1];
+    for (Index i = 0; i < n && sound; ++i)
+        for (Index e = job.starts[i], last = -1; e < job.starts[i + 1]; last = job.columns[e++])
+            sound &= (last < job.columns[e]) & (job.columns[e] < p);
+    for (Index c = 0; c < d; ++c) sound &= job.places[c] >= 0 && job.places[c] < m;
+    if (!sound || (job.roots && !job.weights)) throw nb::value_error("X's indices are corrupt");
+    {
+        const Released released;
+        kernel.of_sums->sparse(job);
+    }
+    return arrays.tuple()[0];
+}
+
 inline void define_sums(nb::class_<Kernel>& kernel) {
     kernel.def("triple_sums", &triple_sums).def("merge_sums", &merge_sums);
     kernel.def("reweight_sums", &reweight_sums).def("solve_columns", &solve_columns);
     kernel.def("grouped_sums", &grouped_sums).def("solve_fast_sums", &solve_fast_sums);
     kernel.def("residual_sums", &residual_sums).def("solve_direct", &solve_direct);
+    kernel.def("sparse_sums", &sparse_sums);
 }
 
 }  // namespace gramfit
