@@ -14,7 +14,7 @@ from gramfit._absorb.levels import located
 from gramfit._api.absorbed import announce_absorbed
 from gramfit._api.cross_validate import CrossValidation, cross_validate
 from gramfit._backends import NUMPY
-from gramfit._core.records import Array, ArrayLike
+from gramfit._backends.public_types import ArrayLike, KeysLike, ResultArray
 from gramfit._core.stored import reduced, restored
 from gramfit._formula import model_text, row_values
 from gramfit._formula.context import Context
@@ -160,7 +160,7 @@ class Model(Fit):
                 f"values has shape {values.shape}, but needs an entry for each of the "
                 f"{len(rows.X):,} complete rows"
             )
-        return rows.spread(values, np.nan)  # type: ignore[no-any-return]
+        return rows.spread(values, np.nan)
 
     def group(self, key: Hashable) -> Model:
         """One group's own model, with its rows, robust errors, tests and plots.
@@ -194,7 +194,7 @@ class Model(Fit):
             raise ValueError(f"this model has a fit for each group; use .group(key).{what}")
 
     @property
-    def loglik(self) -> Array:
+    def loglik(self) -> ResultArray:
         """The Gaussian log-likelihood, as R's `logLik`."""
         return (super().loglik.T + self.context.log_weights / 2).T
 
@@ -216,8 +216,8 @@ class Model(Fit):
 
     def _of_rows(self, name: str) -> Floats:
         if self.groups is None:
-            return getattr(self.diagnostics, name)  # type: ignore[no-any-return]
-        return self.context.by_group(  # type: ignore[no-any-return]
+            return getattr(self.diagnostics, name)
+        return self.context.by_group(
             self.state, self.context.training, partial(row_values.statistic, name)
         )
 
@@ -254,7 +254,7 @@ class Model(Fit):
         return self._of_rows("loo_residuals")
 
     @property
-    def loo_mse(self) -> Array:
+    def loo_mse(self) -> ResultArray:
         """The weighted mean square of `loo_residuals`."""
         self._require_one_fit("loo_mse")
         return self.diagnostics.loo_mse
@@ -263,7 +263,7 @@ class Model(Fit):
         self,
         kind: Kind | None = None,
         *,
-        cluster: str | Sequence[str] | ArrayLike | None = None,
+        cluster: str | Sequence[str] | KeysLike | None = None,
         lags: int | None = None,
         time: str | ArrayLike | None = None,
     ) -> Robust:
@@ -335,7 +335,7 @@ class Model(Fit):
         interval: Interval | None = None,
         level: float = 0.95,
         weights: str | ArrayLike | None = None,
-        by: str | Sequence[str] | ArrayLike | None = None,
+        by: str | Sequence[str] | KeysLike | None = None,
     ) -> Floats:
         """Predictions for a table, or for the model's own rows.
 
@@ -367,12 +367,12 @@ class Model(Fit):
             rows = replace(self.context.training, weights=self.context.weights(weights))
         function = partial(row_values.predicted, interval=interval, level=level)
         values = self.context.by_group(self.state, rows, function)
-        return values if X is None else rows.spread(values, np.nan)  # type: ignore[no-any-return]
+        return values if X is None else rows.spread(values, np.nan)
 
-    def estimable(self, X: Data, *, by: ArrayLike | None = None) -> Mask:  # type: ignore[override]
+    def estimable(self, X: Data, *, by: KeysLike | None = None) -> Mask:  # type: ignore[override]
         """For each row of a table: whether it is complete, and unaffected by what was aliased."""
         rows = self.design.new_rows(X, by=by)
-        return rows.spread(self.context.by_group(self.state, rows, row_values.estimable), False)  # type: ignore[no-any-return]
+        return rows.spread(self.context.by_group(self.state, rows, row_values.estimable), False)
 
     def _new_rows(self, data: Data, start: int = 0, **options: Any) -> DesignRows:
         if options.get("by") is not None and self.groups is None:
@@ -388,13 +388,13 @@ class Model(Fit):
                 )
         return rows
 
-    def squared_error(self, data: Data, start: int = 0) -> tuple[Array, int]:
+    def squared_error(self, data: Data, start: int = 0) -> tuple[ResultArray, int]:
         """The unweighted sum of squared errors over a table's complete rows, and their count."""
         rows = self._new_rows(data, start, response=True)
         errors = self.context.by_group(self.state, rows, row_values.errors)
         return np.square(errors).sum(axis=0), len(rows.y)
 
-    def mse(self, data: Data | None = None) -> Array:
+    def mse(self, data: Data | None = None) -> ResultArray:
         """The unweighted mean squared error on a table, or on the model's own rows."""
         if data is None:
             return np.square(self.residuals).mean(axis=0)

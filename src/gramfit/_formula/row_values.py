@@ -34,7 +34,7 @@ def estimable(state: State, rows: DesignRows) -> Mask:
         sound = Fit(*state).estimable(rows.X, by=_keys(state, rows))
     else:
         sound = effects.estimable(state, rows.X, dict(enumerate(rows.absorbed)))
-    return sound[:, 0] if sound.ndim > 1 else sound  # type: ignore[no-any-return]
+    return sound[:, 0] if sound.ndim > 1 else sound
 
 
 def unaffected(state: State, rows: DesignRows) -> Mask:
@@ -54,8 +54,8 @@ def errors(state: State, rows: DesignRows) -> Floats:
 def statistic(name: str, state: State, rows: DesignRows) -> Floats:
     """One of `Diagnostics`, for the fit's own rows."""
     if state.groups is None:
-        return getattr(diagnosed(state, rows), name)  # type: ignore[no-any-return]
-    return getattr(InGroups(state, rows.X, rows.y, rows.weights, rows.groups), name)  # type: ignore[no-any-return]
+        return getattr(diagnosed(state, rows), name)
+    return getattr(InGroups(state, rows.X, rows.y, rows.weights, rows.groups), name)
 
 
 def _keys(state: State, rows: DesignRows) -> Any:

@@ -10,7 +10,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from gramfit._backends.named import host
-from gramfit._core.records import Array, ArrayLike, Problem, Status
+from gramfit._backends.public_types import ArrayLike, KeysLike, ResultArray
+from gramfit._core.records import Array, Problem, Status
 from gramfit._core.seam import Backend
 from gramfit._core.stats import inference, row_pass, rowwise, sandwich
 from gramfit._core.stats.own_rows import OwnRows
@@ -139,13 +140,13 @@ class Diagnostics:
             return state.shown(state.backend.stage(_applied, given, function), axes)
 
     @property
-    def used(self) -> Array:
+    def used(self) -> ResultArray:
         """Whether each row counts: it has a positive weight and no NaN."""
         with self._working() as xp:
             return self.state.shown(self._used() | xp.zeros_like(self._problem.Y, dtype=xp.bool), 1)
 
     @property
-    def fitted(self) -> Array:
+    def fitted(self) -> ResultArray:
         """The fitted values."""
         with self._working():
             values, _ = predictions.values(self.state, self._problem.X)
@@ -154,33 +155,33 @@ class Diagnostics:
             )
 
     @property
-    def residuals(self) -> Array:
+    def residuals(self) -> ResultArray:
         """`y - fitted`, unweighted."""
         with self._working():
             return self.state.shown(self._rows.residuals(), 1)
 
     @property
-    def leverage(self) -> Array:
+    def leverage(self) -> ResultArray:
         """The diagonal of the hat matrix."""
         return self._by_leverage(rowwise.leverage)
 
     @property
-    def std_residuals(self) -> Array:
+    def std_residuals(self) -> ResultArray:
         """Each residual over its own standard deviation, as R's `rstandard`."""
         return self._by_leverage(rowwise.std_residuals)
 
     @property
-    def cooks_distance(self) -> Array:
+    def cooks_distance(self) -> ResultArray:
         """How far the fitted values move when each row is left out, as R's `cooks.distance`."""
         return self._by_leverage(rowwise.cooks_distance)
 
     @property
-    def loo_residuals(self) -> Array:
+    def loo_residuals(self) -> ResultArray:
         """Each row's error when it is left out of the fit; NaN where its leverage is 1."""
         return self._by_leverage(rowwise.loo_residuals)
 
     @property
-    def loo_mse(self) -> Array:
+    def loo_mse(self) -> ResultArray:
         """The weighted mean square of `loo_residuals`: `(...)` or `(..., k)`."""
         return self._by_leverage(rowwise.loo_mse, 0)
 
@@ -188,7 +189,7 @@ class Diagnostics:
         self,
         kind: Kind | None = None,
         *,
-        cluster: Any = None,
+        cluster: KeysLike = None,
         lags: int | None = None,
         time: ArrayLike | None = None,
     ) -> Robust:

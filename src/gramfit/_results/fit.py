@@ -8,7 +8,8 @@ from typing import Any
 
 from gramfit._backends import plain_coef, trees
 from gramfit._backends.compilable import compilable_members
-from gramfit._core.records import Array, ArrayLike, Solution, Windows
+from gramfit._backends.public_types import ArrayLike, KeysLike, ResultArray
+from gramfit._core.records import Array, Solution, Windows
 from gramfit._core.seam import Backend
 from gramfit._core.stats import inference
 from gramfit._core.stored import reduced, restored
@@ -70,7 +71,7 @@ class Fit:
         return State(*self._fields)
 
     @property
-    def coef(self) -> Array:
+    def coef(self) -> ResultArray:
         """The coefficients, intercept first; NaN for an aliased column."""
         fields = self._fields
         if fields[1] is _ONE and fields[2] == 64 and (coef := plain_coef(fields[0])) is not None:
@@ -85,107 +86,107 @@ class Fit:
     @property
     def effects(self) -> dict[str | int, Any]:
         """Each absorbed factor's `(levels, values)`, under its name or else its position."""
-        return _effects().effects(self.state)  # type: ignore[no-any-return]
+        return _effects().effects(self.state)
 
     @property
-    def status(self) -> Array:
+    def status(self) -> ResultArray:
         """Integers to compare with `Status`."""
         return self.state.shown(self.state.solution.status + 0)
 
     @property
-    def stderr(self) -> Array:
+    def stderr(self) -> ResultArray:
         """The coefficients' standard errors."""
         return self.state.statistic(inference.stderr, 1)
 
     @property
-    def tvalues(self) -> Array:
+    def tvalues(self) -> ResultArray:
         """Each coefficient over its standard error."""
         return self.state.statistic(inference.tvalues, 1)
 
     @property
-    def pvalues(self) -> Array:
+    def pvalues(self) -> ResultArray:
         """Two-sided p-values of `tvalues`."""
         state = self.state
         with state.backend.scope():
             return state.shown(state.backend.stage(inference.pvalues, state.within, None), 1)
 
     @property
-    def rss(self) -> Array:
+    def rss(self) -> ResultArray:
         """The weighted residual sum of squares, without the ridge penalty."""
         return self.state.statistic(inference.rss)
 
     @property
-    def sigma(self) -> Array:
+    def sigma(self) -> ResultArray:
         """The residual standard deviation; NaN with no degrees of freedom."""
         return self.state.statistic(inference.sigma)
 
     @property
-    def r2(self) -> Array:
+    def r2(self) -> ResultArray:
         """R²: uncentred without an intercept, and NaN for a constant response."""
         return self.state.overall(inference.r2)
 
     @property
-    def adj_r2(self) -> Array:
+    def adj_r2(self) -> ResultArray:
         """R² adjusted for the degrees of freedom."""
         return self.state.overall(inference.adj_r2)
 
     @property
-    def within_r2(self) -> Array:
+    def within_r2(self) -> ResultArray:
         """The share that X explains of what absorbed effects leave; `r2` if there are none."""
         return self.state.statistic(inference.r2)
 
     @property
-    def fvalue(self) -> Array:
+    def fvalue(self) -> ResultArray:
         """F for the hypothesis that all coefficients but the intercept are zero."""
         return self.state.f_test()
 
     @property
-    def f_pvalue(self) -> Array:
+    def f_pvalue(self) -> ResultArray:
         """The p-value of `fvalue`."""
         return self.state.f_test(tail=True)
 
     @property
-    def loglik(self) -> Array:
+    def loglik(self) -> ResultArray:
         """The Gaussian log-likelihood. Having no rows, it omits the weights' constant ½Σ log w."""
         return self.state.overall(inference.loglik)
 
     @property
-    def aic(self) -> Array:
+    def aic(self) -> ResultArray:
         """Akaike's criterion, counting σ as a parameter as R does."""
         return self.state.overall(inference.aic_penalty) - 2 * self.loglik
 
     @property
-    def bic(self) -> Array:
+    def bic(self) -> ResultArray:
         """Schwarz's criterion, counting σ as a parameter as R does."""
         return self.state.overall(inference.bic_penalty) - 2 * self.loglik
 
     @property
-    def nobs(self) -> Array:
+    def nobs(self) -> ResultArray:
         """The number of rows of positive weight."""
         return self.state.each_response(self.state.solution.nobs)
 
     @property
-    def rank(self) -> Array:
+    def rank(self) -> ResultArray:
         """The number of coefficients that are not aliased."""
         return self.state.statistic(inference.rank)
 
     @property
-    def df_resid(self) -> Array:
+    def df_resid(self) -> ResultArray:
         """`nobs - rank`, less the degrees of freedom of any absorbed effects."""
         return self.state.statistic(inference.df_resid)
 
     @property
-    def cond(self) -> Array:
+    def cond(self) -> ResultArray:
         """The kept columns' condition number: scaled, and centred if there is an intercept."""
         state = self.state
         with state.backend.scope():
             return state.each_response(state.backend.stage(_condition, state.solution, None))
 
-    def cov(self) -> Array:
+    def cov(self) -> ResultArray:
         """σ²(XᵀWX + ridge)⁻¹: `(..., q, q)` or `(..., q, q, k)`."""
         return self.state.statistic(inference.covariance, 2)
 
-    def conf_int(self, level: float = 0.95) -> Array:
+    def conf_int(self, level: float = 0.95) -> ResultArray:
         """Confidence intervals: `coef`'s shape with a last axis of (lower, upper)."""
         state = self.state
         with state.backend.scope():
@@ -227,9 +228,9 @@ class Fit:
         interval: Interval | None = None,
         level: float = 0.95,
         weights: ArrayLike | None = None,
-        absorb: ArrayLike | None = None,
-        by: ArrayLike | None = None,
-    ) -> Array:
+        absorb: KeysLike | None = None,
+        by: KeysLike | None = None,
+    ) -> ResultArray:
         """Fitted values for the rows of X. Aliased columns count for nothing.
 
         Parameters
@@ -265,8 +266,8 @@ class Fit:
         return predictions.predict(self.state, X, interval, level, weights)
 
     def estimable(
-        self, X: ArrayLike, *, absorb: ArrayLike | None = None, by: ArrayLike | None = None
-    ) -> Array:
+        self, X: ArrayLike, *, absorb: KeysLike | None = None, by: KeysLike | None = None
+    ) -> ResultArray:
         """For each of `predict`'s values: False if it depends on which columns were aliased."""
         if by is not None and absorb is None:
             return in_groups.estimable(self.state, X, by)
@@ -280,8 +281,8 @@ class Fit:
         y: ArrayLike,
         *,
         weights: ArrayLike | None = None,
-        absorb: ArrayLike | None = None,
-        by: ArrayLike | None = None,
+        absorb: KeysLike | None = None,
+        by: KeysLike | None = None,
     ) -> Diagnostics | RowDiagnostics:
         """Residuals, leverage, leave-one-out errors and robust errors.
 
