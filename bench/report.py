@@ -196,20 +196,20 @@ def verdict(target: Target, results: Results) -> tuple[str, str]:
 
 def targets(results: Results, only_missed: bool = False) -> str:
     """A table for each group of targets of which any was measured, and the count."""
-    parts, tally = [], Counter[str]()
+    parts, verdicts = [], Counter[str]()
     for title, group in TARGETS.items():
         lines = [
             (t.work, t.meaning, f"{t.relation} {number(t.bound)}{t.unit}", *verdict(t, results))
             for t in group
         ]
-        tally.update(line[-1] if line[-2] else "not measured" for line in lines)
+        verdicts.update(line[-1] if line[-2] else "not measured" for line in lines)
         shown = [line for line in lines if line[-1] == "missed"] if only_missed else lines
         if any(line[-1] != "not run" for line in shown):
             parts += [
                 f"### {title}",
                 table(["workload", "figure", "target", "measured", "result"], shown),
             ]
-    counts = ", ".join(f"{tally[word]} {word}" for word in ("met", "missed", "not measured"))
+    counts = ", ".join(f"{verdicts[word]} {word}" for word in ("met", "missed", "not measured"))
     return "\n\n".join([*parts, f"Targets: {counts}."])
 
 

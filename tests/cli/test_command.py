@@ -184,8 +184,13 @@ def test_reading_options_reach_both_files(fit):
 @pytest.mark.parametrize(
     ("module", "users", "options", "extra"),
     [
-        ("pyarrow", ["_cli.fit"], [], "stats"),
-        ("formulaic", ["_cli.fit", "_formula", "_formula.design", "_formula.terms"], [], "stats"),
+        ("pyarrow", ["_cli.command"], [], "stats"),
+        (
+            "formulaic",
+            ["_cli.command", "_formula", "_formula.design", "_formula.terms"],
+            [],
+            "stats",
+        ),
         ("matplotlib", ["plot"], ["--plot", "out.png"], "plot"),
         ("jax", ["_backends.jax"], ["--backend", "jax"], "jax"),
         ("cupy", ["_backends.cupy.device"], ["--backend", "cupy"], "cuda13"),

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pytest
 
 import gramfit as gf
-from gramfit._cli import chunks, delimited, stream, typed
+from gramfit._cli import chunks, delimited, out_of_core, typed
 from gramfit._cli.text import TextSource
 from tests import reference
 from tests.formula.r import ANSWERS, TABLE, agrees
@@ -104,14 +104,14 @@ def test_a_wide_design_is_refused_before_the_rest_is_read(fit, blocks):
 
 
 def test_cross_validation_is_that_of_its_folds(fit, monkeypatch):
-    labels, original = np.full(60, -1), stream._parts
+    labels, original = np.full(60, -1), out_of_core._parts
 
     def watched(*arguments):
         for fold, (X, y, weights) in original(*arguments):
             labels[TABLE.y[:60].isin(y)] = fold
             yield fold, (X, y, weights)
 
-    monkeypatch.setattr(stream, "_parts", watched)
+    monkeypatch.setattr(out_of_core, "_parts", watched)
     found = fit.json("data.csv", "y ~ x + g", "--weights", "w", "--cv", 5)
     assert np.bincount(labels).tolist() == [12] * 5
     expected = gf.lm("y ~ x + g", TABLE[:60], weights="w").cross_validate(labels)
@@ -119,9 +119,9 @@ def test_cross_validation_is_that_of_its_folds(fit, monkeypatch):
 
 
 def test_the_sample_for_plots_spans_the_file(monkeypatch):
-    monkeypatch.setattr(stream, "SAMPLE_ROWS", 1000)
+    monkeypatch.setattr(out_of_core, "SAMPLE_ROWS", 1000)
     tables = [pa.table({"i": np.arange(start, start + 2000)}) for start in range(0, 10_000, 2000)]
-    drawn = np.unique(stream.sample(tables, 1)["i"])
+    drawn = np.unique(out_of_core.sample(tables, 1)["i"])
     assert len(drawn) == 1000
     assert np.abs(np.bincount(drawn // 2000) - 200).max() < 50
 

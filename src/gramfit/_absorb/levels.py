@@ -1,9 +1,8 @@
-"""`absorb=`: the factors' keys, numbered; and new keys, found among a fit's levels."""
+"""`absorb=`: the factors' keys, split up, named and numbered."""
 
 from __future__ import annotations
 
-import datetime
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,8 +10,9 @@ from numpy.typing import NDArray
 
 from gramfit._absorb.demean import Factors
 from gramfit._backends.containers import opened
-from gramfit._backends.named import host
-from gramfit._inputs.keys import Keys, factorise
+from gramfit._backends.numbering import Keys
+from gramfit._inputs.keys import factorise
+from gramfit._inputs.keys import located as located
 from gramfit._inputs.labels import column_names, listed, match_columns
 
 Named = dict[str | int, Any]  # by each factor's name, or by its position if it has none
@@ -72,34 +72,3 @@ def in_order(factors: Named, names: Sequence[str | int]) -> list[Any]:
     order = match_columns(given, own, "absorb") or range(len(names))
     columns = list(factors.values())
     return [columns[j] for j in order]
-
-
-def located(keys: Keys, levels: NDArray[Any]) -> NDArray[np.intp]:
-    """Each row's place among `levels`: -1 for a missing key, and -2 for one that is not there."""
-    place = {key: i for i, key in enumerate(_comparable(levels))}
-    found = [place.get(key, -2) for key in _comparable(host(keys.distinct))]
-    return np.array([*found, -1], np.intp).take(np.asarray(keys.labels))
-
-
-def _comparable(keys: NDArray[Any]) -> list[Hashable]:
-    if keys.dtype.kind not in "mMO":
-        return keys.tolist()
-    return list(map(_instant, keys))
-
-
-def _instant(key: Any) -> Any:
-    """Equal times of any type and unit hash alike. Those with a time zone already do."""
-    if isinstance(key, tuple):
-        return tuple(map(_instant, key))
-    if isinstance(key, datetime.date) and getattr(key, "tzinfo", None) is None:
-        key = key.to_datetime64() if hasattr(key, "to_datetime64") else np.datetime64(key)
-    elif isinstance(key, datetime.timedelta):
-        key = key.to_timedelta64() if hasattr(key, "to_timedelta64") else np.timedelta64(key)
-    if not isinstance(key, np.datetime64 | np.timedelta64):
-        return key
-    seconds = key.astype(f"{key.dtype.kind}8[s]")
-    return (
-        key.dtype.kind,
-        int(seconds.astype(int)),
-        int((key - seconds).astype("m8[ns]").astype(int)),
-    )

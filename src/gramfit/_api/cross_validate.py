@@ -14,7 +14,7 @@ from gramfit._api.partition import deal, fold_sums, moved
 from gramfit._backends import NUMPY, backend_of
 from gramfit._backends.public_types import ArrayLike, ResultArray
 from gramfit._core.merge import triple_sums
-from gramfit._core.merge.folds import Scores, complements, scores, weight_shares
+from gramfit._core.merge.folds import FoldErrors, complements, scores, weight_shares
 from gramfit._core.merge.weights import for_weights
 from gramfit._core.records import Array, Detail, Options, Problem, Status, Sums, TripleSums
 from gramfit._core.seam import Backend, each
@@ -173,7 +173,7 @@ def _scores(
     columns: list[int],
     ridge: Array | None,
     options: Options,
-) -> Scores:
+) -> FoldErrors:
     """Of one choice of columns, with an axis in front for a list of ridges."""
     xp = backend.xp
     if columns != list(range(train.guard.shape[-2] - 2)):

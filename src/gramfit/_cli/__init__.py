@@ -19,7 +19,7 @@ def main(argv: list[str] | None = None) -> int:
     try:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", UserWarning)
-            from gramfit._cli.fit import run
+            from gramfit._cli.command import run
 
             output = run(args)
     except KeyboardInterrupt:

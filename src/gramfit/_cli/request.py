@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import pyarrow as pa
 
+from gramfit._cli.arguments import Job
 from gramfit._cli.chunks import Chunks
-from gramfit._cli.job import Job
 from gramfit._cli.source import Request
 from gramfit._formula import Design
 from gramfit._formula.design import MAX_COLUMNS

@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from gramfit._backends.numbering import Keys
 from gramfit._core.stored import stored
 from gramfit._formula.values import Floats, Indices, Mask
-from gramfit._inputs.keys import Keys, factorise
+from gramfit._inputs.keys import factorise
 from gramfit._results.display import printable
 
 

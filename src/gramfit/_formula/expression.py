@@ -1,6 +1,6 @@
 """One variable of a formula, such as `I(2*age^2)`, as a tree of calls with R's label.
 
-The parser climbs R's table of precedence (Pratt's method). A run of one operator is one call with
+The parser follows R's table of precedence (Pratt, 1973). A run of one operator is one call with
 many arguments, so that a sum of any length is a shallow tree.
 """
 

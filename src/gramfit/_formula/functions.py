@@ -19,7 +19,7 @@ from gramfit._formula.values import (
     Floats,
     Matrix,
     as_factor,
-    factorize,
+    factor_of_cells,
     is_missing,
     label,
     length,
@@ -103,7 +103,7 @@ def _ifelse(test: Any, yes: Any, no: Any) -> Any:
     truth = numbers(test)
     if _is_text(yes) or _is_text(no):
         chosen = np.where(truth != 0, _labels(yes), _labels(no))
-        return factorize(np.where(np.isnan(truth), None, chosen), "factor")
+        return factor_of_cells(np.where(np.isnan(truth), None, chosen), "factor")
     return np.where(np.isnan(truth), np.nan, np.where(truth != 0, numbers(yes), numbers(no)))
 
 

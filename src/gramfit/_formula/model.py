@@ -14,6 +14,7 @@ from gramfit._absorb.levels import located
 from gramfit._api.absorbed import announce_absorbed
 from gramfit._api.cross_validate import CrossValidation, cross_validate
 from gramfit._backends import NUMPY
+from gramfit._backends.numbering import Keys
 from gramfit._backends.public_types import ArrayLike, KeysLike, ResultArray
 from gramfit._core.stored import reduced, restored
 from gramfit._formula import model_text, row_values
@@ -22,7 +23,7 @@ from gramfit._formula.design import Design
 from gramfit._formula.design_rows import DesignRows
 from gramfit._formula.table import Data
 from gramfit._formula.values import Floats, Mask
-from gramfit._inputs.keys import Keys, factorise
+from gramfit._inputs.keys import factorise
 from gramfit._inputs.labels import listed
 from gramfit._migrate import old_names
 from gramfit._results import effects

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from gramfit._backends.numbering import Keys, combined
 from gramfit._formula.evaluate import Scope
 from gramfit._formula.expression import Name, Variable, names_in
 from gramfit._formula.functions import CONSTANTS
@@ -16,7 +17,7 @@ from gramfit._formula.table import Table, unknown_column
 from gramfit._formula.terms import Terms
 from gramfit._formula.times import Unit
 from gramfit._formula.values import Factor, Floats, Mask, Value, as_factor, is_missing, numbers
-from gramfit._inputs.keys import Keys, combined, factorise
+from gramfit._inputs.keys import factorise
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from gramfit._formula.times import Times
-from gramfit._formula.values import Factor, Floats, Matrix, Value, factorize, logical
+from gramfit._formula.values import Factor, Floats, Matrix, Value, factor_of_cells, logical
 from gramfit._inputs.keys import factorise
 
 _NUMBERS = {"integer", "floating", "mixed-integer-float", "decimal", "empty"}
@@ -85,7 +85,7 @@ def _from_pandas(series: pd.Series, name: str) -> Value | Times:
         return Times.of_series(series, kind, name)
     if kind == "complex" or not all(map(pd.api.types.is_hashable, series.dropna().head(1))):
         raise TypeError(f"column {name!r} must hold real numbers, text, booleans or dates")
-    return factorize(series, "text", name)
+    return factor_of_cells(series, "text", name)
 
 
 def _from_narwhals(series: Any, name: str) -> Value | Times:
@@ -93,7 +93,7 @@ def _from_narwhals(series: Any, name: str) -> Value | Times:
     if hasattr(getattr(native, "type", None), "index_type"):
         return _dictionary(native, name)
     if str(getattr(native, "type", "")) == "string_view":  # which older Arrow can hardly compute on
-        return factorize(np.array(native.to_pylist(), object), "text", name)
+        return factor_of_cells(np.array(native.to_pylist(), object), "text", name)
     if dtype == nw.Float32:
         return np.asarray(series.to_numpy())
     if dtype.is_numeric():

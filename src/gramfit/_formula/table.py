@@ -15,10 +15,11 @@ import numpy as np
 import pandas as pd
 
 from gramfit._backends.containers import opened
+from gramfit._backends.numbering import Keys
 from gramfit._formula.read import as_enum, is_scalar, read_column, repeated
 from gramfit._formula.times import Times, Unit
 from gramfit._formula.values import Factor, Mask, Matrix, Value, as_factor, length
-from gramfit._inputs.keys import Keys, factorise
+from gramfit._inputs.keys import factorise
 from gramfit._inputs.labels import listed, require_aligned
 
 _NUMBER = Unit("number")

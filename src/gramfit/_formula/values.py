@@ -102,7 +102,9 @@ def logical(truth: Any, missing: Any = False) -> Factor:
     return Factor(codes, (False, True), "logical", declared=True)
 
 
-def factorize(cells: Any, kind: Literal["text", "factor"], column: str | None = None) -> Factor:
+def factor_of_cells(
+    cells: Any, kind: Literal["text", "factor"], column: str | None = None
+) -> Factor:
     codes, levels = pd.factorize(cells)
     return Factor(codes, tuple(levels.tolist()), kind, column=column)
 
@@ -112,7 +114,7 @@ def as_factor(value: Any) -> Factor:
         return value
     if isinstance(value, Matrix):
         raise ValueError("a factor needs one column, not several")
-    return factorize(np.atleast_1d(value), "factor")
+    return factor_of_cells(np.atleast_1d(value), "factor")
 
 
 def as_value(result: Any) -> Any:
@@ -125,7 +127,7 @@ def as_value(result: Any) -> Any:
         absent: Any = None if result.dtype.kind in "OU" else np.nan
         result = np.where(np.ma.getmaskarray(result), absent, result.data)
     if result.dtype.kind in "OU":
-        return factorize(result, "text")
+        return factor_of_cells(result, "text")
     if result.dtype.kind == "b" and result.ndim == 1:
         return logical(result)
     values = result.astype(np.float64, casting="same_kind", copy=False)

@@ -10,13 +10,14 @@ from typing import Any, Protocol
 import numpy as np
 
 from gramfit._backends.named import host
+from gramfit._backends.numbering import Keys
 from gramfit._backends.public_types import ArrayLike, KeysLike, ResultArray
 from gramfit._core.records import Array, Problem, Status
 from gramfit._core.seam import Backend
 from gramfit._core.stats import inference, row_pass, rowwise, sandwich
 from gramfit._core.stats.own_rows import OwnRows
 from gramfit._inputs.door import common_shape
-from gramfit._inputs.keys import Keys, factorise
+from gramfit._inputs.keys import factorise
 from gramfit._inputs.labels import require_aligned
 from gramfit._results import estimators, predictions, rows
 from gramfit._results.display import Part
@@ -221,12 +222,12 @@ class Diagnostics:
         'HAC (Newey-West, 1 lag)'
         """
         estimator = self._estimator(kind, cluster, lags, time)
-        state, recipe, parameters = self.state, estimator.recipe, None
+        state, spec, parameters = self.state, estimator.spec, None
         with self._working():
-            room = self._with_leverage()[2] if self._absorbed and recipe.power else None
-            found = sandwich.estimate(self._rows, recipe, room)
+            room = self._with_leverage()[2] if self._absorbed and spec.power else None
+            found = sandwich.estimate(self._rows, spec, room)
             if self._absorbed and estimator.clustered:
-                sets, used = recipe.ways[: len(estimator.counted)], self._used()[..., 0]
+                sets, used = spec.ways[: len(estimator.counted)], self._used()[..., 0]
                 parameters = estimators.fixest_parameters(state, self._absorbed.factors, sets, used)
         if found.alone is not None and state.backend.concrete(found.alone):
             self._name_lone_rows(host(found.alone), estimator.kind)

@@ -1,4 +1,4 @@
-"""From the arguments of `robust` to a recipe for the meat, and its small-sample rule."""
+"""From the arguments of `robust` to a `MeatSpec`, and its small-sample rule."""
 
 from __future__ import annotations
 
@@ -11,10 +11,11 @@ import numpy as np
 
 from gramfit._backends.containers import opened
 from gramfit._backends.named import host
+from gramfit._backends.numbering import Keys
 from gramfit._core.records import Array
 from gramfit._core.stats import inference
-from gramfit._core.stats.meat import Recipe, Way
-from gramfit._inputs.keys import Keys, factorise
+from gramfit._core.stats.meat import MeatSpec, Way
+from gramfit._inputs.keys import factorise
 from gramfit._inputs.labels import column_names
 from gramfit._results.state import State
 
@@ -28,12 +29,12 @@ _POWERS = {"HC0": 0.0, "HC1": 0.0, "HC2": 0.5, "HC3": 1.0, "HAC": 0.0}
 class Estimator(NamedTuple):
     kind: str
     title: str
-    recipe: Recipe
-    counted: tuple[str, ...] = ()  # what a summary calls the sets of the recipe's first ways
+    spec: MeatSpec
+    counted: tuple[str, ...] = ()  # what a summary calls the sets of the first of `spec.ways`
 
     @property
     def clustered(self) -> bool:
-        return self.recipe.adjust is not None
+        return self.spec.adjust is not None
 
 
 def ways(cluster: Any, n: int) -> dict[str | int, Any]:
@@ -69,7 +70,7 @@ def checked_kind(kind: Any, *, clustered: bool, timed: bool, absorbed: bool) -> 
 
 
 def by_rows(kind: str) -> Estimator:
-    return Estimator(kind, kind, Recipe(power=_POWERS[kind]))
+    return Estimator(kind, kind, MeatSpec(power=_POWERS[kind]))
 
 
 def by_clusters(
@@ -96,8 +97,8 @@ def clustered(kind: str, names: Sequence[Any], sets: Sequence[Way], absorbed: bo
         by, counted = f" by {' and '.join(names)}", [f"clusters of {name}" for name in names]
     else:
         by, counted = " two ways" * (len(names) - 1), ["clusters"] * len(names)
-    recipe = Recipe(tuple(sets), adjust="least" if absorbed else "own")
-    return Estimator(kind, f"clustered{by} ({kind})", recipe, tuple(counted))
+    spec = MeatSpec(tuple(sets), adjust="least" if absorbed else "own")
+    return Estimator(kind, f"clustered{by} ({kind})", spec, tuple(counted))
 
 
 def over_time(lags: Any, time: Keys | None, rows: int, ordered: bool) -> Estimator:
@@ -116,8 +117,8 @@ def over_time(lags: Any, time: Keys | None, rows: int, ordered: bool) -> Estimat
     name = "Driscoll-Kraay" if count < rows else "Newey-West"
     title = f"HAC ({name}, {lags} lag{'s' * (lags != 1)})"
     if time is None:
-        return Estimator("HAC", title, Recipe(lags=int(lags)))
-    return Estimator("HAC", title, Recipe((Way(time.labels, count),), lags=int(lags)), ("times",))
+        return Estimator("HAC", title, MeatSpec(lags=int(lags)))
+    return Estimator("HAC", title, MeatSpec((Way(time.labels, count),), lags=int(lags)), ("times",))
 
 
 def _require_sortable(times: Any) -> None:

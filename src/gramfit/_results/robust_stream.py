@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gramfit._backends import NUMPY
+from gramfit._backends.numbering import Keys
 from gramfit._core.records import Array, Problem
 from gramfit._core.row_records import RowResults, Wanted
 from gramfit._core.stats import inference, own_rows, row_pass
 from gramfit._core.stats.meat import Meat, Way, split_totals
 from gramfit._core.stats.sandwich import Sandwich
-from gramfit._inputs.keys import Keys, factorise
+from gramfit._inputs.keys import factorise
 from gramfit._results import estimators, rows
 from gramfit._results.display import Part
 from gramfit._results.faults import warn
@@ -93,7 +94,7 @@ class RobustStream:
         Y, w = rows.responses(self._state, y, X), rows.weights(self._state, weights, X)
         if not len(X):
             return
-        problem, power = Problem(X, Y, w, None), estimators.by_rows(self._kind).recipe.power
+        problem, power = Problem(X, Y, w, None), estimators.by_rows(self._kind).spec.power
         wanted = Wanted(survey=True, spread=True, meat=not self._ways, power=power)
         with NUMPY.scope():
             new, old = row_pass.run(NUMPY, problem, self._plane, wanted), self._sums
@@ -144,10 +145,10 @@ class RobustStream:
                 raise ValueError(_OTHER_ROWS)
             rank = inference.rank(np, solution)
             scores = _Summed(sums.meat, [way.table for way in self._ways], self._plane.level.size)
-            meat = Meat(NUMPY, scores, estimator.recipe, solution.nobs)
+            meat = Meat(NUMPY, scores, estimator.spec, solution.nobs)
             covariance = meat.covariance(self._plane.units, rank, limits)
             short = own_rows.inexact(NUMPY, (known, sums.highest, meat.noise(rank)), limits)
-        alone = estimator.recipe.power and 1 - sums.highest <= limits.fast_noise * known.growth
+        alone = estimator.spec.power and 1 - sums.highest <= limits.fast_noise * known.growth
         if alone:
             warn_of_lone_rows(self._kind, f"row {self._farthest}", 1)
         elif short or (covariance.turn is not None and not self._ways):

@@ -14,11 +14,11 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 
-from gramfit._backends.torch import uncompiled, values
+from gramfit._backends.torch import eager, uncompiled
 from gramfit._backends.torch.recipe import (
     Recipe,
-    Step,
     Tensors,
+    Transform,
     decode,
     empty_results,
     encode,
@@ -46,7 +46,7 @@ _EXCLUDED = reduce(
 
 class Torch(Steps):
     def fit(self, problem: Problem, options: Options) -> Solution:
-        solution = values.fit(self, problem, options) if plain(problem) else None
+        solution = eager.fit(self, problem, options) if plain(problem) else None
         if solution is not None and not tracked(problem):
             return solution
         recipe = Recipe(options, tuple([array is not None for array in problem]))
@@ -65,7 +65,7 @@ class Torch(Steps):
 
 
 BACKEND = Torch("torch", namespace())
-evaluate = partial(values.evaluate, BACKEND)
+evaluate = partial(eager.evaluate, BACKEND)
 
 
 def run(recipe: Recipe, operands: Tensors) -> Tensors:
@@ -103,7 +103,7 @@ class _Differentiated(_SingleLevelFunction):
     @staticmethod
     def backward(context: Any, *cotangents: Tensor | None) -> Any:
         wanted = context.needs_input_grad[2:]
-        step = Step("vjp", _places(wanted), _places([c is not None for c in cotangents]))
+        step = Transform("vjp", _places(wanted), _places([c is not None for c in cotangents]))
         if not step.results:
             return (None,) * (2 + len(wanted))
         found = run(context.recipe.then(step), [*context.saved_tensors, *present(cotangents)])
@@ -111,7 +111,7 @@ class _Differentiated(_SingleLevelFunction):
 
     @staticmethod
     def jvp(context: Any, _compute: None, _recipe: None, *tangents: Tensor | None) -> Any:
-        step = Step("jvp", _places([t is not None for t in tangents]), _places(context.varies))
+        step = Transform("jvp", _places([t is not None for t in tangents]), _places(context.varies))
         # torch turns forward mode off in here, but an outer `jvp` has to see this call.
         with forward_ad._set_fwd_grad_enabled(True):
             primals = [forward_ad.unpack_dual(a, level=0).primal for a in context.saved_tensors]
@@ -149,7 +149,7 @@ def _mapped(operands: Tensors, axes: Sequence[int | None], text: str) -> list[Te
     recipe, mapped = decode(text), _places([axis is not None for axis in axes])
     operands = [a if i is None else a.movedim(i, 0) for a, i in zip(operands, axes, strict=True)]
     if mapped[0] >= sum(recipe.given) or any(step.kind == "vmap" for step in recipe.steps):
-        recipe = recipe.then(Step("vmap", mapped))
+        recipe = recipe.then(Transform("vmap", mapped))
     else:
         size = operands[mapped[0]].shape[0]
         operands = [a if i in mapped else a.expand(size, *a.shape) for i, a in enumerate(operands)]

@@ -21,7 +21,7 @@ from gramfit._core.solve import fitting
 Tensors: TypeAlias = Sequence[Tensor]
 
 
-class Step(NamedTuple):
+class Transform(NamedTuple):
     """For a function f, with some of its operands and results picked by position:
 
     - "vjp" takes the results' cotangents after f's operands, and gives the operands';
@@ -39,9 +39,9 @@ class Recipe(NamedTuple):
 
     options: Options
     given: tuple[bool, ...]  # for each field of the Problem
-    steps: tuple[Step, ...] = ()
+    steps: tuple[Transform, ...] = ()
 
-    def then(self, step: Step) -> Recipe:
+    def then(self, step: Transform) -> Recipe:
         return Recipe(self.options, self.given, (*self.steps, step))
 
     def before(self) -> Recipe:
@@ -89,7 +89,7 @@ def decode(text: str) -> Recipe:
     plain = Options(*fields)
     dtype = torch.float64 if plain.dtype == 8 else torch.float32
     options = plain._replace(detail=Detail(plain.detail), limits=Limits(*plain.limits), dtype=dtype)
-    return Recipe(options, given, tuple(Step(*step) for step in steps))
+    return Recipe(options, given, tuple(Transform(*step) for step in steps))
 
 
 def empty_results(recipe: Recipe, operands: Tensors) -> list[Tensor]:

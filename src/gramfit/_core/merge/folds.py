@@ -17,7 +17,7 @@ from gramfit._core.solve.scaling import Scaling
 from gramfit._core.stats.inference import blank
 
 
-class Scores(NamedTuple):
+class FoldErrors(NamedTuple):
     """Of each training fit, `(..., k)`."""
 
     on_train: Array  # the mean squared error
@@ -49,14 +49,14 @@ def complements(backend: Backend, folds: TripleSums) -> TripleSums:
 
 def scores(
     backend: Backend, train: TripleSums, test: Sums, ridges: Array | None, options: Options
-) -> Scores:
+) -> FoldErrors:
     """Of every fold for each of the `(L,)` ridges, along a new axis 0; or for no ridge.
 
     Ordinary precision will do for most. A ridge with a near-perfect fit is scored again.
     """
     xp, batch = backend.xp, train.sums.nobs.shape
 
-    def exactly(i: int) -> Scores:
+    def exactly(i: int) -> FoldErrors:
         ridge = None if ridges is None else xp.broadcast_to(ridges[i], batch)
         return _exact_scores(backend, train.sums, test, ridge, options)
 
@@ -65,7 +65,7 @@ def scores(
         return each(lambda *a: xp.stack(a), *map(exactly, range(count)))
     fits = _training_fits(backend, train, ridges, options._replace(detail=Detail.COEF))
     (on_train, a), (on_test, b) = (_plain(xp, s, fits, options) for s in (train.sums, test))
-    plain = Scores(on_train, on_test, fits.status)
+    plain = FoldErrors(on_train, on_test, fits.status)
     sure = backend.to_host(xp.all(xp.reshape(a & b, (count, -1)), axis=-1))
     if sure.all():
         return plain
@@ -109,14 +109,14 @@ def _plain(xp: Any, sums: Sums, fits: Solution, options: Options) -> tuple[Array
 
 def _exact_scores(
     backend: Backend, train: Sums, test: Sums, ridge: Array | None, options: Options
-) -> Scores:
+) -> FoldErrors:
     xp = backend.xp
     train = algebra.solvable(xp, train, ridge, intercept=options.intercept)
     solution = solve_sums(backend, train, ridge, options)
     beta = _coefficients(backend, train, solution, ridge, options)
     failed = solution.status >= int(Status.NONFINITE)
     on_train, on_test = (_mean_square(backend, sums, train, beta) for sums in (train, test))
-    return Scores(blank(xp, failed, on_train), blank(xp, failed, on_test), solution.status)
+    return FoldErrors(blank(xp, failed, on_train), blank(xp, failed, on_test), solution.status)
 
 
 def weight_shares(xp: Any, sums: Sums) -> Array:

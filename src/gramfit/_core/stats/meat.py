@@ -25,7 +25,7 @@ class Way(NamedTuple):
     sign: int = 1
 
 
-class Recipe(NamedTuple):
+class MeatSpec(NamedTuple):
     ways: tuple[Way, ...] = (Way(),)
     power: float = 0  # of 1 - h, which divides each residual
     lags: int = 0
@@ -87,19 +87,17 @@ def _moving_sums(values: Array, length: int) -> Array:
 
 
 class Meat:
-    """A recipe's meat, `(..., k, r, r)`, with its eigenvectors when scaled to a unit diagonal."""
+    """The meat, `(..., k, r, r)`, with its eigenvectors when scaled to a unit diagonal."""
 
-    def __init__(self, backend: Backend, scores: Scores, recipe: Recipe, nobs: Array) -> None:
+    def __init__(self, backend: Backend, scores: Scores, spec: MeatSpec, nobs: Array) -> None:
         xp, self._backend = backend.xp, backend
-        self._scores, self._recipe = scores, recipe
+        self._scores, self._spec = scores, spec
         self._totals: list[Array | None] = []
         self.counts: list[Array] = []
-        for way in recipe.ways:
+        for way in spec.ways:
             totals, sizes = (None, None) if way.labels is None else scores.totals(way)
             count = nobs if sizes is None else xp.count_nonzero(sizes, axis=-1)
-            self._totals.append(
-                None if sizes is None else closed_up(xp, totals, sizes, recipe.lags)
-            )
+            self._totals.append(None if sizes is None else closed_up(xp, totals, sizes, spec.lags))
             self.counts.append(xp.astype(count, nobs.dtype))
         self._matrix = self._along(None)
         held = backend.hold(xp.where(xp.isfinite(self._matrix), self._matrix, 0.0))
@@ -109,15 +107,15 @@ class Meat:
         self._sizes = -xp.sort(-xp.abs(values), axis=-1)
 
     def _along(self, turn: Array | None) -> Array:
-        xp, recipe, terms = self._backend.xp, self._recipe, []
+        xp, spec, terms = self._backend.xp, self._spec, []
         fewest = reduce(xp.minimum, self.counts)
-        for way, totals, count in zip(recipe.ways, self._totals, self.counts, strict=True):
+        for way, totals, count in zip(spec.ways, self._totals, self.counts, strict=True):
             if totals is None:
-                term = self._scores.products(recipe.lags, turn)
+                term = self._scores.products(spec.lags, turn)
             else:
-                term = bartlett(xp, totals, recipe.lags, turn)
-            if recipe.adjust:
-                G = xp.astype(fewest if recipe.adjust == "least" else count, term.dtype)
+                term = bartlett(xp, totals, spec.lags, turn)
+            if spec.adjust:
+                G = xp.astype(fewest if spec.adjust == "least" else count, term.dtype)
                 term = term * (G / xp.where(G > 1, G - 1, 1.0))[..., None, None, None]
             terms.append(way.sign * term)
         return reduce(xp.add, terms)

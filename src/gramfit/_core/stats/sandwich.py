@@ -12,7 +12,7 @@ from gramfit._core.row_records import Plane, RowResults, Wanted
 from gramfit._core.seam import Backend
 from gramfit._core.stats import refinement, row_pass
 from gramfit._core.stats.inference import has_intercept, rank
-from gramfit._core.stats.meat import Meat, Recipe, Way, bartlett, closed_up, split_totals
+from gramfit._core.stats.meat import Meat, MeatSpec, Way, bartlett, closed_up, split_totals
 from gramfit._core.stats.own_rows import OwnRows, inexact, possibly
 from gramfit._core.stats.wald import Covariance
 
@@ -28,26 +28,26 @@ class Sandwich(NamedTuple):
         return solution._replace(root=self.root, intercept_root=self.intercept_root)
 
 
-def estimate(rows: OwnRows, recipe: Recipe, room: Array | None = None) -> Sandwich:
+def estimate(rows: OwnRows, spec: MeatSpec, room: Array | None = None) -> Sandwich:
     """`room` takes the place of the rows' own 1 - h."""
     backend, solution, plane = rows.backend, rows.solution, rows.plane
     xp, ranks = backend.xp, rank(backend.xp, solution)
-    scores = RowScores(backend, rows.problem, plane, recipe.power, rows.complete, rows.run)
-    meat = Meat(backend, scores, recipe, solution.nobs)
+    scores = RowScores(backend, rows.problem, plane, spec.power, rows.complete, rows.run)
+    meat = Meat(backend, scores, spec, solution.nobs)
     needed = backend.stage(inexact, (rows.accuracy, scores.highest, meat.noise(ranks)), rows.limits)
     if room is None and not possibly(backend, needed):
         covariance = meat.covariance(plane.units, ranks, rows.limits)
         return Sandwich(solution.root, solution.intercept_root, covariance, meat.counts)
     stored = rows.explicit(needed)
-    if recipe.power == 1 and possibly(backend, stored.places > 0):
+    if spec.power == 1 and possibly(backend, stored.places > 0):
         stored = refinement.with_pulls(backend, stored, rows.problem.weights)
     e, room, alone = stored.residuals, stored.room if room is None else room, None
-    if recipe.power:
-        e, alone = e / xp.where(room > 0, room, 1.0) ** recipe.power, room[..., 0] <= 0
+    if spec.power:
+        e, alone = e / xp.where(room > 0, room, 1.0) ** spec.power, room[..., 0] <= 0
     whitened = _identity(backend, plane.units, stored.basis.shape[-1])
     problem = rows.problem._replace(X=stored.whitened, Y=e)
     scores = RowScores(backend, problem, whitened, 0, rows.complete)
-    meat = Meat(backend, scores, recipe, solution.nobs)
+    meat = Meat(backend, scores, spec, solution.nobs)
     root = stored.basis[..., 1 - has_intercept(solution) :, :]
     covariance = meat.covariance(plane.units, ranks, rows.limits)
     return Sandwich(root, stored.intercept_root, covariance, meat.counts, alone)

@@ -12,11 +12,11 @@ import pyarrow as pa
 
 from gramfit._backends import memory
 from gramfit._backends.named import on_backend
-from gramfit._cli import chunks, picture, report, request, residuals, stream
+from gramfit._cli import chunks, out_of_core, output, picture, request, residuals
+from gramfit._cli.arguments import Job
 from gramfit._cli.chunks import Chunks
 from gramfit._cli.files import open_source
 from gramfit._cli.header import formula_words
-from gramfit._cli.job import Job
 from gramfit._cli.options import read_options
 from gramfit._cli.source import FileError, Source, is_text
 from gramfit._formula import Design, Model, lm
@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> str:
         wanted = request.for_training(job, source.names)
         terms = parse(job.formula, tuple(dict.fromkeys(source.names)), MAX_COLUMNS, job.by)
         job.check(terms)
-        stream.check_folds(job.folds if args.stream else None)
+        out_of_core.check_folds(job.folds if args.stream else None)
         if args.test:
             options = read_options(args, test=True)
             test = files.enter_context(open_source(args.test, wanted.columns, options))
@@ -52,7 +52,7 @@ def run(args: argparse.Namespace) -> str:
         rows, unstreamable = Chunks(source, wanted), job.needs_all_rows(terms)
         table = _held(source, rows, unstreamable, args.stream)
         data: Iterable[pa.Table] = rows if table is None else [table]
-        limit = stream.most_columns(job.folds) if table is None else MAX_COLUMNS
+        limit = out_of_core.most_columns(job.folds) if table is None else MAX_COLUMNS
         design = Design.learn(
             job.formula,
             data,
@@ -76,12 +76,12 @@ def run(args: argparse.Namespace) -> str:
             )
         if job.plot:
             picture.save(
-                model, None if in_memory else stream.sample(data, len(design.names)), job.plot
+                model, None if in_memory else out_of_core.sample(data, len(design.names)), job.plot
             )
         if args.residuals:
             numbered = Chunks(source, replace(wanted, numbered=True))
             residuals.save(model, numbered, source.place, args.residuals)
-    return (report.as_json if args.json else report.as_text)(model, errors, extras)
+    return (output.as_json if args.json else output.as_text)(model, errors, extras)
 
 
 def _held(source: Source, rows: Chunks, unstreamable: str | None, streams: bool) -> pa.Table | None:
@@ -121,7 +121,7 @@ def _warn_of_letter_case(design: Design, table: pa.Table, factors: Collection[st
 
 def _builds_whole(design: Design, rows: int, folds: int | None) -> bool:
     """Whether to build the design of a table in memory at once, rather than stream its slices."""
-    width, limit = len(design.names), stream.most_columns(folds)
+    width, limit = len(design.names), out_of_core.most_columns(folds)
     if width <= limit:
         return rows * width <= _QUICK_CELLS
     if rows * width > _MOST_CELLS:
@@ -137,9 +137,9 @@ def _fitted(
         by = job.by or None
         model = lm(job.formula, table, weights=job.weights, by=by, backend=job.backend, first_row=1)
         found = model.cross_validate(job.folds) if job.folds else None
-        validation = found and stream.Validation(found.test_mse, found.test_stderr)
+        validation = found and out_of_core.Validation(found.test_mse, found.test_stderr)
     else:
-        model, validation = stream.fit(design, data, job.backend, job.folds)
+        model, validation = out_of_core.fit(design, data, job.backend, job.folds)
     if not validation:
         return model, {}
     return model, {"cv_folds": job.folds, "cv_mse": validation.mse, "cv_stderr": validation.stderr}
@@ -150,7 +150,7 @@ def _robust(model: Model, data: Iterable[pa.Table], in_memory: bool, job: Job) -
     if job.kind is None:
         return []
     if not in_memory:
-        return [stream.robust(model, data, job.kind or None, job.cluster)]
+        return [out_of_core.robust(model, data, job.kind or None, job.cluster)]
     models = [model] if model.groups is None else map(model.group, model.groups)
     options: Any = {"cluster": list(job.cluster) or None, "lags": job.lags, "time": job.time}
     return [one.robust(job.kind or None, **options) for one in models]
@@ -158,7 +158,7 @@ def _robust(model: Model, data: Iterable[pa.Table], in_memory: bool, job: Job) -
 
 def _tested(model: Model, training: Iterable[pa.Table], test: Chunks, label: str) -> dict[str, Any]:
     try:
-        test_mse, count, dropped = stream.mean_squared_error(model, test)
+        test_mse, count, dropped = out_of_core.mean_squared_error(model, test)
     except FileError:
         raise
     except ValueError as error:
@@ -166,7 +166,7 @@ def _tested(model: Model, training: Iterable[pa.Table], test: Chunks, label: str
     if model.design.weights is None and model.groups is None:
         train_mse = model.rss / model.nobs
     else:
-        train_mse, *_ = stream.mean_squared_error(model, training)
+        train_mse, *_ = out_of_core.mean_squared_error(model, training)
     return {
         "train_mse": train_mse,
         "test_mse": test_mse,
