@@ -135,7 +135,8 @@ def _pays(batch: Sequence[int], p: int, ridge: Array | None, cost: float) -> boo
 
 def _values(backend: Backend, inputs: tuple[Problem, Array], options: Options) -> Solution:
     problem, ridges = inputs
-    if not fitting.by_rows(*problem.X.shape[-2:], options, ridged=True):
+    _, n, p = problem.X.shape
+    if not fitting.by_rows(n, p, options, ridged=True):
         return backend.uncompiled(_of_rows, inputs, options, tuple(ridges.shape))
     solution = backend.stage(wide_path.fit, inputs, options)
     return completed(backend, solution, problem, ridges, partial(_afresh, backend, options))
