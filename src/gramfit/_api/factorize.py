@@ -9,16 +9,16 @@ from typing import Any, NamedTuple
 
 from gramfit._backends import backend_of, trees
 from gramfit._backends.compilable import compilable, compilable_members
-from gramfit._backends.containers import Axes, Axis, cells, opened
+from gramfit._backends.containers import Axes, Axis, opened
 from gramfit._core.records import Array, ArrayLike, Detail, Problem, Solution
 from gramfit._core.reuse import factorized
 from gramfit._core.reuse.factorized import Factors
 from gramfit._core.seam import Backend, each
 from gramfit._core.solve import fitting
 from gramfit._core.stored import reduced, restored, stored
-from gramfit._inputs.arrays import as_floats, is_complex
 from gramfit._inputs.door import Inputs, prepare
 from gramfit._inputs.labels import column_names, require_aligned
+from gramfit._inputs.narrow import again, read
 from gramfit._results.faults import SHORTEST, announce, find_fault
 from gramfit._results.fit import Fit
 from gramfit._results.state import Layout
@@ -65,7 +65,10 @@ class Factorization:
 
     def __setstate__(self, pickled: dict[str, Any]) -> None:
         X, weights, ridge, call = restored(pickled)
-        inputs = prepare(X, X[..., :0], weights, 0.0, call.intercept, _STATISTICS)
+        xp = backend_of(X).xp
+        inputs = prepare(
+            again(xp, X), again(xp, X[..., :0]), weights, 0.0, call.intercept, _STATISTICS
+        )
         problem = inputs.problem._replace(ridge=ridge)
         factors, _ = factorized.factorize(inputs.backend, problem, inputs.options)
         Factorization.__init__(self, factors, call)
@@ -127,7 +130,7 @@ class Factorization:
         else:
             X, weights, ridge = X[0, :n, :], each(_only, weights), each(_only, ridge)
         ridge = 0.0 if ridge is None else ridge
-        inputs = prepare(X, y, weights, ridge, call.intercept, detail, detail is _COEF)
+        inputs = prepare(again(xp, X), y, weights, ridge, call.intercept, detail, detail is _COEF)
         problem, backend, options = inputs[:3]
         if inputs.is_complex:
             raise TypeError("y is complex; pass its real and imaginary parts as two responses")
@@ -176,9 +179,8 @@ def factorize(
     >>> line.solve([1, 3, 5, 7]).round(9).tolist(), line.ols([4, 3, 2, 1]).coef.round(9).tolist()
     ([1.0, 2.0], [4.0, -1.0])
     """
-    values = cells(X)
-    values = as_floats(backend_of(values), values, values, "X")
-    if is_complex(backend_of(values).xp, values):
+    values, imaginary = read(X, "X")
+    if imaginary:
         raise TypeError("complex data are supported by solve and lstsq only; pass real arrays")
     design = values[:, None] if values.ndim == 1 else values
     if design.ndim == 0:

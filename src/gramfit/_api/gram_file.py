@@ -124,7 +124,7 @@ def _consistent(fields: dict[str, Any]) -> bool:
         )
         and (nobs.shape, nobs.dtype.kind) == (tuple(batch), "i")
         and (totals.shape, totals.dtype.kind) == ((3,), "f")
-        and bits in ([32, 32], [32, 64], [64, 64])
+        and bits in ([32, 32], [32, 64], [48, 32], [48, 64], [64, 64])
         and bits[1] <= 8 * hi.itemsize
         and rows >= 2
         and (k >= 0 if layout == 1 else k == 1 and (layout == 0 or (layout == 2 and bool(batch))))

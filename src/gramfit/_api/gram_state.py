@@ -79,7 +79,7 @@ def sum_rows(
         real = complexes.as_real(backend.xp, given) if imaginary else given
         triple = sum_chunk(backend, real, options)
     layout = Layout.SEPARATE if separate else Layout.ONE if one_response else Layout.SHARED
-    design_bits = backend.xp.finfo(given.X.dtype).bits
+    design_bits = inputs.design_bits
     fault = None if separate else fault_in(backend, given, triple.sums)
     totals = WeightTotals.of(backend, given, options)
     return GramState(triple, layout, design_bits, bits, imaginary, inputs.names, totals), fault

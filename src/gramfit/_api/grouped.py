@@ -52,7 +52,9 @@ def grouped(
     (['a', 'b'], [[1.0, 2.0], [5.0, -1.0]])
     """
     check_missing(missing)
-    inputs = prepare(X, y, weights, ridge, intercept, Detail.STATISTICS, labelled={"by": by})
+    inputs = prepare(
+        X, y, weights, ridge, intercept, Detail.STATISTICS, labelled={"by": by}, in_parts=True
+    )
     backend, options, (n, p) = inputs.backend, inputs.options, inputs.problem.X.shape[-2:]
     groups, labels = factorise(by, n)
     if missing == "raise" and labels.min(initial=0) < 0:

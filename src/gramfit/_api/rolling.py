@@ -79,7 +79,9 @@ def rolling(
     """
     check_missing(missing)
     labelled = None if by is None and on is None else {"by": by, "on": on}
-    inputs = prepare(X, y, weights, ridge, intercept, Detail.STATISTICS, labelled=labelled)
+    inputs = prepare(
+        X, y, weights, ridge, intercept, Detail.STATISTICS, labelled=labelled, in_parts=True
+    )
     backend, options, (*batch, n, p) = inputs.backend, inputs.options, inputs.problem.X.shape
     windows, placed = _windows(inputs, (window, halflife, min_rows), by, on, missing)
 

@@ -75,7 +75,7 @@ def solve(
     if not backend.all_ok(solution.status):
         shown = complexes.by_complex_column(solution) if is_complex else solution
         announce(backend, shown, problem, aliasing=SHORTEST, names=inputs.names.columns)
-    elif backend.ends_in_tiny_column(problem.X) and penalty is None:
+    elif backend.ends_in_tiny_column(problem.X) and penalty is None and not is_complex:
         _look_for_residue(inputs)
     coef = solution.coef if bits == 64 else backend.to_float32(solution.coef)
     coef = complexes.complex_coef(backend.xp, coef) if is_complex else coef

@@ -92,7 +92,7 @@ class Generic(Backend):
     def ends_in_tiny_column(self, X: Array) -> bool:
         if X.ndim != 2 or not self.concrete(X):
             return False
-        return is_tiny_at_end(self.to_host(X[max(0, X.shape[0] - RESIDUE_ROWS) :, :]))
+        return is_tiny_at_end(self.to_host(X[max(0, X.shape[0] - RESIDUE_ROWS) :, :]).real)
 
     def scope(self) -> AbstractContextManager[Any]:
         return np.errstate(all="ignore")

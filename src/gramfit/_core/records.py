@@ -76,7 +76,10 @@ class Options(NamedTuple):
 
 
 class Problem(NamedTuple):
-    """Real floating arrays with the same leading axes. Their dtypes may differ."""
+    """Real floating arrays with the same leading axes. Their dtypes may differ.
+
+    Without float64, X and Y may each be in two words: see `precision/split.py`.
+    """
 
     X: Array  # (..., n, p)
     Y: Array  # (..., n, k)

@@ -17,19 +17,31 @@ _MOST_AXES = 64  # NumPy's limit, which a list that holds itself would pass
 
 def as_floats(backend: Backend, like: Array | None, value: Any, name: str) -> Array:
     """`value` as a float32, float64 or complex array, on the device of `like` if it must move."""
-    xp, value = backend.xp, cells(value)
+    return placed(backend, like, as_numbers(value, name))
+
+
+def as_numbers(value: Any, name: str) -> Array:
+    """Another library's array as it is, and anything else as NumPy's floats."""
+    value = cells(value)
     own = backend_of(value)
     if own.is_sparse(value):
         cure = next(way for way in ("toarray", "todense", "to_dense") if hasattr(value, way))
         raise TypeError(f"{name} is a sparse matrix; pass {name}.{cure}()")
-    if own is NUMPY:
-        value = _from_host(value, name)
+    return _from_host(value, name) if own is NUMPY else value
+
+
+def placed(backend: Backend, like: Array | None, value: Array) -> Array:
+    """`as_floats` after `as_numbers`. It rounds what the device's widest float does not hold."""
+    xp = backend.xp
+    if backend_of(value) is NUMPY:
         if backend is NUMPY:
             return value
         if backend.widest_float(like) != xp.float64:
-            value = value.astype(np.complex64 if value.dtype.kind == "c" else np.float32)
+            with np.errstate(over="ignore"):  # inf has its own status
+                narrow = np.complex64 if value.dtype.kind == "c" else np.float32
+                value = value.astype(narrow)
         return xp.asarray(np.require(value, requirements=["C", "W"]), device=backend.device(like))
-    if value.dtype in (xp.float32, backend.widest_float(value)):
+    if value.dtype == xp.float32 or value.dtype == backend.widest_float(value):
         return value
     if not xp.isdtype(value.dtype, ("real floating", "complex floating")):
         return xp.astype(value, backend.widest_float(value))

@@ -10,10 +10,6 @@ from gramfit._core.seam import Backend
 from gramfit._inputs.arrays import is_complex
 
 
-def holds_complex(xp: Any, problem: Problem) -> bool:
-    return is_complex(xp, problem.X) or is_complex(xp, problem.Y)
-
-
 def as_real(xp: Any, problem: Problem) -> Problem:
     """Column j becomes columns 2j and 2j + 1, for its coefficient's real and imaginary parts."""
     if problem.weights is None and (quick := real_form(problem.X, problem.Y)) is not None:

@@ -14,11 +14,13 @@ import numpy as np
 from gramfit._backends import NUMPY, backend_of
 from gramfit._backends.containers import cells
 from gramfit._backends.numpy import recognise
+from gramfit._core.precision import split
 from gramfit._core.records import Array, Detail, Options, Problem
 from gramfit._core.seam import Backend
 from gramfit._core.solve import tolerances
-from gramfit._inputs.arrays import as_floats, is_complex, native
+from gramfit._inputs.arrays import as_floats, as_numbers, is_complex, native
 from gramfit._inputs.labels import Names, column_names, require_aligned
+from gramfit._inputs.narrow import Fitted, as_data, as_weights, read
 
 Missing: TypeAlias = Literal["raise", "drop"]
 
@@ -42,6 +44,14 @@ class Inputs(NamedTuple):
         return self.backend.xp.float64 if self.bits == 64 else self.backend.xp.float32
 
     @property
+    def design_bits(self) -> int:
+        """The float width of X, or `split.BITS`."""
+        xp, X = self.backend.xp, self.problem.X
+        return (
+            split.BITS if split.is_split(xp, X) and not self.is_complex else xp.finfo(X.dtype).bits
+        )
+
+    @property
     def names(self) -> Names:
         """Those of X's columns and of the responses. Reading them costs more than a small fit."""
         if self.containers is None:
@@ -61,11 +71,13 @@ def prepare(
     minimum_norm: bool = False,
     labelled: Mapping[str, Any] | None = None,
     called: tuple[str, str] = ("X", "y"),
+    in_parts: bool = False,
 ) -> Inputs:
     """Convert and check the arguments that all entry points share.
 
     `labelled` holds the call's other arguments that have an entry for each row, such as `by`, so
-    that their indexes are checked too. `called` is what messages call X and y.
+    that their indexes are checked too. `called` is what messages call X and y. Rows that will be
+    fitted `in_parts`, as groups or windows, must keep their digits within each.
     """
     blanks = _BLANKS[detail][minimum_norm]
     if type(X) is np.ndarray and labelled is None:
@@ -78,7 +90,8 @@ def prepare(
     if type(X) is np.ndarray:
         inputs = recognise(X, y, weights, ridge, intercept, blanks, containers)
     if inputs is None:
-        inputs = _checked(X, y, weights, ridge, intercept, detail, minimum_norm, containers, called)
+        choices = intercept, detail, minimum_norm
+        inputs = _checked(X, y, weights, ridge, *choices, containers, called, in_parts)
     if labelled or X is not containers[0] or y is not containers[1]:
         rows = {called[0]: -2, called[1]: inputs.one_response - 2, "weights": -1}
         require_aligned({**given, **labelled} if labelled else given, rows)
@@ -135,23 +148,51 @@ def _checked(
     minimum_norm: bool,
     containers: tuple[Any, Any],
     called: tuple[str, str],
+    in_parts: bool,
 ) -> Inputs:
     """The door's rules in full, of which `recognise` knows the plainest case."""
     check_intercept(intercept)
-    backend = backend_of(X, y, weights, ridge)
-    xp, like = backend.xp, native(backend, X, y, weights, ridge)
-    X, y = as_floats(backend, like, X, called[0]), as_floats(backend, like, y, called[1])
-    if weights is not None:
-        weights = as_floats(backend, like, weights, "weights")
-        if is_complex(xp, weights):
-            raise TypeError("weights are complex; pass real numbers, zero or more")
-    imaginary = is_complex(xp, X) or is_complex(xp, y)
+    backend, imaginary = backend_of(X), False
+    if not (weights is None and type(ridge) is float and _are_own_floats(backend, X, y)):
+        backend, X, y, weights, imaginary = _converted(X, y, weights, ridge, called, in_parts)
     if imaginary and not minimum_norm:
         raise TypeError("complex data are supported by solve and lstsq only; pass real arrays")
     problem, one_response = _broadcast(backend, X, y, weights, ridge)
     dtypes = X.dtype, y.dtype, backend.widest_float(X)
-    options, bits = _options(xp, *dtypes, bool(intercept), detail, minimum_norm)
+    choices = bool(intercept), detail, minimum_norm, imaginary
+    options, bits = _options(backend.xp, *dtypes, *choices)
     return Inputs(problem, backend, options, bits, one_response, containers, imaginary)
+
+
+def _are_own_floats(backend: Backend, X: Any, y: Any) -> bool:
+    """Whether `_converted` would change nothing. It costs as much as a small fit."""
+    floats = backend.xp.float64, backend.xp.float32
+    return (
+        backend is not NUMPY
+        and type(y) is type(X)
+        and not (backend.is_sparse(X) or backend.is_sparse(y))
+        and X.dtype in floats
+        and y.dtype in floats
+    )
+
+
+def _converted(
+    X: Any, y: Any, weights: Any, ridge: Any, called: tuple[str, str], in_parts: bool
+) -> tuple[Backend, Array, Array, Array | None, bool]:
+    """The call's backend, X, y and the weights as its arrays, and whether X or y is complex."""
+    (X, complex_X), (y, complex_y) = read(X, called[0]), read(y, called[1])
+    backend, imaginary = backend_of(X, y, weights, ridge), complex_X or complex_y
+    xp, like = backend.xp, native(backend, X, y, weights, ridge)
+    axes = -2 if X.ndim > 1 else -1, -2 if y.ndim >= max(2, X.ndim) else -1
+    X, y = (
+        as_data(backend, like, array, Fitted(name, axis, imaginary, in_parts))
+        for array, name, axis in zip((X, y), called, axes, strict=True)
+    )
+    if weights is not None:
+        weights = as_weights(backend, like, as_numbers(weights, "weights"), in_parts)
+        if is_complex(xp, weights):
+            raise TypeError("weights are complex; pass real numbers, zero or more")
+    return backend, X, y, weights, imaginary
 
 
 @cache
@@ -163,12 +204,15 @@ def _options(
     intercept: bool,
     detail: Detail,
     minimum_norm: bool,
+    imaginary: bool = False,
 ) -> tuple[Options, int]:
     """The options for X, y and arithmetic of these dtypes, and the float width of the results."""
     design_bits, y_bits, work_bits = (
         32 if dtype in (xp.float32, xp.complex64) else 64 for dtype in (design, response, work)
     )
     bits = max(design_bits, y_bits)
+    if design == xp.complex64 and not imaginary:
+        design_bits = split.BITS
     limits = tolerances.limits(design_bits, bits, work_bits)
     return Options(intercept, detail, limits, work, minimum_norm), bits
 

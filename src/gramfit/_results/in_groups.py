@@ -15,6 +15,7 @@ from gramfit._core.seam import each
 from gramfit._inputs import ragged
 from gramfit._inputs.keys import factorise
 from gramfit._inputs.labels import require_aligned
+from gramfit._inputs.narrow import again
 from gramfit._results import predictions, rows
 from gramfit._results.diagnostics import Diagnostics
 from gramfit._results.per_row import OTHER_ROWS, RowDiagnostics, members_last
@@ -65,13 +66,11 @@ class InGroups(RowDiagnostics):
         backend, problem = self.state.backend, self.problem
         self._batches = batches = Batches(self.state, by, problem.X.shape[1])
         flat = State(self.solution, Layout.SHARED, state.bits, ridge=problem.ridge)
-        self._parts = [
-            Diagnostics(
-                batches.fits(flat, batch),
-                *padded(backend, problem, batch.members, batch.inside)[:3],
-            )
-            for batch in batches.plan
-        ]
+        self._parts = []
+        for batch in batches.plan:
+            X, Y, w, _ = padded(backend, problem, batch.members, batch.inside)
+            data = again(backend.xp, X), again(backend.xp, Y), w
+            self._parts.append(Diagnostics(batches.fits(flat, batch), *data))
         for part in self._parts:
             try:
                 part.require_own_rows()
@@ -122,7 +121,7 @@ def _by_row(
     parts = [
         function(
             batches.fits(fits, batch),
-            batches.take(X, batch.members, -2),
+            again(xp, batches.take(X, batch.members, -2)),
             None if w is None else batches.take(w, batch.members, -1),
         )
         for batch in batches.plan

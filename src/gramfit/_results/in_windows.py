@@ -9,6 +9,7 @@ import numpy as np
 
 from gramfit._backends.named import host
 from gramfit._core.merge.subsets import only
+from gramfit._core.precision import split
 from gramfit._core.records import Array, Detail, Options, Problem, Status
 from gramfit._core.seam import each
 from gramfit._core.solve import tolerances
@@ -34,7 +35,7 @@ class InWindows(RowDiagnostics):
             raise ValueError(OTHER_ROWS)
         self._windows, xp = state.windows, backend.xp
         limits, intercept = (
-            state.limits(xp.finfo(problem.X.dtype).bits),
+            rows.limits(self.state, problem.X),
             inference.has_intercept(solution),
         )
         self._options = Options(intercept, Detail.STATISTICS, limits, solution.coef.dtype)
@@ -84,7 +85,7 @@ class InWindows(RowDiagnostics):
         """Each row less its window's origin, `(series, n, 1, p)`, and its rise over the level."""
         backend = self.state.backend
         plane = row_pass.plane_of(backend, self.solution)
-        d = (backend.xp.astype(self.problem.X, plane.level.dtype) - plane.origin)[..., None, :]
+        d = split.less(backend.xp, self.problem.X, plane.origin)[..., None, :]
         return d, (d @ plane.slopes)[..., 0, :]
 
     @cached_property
@@ -93,7 +94,7 @@ class InWindows(RowDiagnostics):
         backend, solution, problem = self.state.backend, self.solution, self.problem
         xp, limits, (d, rise) = backend.xp, self._options.limits, self._offsets()
         plane = row_pass.plane_of(backend, solution, basis=True)
-        e = (xp.astype(problem.Y, rise.dtype) - plane.level) - rise
+        e = split.less(xp, problem.Y, plane.level) - rise
         error = xp.abs(plane.level) + (xp.abs(d) @ xp.abs(plane.slopes))[..., 0, :]
         roots = row_pass.root_weights(xp, problem.weights, self._used, e.dtype)
         d = xp.concat([xp.ones_like(roots)[..., None], d], axis=-1)

@@ -68,7 +68,7 @@ def values(state: State, X: Array, *, spread: bool = False) -> tuple[Array, Arra
     if batch != given:
         X = xp.broadcast_to(X, (*batch, n, p))
     if not spread and (n < _FEW_ROWS or math.prod(X.shape) < _FEW_NUMBERS):
-        return row_pass.fitted(plane, xp.astype(X, plane.level.dtype, copy=False)), None
+        return row_pass.fitted(xp, plane, X), None
     wanted = Wanted(values=True, spread=spread, single=state.bits == 32 and not spread)
     results = row_pass.run(backend, Problem(X, None, None, None), plane, wanted)
     return results.values, results.spread
@@ -103,8 +103,7 @@ def estimable(state: State, given: Any) -> Array:
     state = rows.beside(state, given)
     backend, solution, X = state.backend, state.solution, rows.design(state, given)
     xp = backend.xp
-    limits = state.limits(xp.finfo(X.dtype).bits)
+    limits = rows.limits(state, X)
     with backend.scope():
-        X = xp.astype(X, solution.coef.dtype, copy=False)
         sound = rowwise.estimable(xp, solution, X, limits)[..., None]
         return state.shown(sound & (solution.status[..., None, :] < int(Status.NONFINITE)), 1)

@@ -4,12 +4,18 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from gramfit._backends import backend_of
 from gramfit._backends.containers import cells, opened
-from gramfit._core.records import Array, SparseRows
-from gramfit._core.seam import each
-from gramfit._inputs.arrays import as_floats, is_complex
+from gramfit._core.precision import split
+from gramfit._core.records import Array, Limits, SparseRows
+from gramfit._core.seam import Backend, each
+from gramfit._core.solve import tolerances
+from gramfit._core.solve.report import from_rounded_origin
+from gramfit._inputs.arrays import as_floats, placed
 from gramfit._inputs.labels import column_names, match_columns
+from gramfit._inputs.narrow import as_data, as_weights, read
 from gramfit._inputs.sparse import as_rows
 from gramfit._results.state import Layout, State
 
@@ -26,22 +32,28 @@ def beside(state: State, X: Any) -> State:
             return as_floats(backend, X, field, "the fit")
         return backend.xp.asarray(field.copy(), device=backend.device(X))
 
-    return state._replace(solution=each(moved, state.solution))
+    solution = state.solution
+    if backend.widest_float(X) != backend.xp.float64:
+        state, solution = state._replace(bits=32), from_rounded_origin(np, solution)
+    return state._replace(solution=each(moved, solution))
 
 
 def floats(state: State, value: Any, name: str) -> Array:
-    """`value` as the door gives it, in the fit's library. Float32 stays float32."""
-    like, value = state.solution.coef, cells(value)
-    backend = backend_of(like, value)
-    array = as_floats(backend, like, value, name)
-    if is_complex(backend.xp, array):
+    """`value` as floats in the fit's library. Float32 stays float32."""
+    return placed(*_real(state, value, name))
+
+
+def _real(state: State, value: Any, name: str) -> tuple[Backend, Array, Array]:
+    """The backend that `value` goes to, an array on its device, and `value` as numbers."""
+    like, (array, imaginary) = state.solution.coef, read(value, name)
+    if imaginary:
         raise TypeError(f"{name} is complex, but the fit is real; pass real numbers")
-    return array
+    return backend_of(like, array), like, array
 
 
 def design(state: State, given: Any) -> Array:
     """X as `(..., n, p)`, with its columns in the fit's order."""
-    X, p = floats(state, given, "X"), state.solution.origin.shape[-1]
+    X, p = as_data(*_real(state, given, "X")), state.solution.origin.shape[-1]
     shape = tuple(X.shape)
     if X.ndim == 1:
         X = X[:, None]
@@ -64,7 +76,7 @@ def sparse_design(state: State, given: Any) -> SparseRows:
 
 def responses(state: State, given: Any, X: Array) -> Array:
     """y as `(..., n, k)`, to go with `design`."""
-    y, n = floats(state, given, "y"), X.shape[-2]
+    y, n = as_data(*_real(state, given, "y")), X.shape[-2]
     tail = (n, state.shape[-1]) if state.has_responses else (n,)
     if tuple(y.shape[-len(tail) :]) != tail:
         raise ValueError(f"y has shape {tuple(y.shape)}, but it must end in {tail}")
@@ -79,12 +91,20 @@ def weights(state: State, given: Any, X: Array) -> Array | None:
     """Weights as `(..., n)`, to go with `design`."""
     if given is None:
         return None
-    backend, n, w = state.backend, X.shape[-2], floats(state, given, "weights")
+    backend, n, w = state.backend, X.shape[-2], as_weights(*_real(state, given, "weights"))
     if w.ndim == 0 or w.shape[-1] != n:
         raise ValueError(f"weights has shape {tuple(w.shape)}, but X has {n} rows")
     if backend.concrete(w) and bool(backend.xp.any(w < 0)):
         raise ValueError("weights has a negative value; pass numbers that are zero or more")
     return w[..., None, :] if state.layout is Layout.SEPARATE else w
+
+
+def limits(state: State, X: Array) -> Limits:
+    """The fit's thresholds, for the precision of this design."""
+    xp = state.backend.xp
+    if split.is_split(xp, X):
+        return tolerances.limits(split.BITS, 32, 32)
+    return state.limits(xp.finfo(X.dtype).bits)
 
 
 def index_names(series: Any) -> tuple[str, ...] | None:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gramfit._backends.named import host
+from gramfit._core.precision import split
 from gramfit._results import rows
 from gramfit._results.diagnostics import Diagnostics
 from gramfit._results.fit import Fit
@@ -53,6 +54,7 @@ def sample_of(fit: Fit, X: Any, y: Any, weights: Any = None) -> Sample:
         fit.diagnose(X, y, weights=weights) if absorbs else Diagnostics(fit.state, X, y, weights)
     )
     used, design = host(diagnostics.used), host(rows.design(fit.state, X))
+    design = split.rounded(np, design, np.float64) if split.is_split(np, design) else design
     fitted = host(diagnostics.fitted)[used]
     names = list(column_labels(fit.state)) if design.shape[1] <= 2 and not absorbs else []
 

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from gramfit._core.precision.double_double import power_of_two
+from gramfit._core.precision.double_double import DoubleDouble, power_of_two
+from gramfit._core.precision.triple_double import TripleDouble
 from gramfit._core.records import Array, Problem, Sums, TripleSums, Windows
 from gramfit._core.seam import Backend, each
 from gramfit._core.solve import scaling
@@ -182,14 +183,13 @@ def counts(backend: Backend, problem: Problem, windows: Windows, bounds: Bounds)
 
 
 def _single_rows(backend: Backend, data: tuple[Array, ...], packing: _Packing) -> Array:
-    """A table of the rows. Each is its own shift, so all its sums but the weight are zero."""
+    """A table of the rows. Each is its own shift, which leaves only its weight and low words."""
     xp = backend.xp
     X, Y, weights = data
-    Z, w = (
-        xp.reshape(a, (-1, a.shape[-1]))
-        for a in scaling.read(backend, X, Y, weights, packing.dtype)
-    )
-    Z, w = (xp.concat([xp.zeros_like(a[:1, :]), a], axis=0) for a in (Z, w))
+    Z, w = scaling.read(backend, X, Y, weights, packing.dtype)
+    read = Z, w, scaling.read_low(backend, X, Y, w)
+    read = each(lambda a: xp.reshape(a, (-1, a.shape[-1])), read)
+    Z, w, low = each(lambda a: xp.concat([xp.zeros_like(a[:1, :]), a], axis=0), read)
     column = xp.arange(Z.shape[-1], device=backend.device(Z))
     row = xp.arange(packing.p + 2, device=backend.device(Z))[:, None]
     scale, row_scale = 1 / power_of_two(xp, xp.abs(Z)), 1 / power_of_two(xp, xp.sqrt(w))
@@ -198,10 +198,14 @@ def _single_rows(backend: Backend, data: tuple[Array, ...], packing: _Packing) -
     holds_weight = (column == 0) & ((row == 0) | (row == packing.p + 1))
     W = (w * row_scale * row_scale)[..., None]
     hi = xp.where(holds_weight, W, xp.zeros_like(W)) + spoiled[:, None, :]
-    zero = xp.zeros_like(hi)
-    return packing.pack(
-        xp, TripleSums(Sums(hi, zero, shift, scale, row_scale[:, 0], None), zero, None)
-    )
+    lo = guard = xp.zeros_like(hi)
+    if low is not None:
+        z = xp.where(column == 0, 1.0, low * scale)[:, None, :]
+        left = xp.where(row > packing.p, z, xp.concat([z.mT[:, : packing.p + 1, :], W], axis=1))
+        products = TripleDouble(z + spoiled[:, None, :], lo, guard).times(DoubleDouble.of(xp, left))
+        hi, lo, guard = products.times(DoubleDouble.of(xp, W))
+    sums = Sums(hi, lo, shift, scale, row_scale[:, 0], None)
+    return packing.pack(xp, TripleSums(sums, guard, None))
 
 
 def _merged(backend: Backend, both: tuple[tuple[Array, Array], ...], packing: _Packing) -> Array:

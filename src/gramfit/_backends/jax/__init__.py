@@ -18,6 +18,7 @@ from jax.sharding import NamedSharding, PartitionSpec, auto_axes
 from gramfit._backends.generic import Generic
 from gramfit._backends.jax import callback, cuda, ffi, primitive, rows, subnormals
 from gramfit._backends.numpy import tiny_at_end
+from gramfit._core.precision import split
 from gramfit._core.records import Array, Options, Problem, Solution, Sums, Windows
 from gramfit._core.row_records import Plane, RowResults, Wanted
 from gramfit._core.seam import Backend, each
@@ -31,13 +32,18 @@ def _scope() -> AbstractContextManager[Any]:
     return jax.default_matmul_precision("highest")  # type: ignore[no-any-return]
 
 
+def _opaque(array: Array) -> Array:
+    """XLA turns (hi - shift) + lo into (hi + lo) - shift where split data are constants."""
+    return lax.optimization_barrier(array) if split.is_split(jnp, array) else array
+
+
 @partial(jax.jit, static_argnums=(0, 1, 3))
 def _stage(function: Callable[..., T], backend: Backend, inputs: Any, options: Any) -> T:
     """Explicit mesh axes become Auto, so the compiler places each sum. Results are replicated."""
 
     def run(inputs: Any) -> T:
         with _scope():
-            return function(backend, inputs, options)
+            return function(backend, jax.tree.map(_opaque, inputs), options)
 
     for array in jax.tree.leaves(inputs):
         mesh = jax.typeof(array).sharding.mesh
@@ -158,7 +164,7 @@ class Jax(Generic):
         if not self.concrete(X) or len(devices := X.devices()) > 1:
             return False
         on_host = next(iter(devices)).platform == "cpu"
-        return tiny_at_end(np.asarray(X)) if on_host else super().ends_in_tiny_column(X)
+        return tiny_at_end(np.asarray(X).real) if on_host else super().ends_in_tiny_column(X)
 
     def repeat(self, step: Callable[[T], tuple[T, Array]], state: T) -> T:
         def body(current: tuple[T, Array]) -> tuple[T, Array]:

@@ -13,9 +13,11 @@ from jax.experimental.buffer_callback import buffer_callback
 
 from gramfit._backends import NUMPY
 from gramfit._backends.jax import ffi
+from gramfit._core.precision import split
 from gramfit._core.records import Array, Options, Problem, Solution
 from gramfit._core.seam import each
 from gramfit._core.solve import fitting
+from gramfit._core.solve.report import from_rounded_origin
 
 Fit = Callable[[Problem, Options], Solution]
 
@@ -45,8 +47,7 @@ def fill(xp: Any, fit: Fit, problem: Problem, options: Options, outputs: Sequenc
         own = array.shape[len(leading) :]
         return xp.broadcast_to(array, leading + own).reshape(math.prod(leading), *own)
 
-    problem = each(flat, problem)
-    problem = problem._replace(ridge=each(lambda a: a.astype(np.float64), problem.ridge))
+    problem = each(flat, _widened(xp, problem))
     _store(xp, fit(problem, options._replace(dtype=np.float64)), options, outputs)
 
 
@@ -61,11 +62,9 @@ def uncompiled(
 
     def launch(_context: Any, outputs: list[Any], buffers: Any) -> None:
         (problem, extra), arrays = each(np.asarray, (buffers, tuple(outputs)))
-        ridge, extra = each(lambda a: a.astype(np.float64), (problem.ridge, extra))
+        inputs = _widened(np, problem), extra.astype(np.float64)
         with NUMPY.scope():
-            fits = function(
-                NUMPY, (problem._replace(ridge=ridge), extra), options._replace(dtype=np.float64)
-            )
+            fits = function(NUMPY, inputs, options._replace(dtype=np.float64))
             flat = each(lambda a: a.reshape(math.prod(leading), *a.shape[len(leading) :]), fits)
             _store(np, flat, options, arrays)
 
@@ -75,24 +74,14 @@ def uncompiled(
     return Solution._make(wanted and next(fields) for wanted in layout)
 
 
+def _widened(xp: Any, problem: Problem) -> Problem:
+    """With the ridge and any split data in float64."""
+    X, Y = (split.rounded(xp, a, np.float64) if split.is_split(xp, a) else a for a in problem[:2])
+    return Problem(X, Y, problem.weights, each(lambda a: a.astype(np.float64), problem.ridge))
+
+
 def _store(xp: Any, solution: Solution, options: Options, outputs: Sequence[Array]) -> None:
     if options.intercept and outputs[0].dtype == np.float32:
-        solution = _from_rounded_origin(xp, solution)
+        solution = from_rounded_origin(xp, solution)
     for output, field in zip(outputs, (f for f in solution if f is not None), strict=True):
         output[...] = field.reshape(output.shape)
-
-
-def _from_rounded_origin(xp: Any, solution: Solution) -> Solution:
-    """The same fit, described from the nearest origin that float32 holds."""
-    origin = solution.origin.astype(np.float32)
-    move = (origin - solution.origin)[:, :, None]
-
-    def shift(A: Array) -> Array:
-        return xp.sum(move * A[:, 1:], axis=1)
-
-    def moved(A: Array) -> Array:
-        return xp.concat([A[:, :1] + shift(A)[:, None], A[:, 1:]], axis=1)
-
-    null, root = each(moved, (solution.null, solution.root))
-    level = solution.level + shift(solution.coef)
-    return solution._replace(origin=origin, level=level, null=null, root=root)

@@ -104,7 +104,8 @@ class Steps(Generic):
     def ends_in_tiny_column(self, X: Array) -> bool:
         if X.ndim != 2 or not self.concrete(X):
             return False
-        return numpy_backend.tiny_at_end(self.to_host(X[-RESIDUE_ROWS:]))
+        in_place = X.is_cpu and plain([X])  # a slice costs more than the search
+        return numpy_backend.tiny_at_end(self.to_host(X if in_place else X[-RESIDUE_ROWS:]).real)
 
     def all_ok(self, status: Array) -> bool:
         if status.shape == (1,) and plain([status]):  # the commonest case, at half the cost

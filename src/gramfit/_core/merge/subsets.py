@@ -35,7 +35,7 @@ def only(backend: Backend, problem: Problem, inside: Array) -> Problem:
     """The problem with zero weight for the rows that are not `inside`."""
     xp, (X, _, weights, _) = backend.xp, problem
     if weights is None:
-        weights = xp.ones(X.shape[:-1], dtype=X.dtype, device=backend.device(X))
+        weights = xp.ones(X.shape[:-1], dtype=xp.float32, device=backend.device(X))
     return problem._replace(weights=xp.where(inside, weights, xp.zeros_like(weights)))
 
 

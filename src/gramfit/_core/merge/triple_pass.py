@@ -19,7 +19,7 @@ from gramfit._core.precision.double_double import (
 from gramfit._core.precision.triple_double import TripleDouble
 from gramfit._core.records import Array, Problem
 from gramfit._core.seam import Backend, each
-from gramfit._core.solve.scaling import Scaling, chunk_rows, read, width
+from gramfit._core.solve.scaling import Scaling, chunk_rows, read, read_low, width
 
 # By the float's precision: the bits of a slice, and how many slices span two floats.
 _SLICING = {53: (20, 5), 24: (8, 6)}
@@ -69,9 +69,14 @@ def _rows(
     xp = backend.xp
     Z, w = read(backend, X, Y, weights, scaling.shift.dtype)
     hi, lo = two_sum(Z * scaling.scale[:, None, :], -scaling.shift[:, None, :])
+    exact = TripleDouble(hi, lo, xp.zeros_like(lo))
+    if (low := read_low(backend, X, Y, w)) is not None:
+        hi, carry = two_sum(hi, low * scaling.scale[:, None, :])
+        lo, guard = two_sum(lo, carry)
+        exact = TripleDouble(*two_sum(hi, lo), guard)
     lift = power_of_two(xp, xp.sqrt(w))
     factor = xp.where(w == 0, w, lift * scaling.row_scale[:, None, None])
-    exact = TripleDouble(hi, lo, xp.zeros_like(lo)).map(lambda word: (word * factor).mT)
+    exact = exact.map(lambda word: (word * factor).mT)
     return exact, exact if weights is None else exact.times(
         DoubleDouble.of(xp, (w / lift / lift).mT)
     )

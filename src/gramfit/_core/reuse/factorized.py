@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from gramfit._core.precision import split
 from gramfit._core.records import Array, Detail, Options, Problem, Solution, Status
 from gramfit._core.reuse import iterate
 from gramfit._core.reuse.inverse import (
@@ -116,11 +117,10 @@ def _prepare(
         weights = xp.astype(problem.weights, options.dtype)[..., None]
     weights = weights * sums.row_scale[:, None, None] * sums.row_scale[:, None, None]
     if options.intercept or problem.weights is not None or column.dtype != options.dtype:
-        centred = xp.astype(problem.X, options.dtype) - design.origin[:, None, :]
+        centred = split.less(xp, problem.X, design.origin[:, None, :])
         centred = xp.where(weights == 0, xp.zeros_like(weights), centred)
-        centred = xp.concat(
-            [centred, xp.zeros_like(factors.padded[:, column.shape[1] :, :])], axis=1
-        )
+        padding = xp.zeros_like(factors.padded[:, column.shape[1] :, :], dtype=options.dtype)
+        centred = xp.concat([centred, padding], axis=1)
     relations = design.aliased, design.null, _shortening(backend, design, options)
     direct = None if options.intercept else Direct.of(xp, inverse, units(sums), limits)
     scaling = sums.shift[:, :q], scale, sums.row_scale
@@ -146,9 +146,11 @@ def _from_inverse(backend: Backend, inputs: tuple[Factors, Array], options: Opti
     xp, (factors, Y) = backend.xp, inputs
     prepared: Prepared = factors.prepared  # type: ignore[assignment]
     X = factors.padded if prepared.centred is None else prepared.centred
-    counted = xp.astype(Y, options.dtype, copy=False)
+    counted = (
+        Y if options.intercept and split.is_split(xp, Y) else split.rounded(xp, Y, options.dtype)
+    )
     if factors.weights is not None:
-        counted = xp.where(prepared.weights == 0, prepared.weights, counted)
+        counted = split.where(xp, prepared.weights != 0, counted, prepared.weights)
     plain = options.detail == Detail.COEF and prepared.relations is None
     if plain and prepared.direct and backend.concrete(counted) and backend.concrete(X):
         weighted = counted if factors.weights is None else factors.weights[..., None] * counted
@@ -188,8 +190,11 @@ def _responses(
 ) -> Responses:
     """Their sums with the design, as a fast pass would make them."""
     xp, w, weight = backend.xp, prepared.weights, prepared.inverse.squares[:, :1, 0, :]
-    level = w.mT @ Y / weight if options.intercept else xp.zeros_like(Y[:, :1, :])
-    Y = Y - level if options.intercept else Y
+    if options.intercept:
+        level = w.mT @ split.rounded(xp, Y, options.dtype) / weight
+        Y = split.less(xp, Y, level)
+    else:
+        level = xp.zeros_like(Y[:, :1, :])
     weighted = w * Y
     cross = blockwise(backend, X, weighted) * prepared.scale[:, 1:, None]
     first, squares = (xp.sum(a, axis=1, keepdims=True) for a in (weighted, weighted * Y))

@@ -15,6 +15,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from gramfit._core.precision import split
 from gramfit._core.records import Array, Detail, Options, Problem, Solution, Status, at_detail
 from gramfit._core.seam import Backend, each
 from gramfit._core.solve import fitting
@@ -152,7 +153,7 @@ def _through_rows(
 
 def _rows(backend: Backend, problem: Problem, solution: Solution, options: Options) -> _Rows:
     xp, first = backend.xp, int(options.intercept)
-    X, Y = (xp.astype(a, options.dtype, copy=False) for a in problem[:2])
+    X, Y = (split.rounded(xp, a, options.dtype) for a in problem[:2])
     fits, n, p = X.shape
     w = ones = xp.ones((fits, n, 1), dtype=options.dtype, device=backend.device(X))
     if problem.weights is not None:
@@ -164,8 +165,9 @@ def _rows(backend: Backend, problem: Problem, solution: Solution, options: Optio
         w = _only(xp, whole & (w >= 0) & xp.isfinite(w), w)
     D = _finite(xp, X)
     if options.intercept:
-        D = xp.concat([ones, _finite(xp, X - solution.origin[:, None, :])], axis=-1)
-        Y = Y - solution.level[:, None, :]
+        shifted = split.less(xp, problem.X, solution.origin[:, None, :])
+        D = xp.concat([ones, _finite(xp, shifted)], axis=-1)
+        Y = split.less(xp, problem.Y, solution.level[:, None, :])
     ridge = xp.zeros_like(ones[:, 0, 0]) if problem.ridge is None else _finite(xp, problem.ridge)
     slopes = xp.arange(first + p, device=backend.device(X))[:, None] >= first
     return _Rows(D, _finite(xp, Y), w, xp.astype(slopes, options.dtype) * ridge[:, None, None])
@@ -238,8 +240,9 @@ def _attached(
 def _undefined(xp: Any, problem: Problem, failed: Array) -> Array:
     """`(fits, k)` zeros, but NaN where `failed`: with NaN derivatives for inputs that serve no
     other response, so that a gradient shows the failure too."""
-    inputs = _only(xp, failed, xp.sum(problem.Y, axis=-2))
-    for shared in (problem.X, problem.weights, problem.ridge):
+    X, Y = (xp.real(a) if split.is_split(xp, a) else a for a in problem[:2])
+    inputs = _only(xp, failed, xp.sum(Y, axis=-2))
+    for shared in (X, problem.weights, problem.ridge):
         if shared is not None:
             total = xp.sum(shared[..., None], axis=tuple(range(1, shared.ndim + 1)))
             inputs = inputs + _only(xp, xp.all(failed, axis=-1), total)[:, None]

@@ -14,6 +14,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from gramfit._core.precision import split
 from gramfit._core.records import Array, Detail, Options, Problem
 from gramfit._core.seam import Backend
 from gramfit._core.solve import fitting
@@ -29,6 +30,8 @@ def of_coefficients(
 ) -> Problem | None:
     """The gradients of the `wanted` fields, in the working dtype, from the cotangents of `coef`
     and `level`. None if the closed form does not apply. It reads values."""
+    if any(split.is_split(backend.xp, a) for a in problem[:2]):
+        return None
     with backend.scope():
         n, p = problem.X.shape[-2:]
         if not fitting.by_rows(n, p, options, ridged=problem.ridge is not None):

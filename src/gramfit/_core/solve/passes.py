@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from gramfit._core.precision import split
 from gramfit._core.precision.double_double import (
     DoubleDouble,
     cross_products,
@@ -16,7 +17,7 @@ from gramfit._core.precision.double_double import (
 from gramfit._core.records import Array, Options, Problem, Sums
 from gramfit._core.seam import Backend
 from gramfit._core.solve import scaling as scalings
-from gramfit._core.solve.scaling import Scaling, chunk_rows, read, width
+from gramfit._core.solve.scaling import Scaling, chunk_rows, read, read_low, width
 from gramfit._core.solve.tolerances import BLOCK_ROWS
 
 
@@ -28,7 +29,8 @@ def fast_sums(backend: Backend, problem: Problem, options: Options) -> Sums:
 
     def part(X: Array, Y: Array, weights: Array | None) -> DoubleDouble:
         Z, w = read(backend, X, Y, weights, options.dtype)
-        Z = Z - scaling.shift[:, None, :]
+        Z, low = Z - scaling.shift[:, None, :], read_low(backend, X, Y, w)
+        Z = Z if low is None else Z + low
         weighted = Z if weights is None else w * Z
         if not scalings.weighted(xp, weights):
             Z = weighted
@@ -110,6 +112,8 @@ def _balanced_rows(
     xp = backend.xp
     Z, w = read(backend, X, Y, weights, scaling.shift.dtype)
     exact = two_sum(Z * scaling.scale[:, None, :], -scaling.shift[:, None, :])
+    if (low := read_low(backend, X, Y, w)) is not None:
+        exact = split.with_low(exact, low * scaling.scale[:, None, :])
     if weights is None:
         return exact, None
     if not scalings.weighted(xp, weights):

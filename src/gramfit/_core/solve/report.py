@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from gramfit._core.records import Array, Detail, Limits, Options, Solution, Status
+from gramfit._core.seam import each
 from gramfit._core.solve.decompose import Decomposition
 from gramfit._core.solve.estimate import Estimate, accurate, coefficients, finite
 from gramfit._core.stats.inference import blank
@@ -61,6 +62,27 @@ def report(xp: Any, state: Estimate, options: Options) -> Solution:
         total=total,
         factor=factor,
     )
+
+
+def from_rounded_origin(xp: Any, solution: Solution) -> Solution:
+    """The same float64 fit, described from the nearest origin that float32 holds.
+
+    Merely rounding the origin would move the predictions by the slopes times half an ulp of it.
+    """
+    if solution.coef.shape[-2] == solution.origin.shape[-1]:
+        return solution
+    origin = xp.astype(solution.origin, xp.float32)
+    move = (origin - solution.origin)[..., None]
+
+    def shift(A: Array) -> Array:
+        return xp.sum(move * A[..., 1:, :], axis=-2, keepdims=True)
+
+    def moved(A: Array) -> Array:
+        return xp.concat([A[..., :1, :] + shift(A), A[..., 1:, :]], axis=-2)
+
+    null, root = each(moved, (solution.null, solution.root))
+    level = solution.level + shift(solution.coef)[..., 0, :]
+    return solution._replace(origin=origin, level=level, null=null, root=root)
 
 
 def _status(xp: Any, ldl: Decomposition, aliased: Array, vouched: Array) -> Array:

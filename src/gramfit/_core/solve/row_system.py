@@ -7,8 +7,9 @@ residuals over √λ. With an intercept, the heaviest row is subtracted from all
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from gramfit._core.precision import split
 from gramfit._core.precision.double_double import power_of_two, two_sum
 from gramfit._core.records import Array, Detail, Options, Problem, Solution, Status
 from gramfit._core.seam import Backend
@@ -24,12 +25,13 @@ class RowSystem(NamedTuple):
     """A z = y. Rows of zero weight are zero, and so is all of a fit that failed."""
 
     A: Array  # (fits, n, m + k): A beside y, less `reference`
-    low: Array | None  # what that subtraction rounded away
+    low: Array | None  # what that subtraction, or the reading of split data, rounded away
     reference: Array  # (fits, 1, m + k): zero without an intercept
     w: Array  # (fits, n, 1): the weights over `heaviest`
     heaviest: Array  # (fits, 1)
     equations: Array  # (fits,): rows of positive weight, less one for an intercept
     penalised: Array  # (fits,)
+    reference_low: Array | None  # if the data are split
 
 
 class Answer(NamedTuple):
@@ -51,9 +53,9 @@ def row_system(backend: Backend, problem: Problem, options: Options) -> tuple[Ro
     If a root is wanted, y gains the n columns of 1/√w, whose fits are the root's columns.
     """
     xp, device = backend.xp, backend.device(problem.X)
-    X, Y = (xp.astype(a, options.dtype, copy=False) for a in problem[:2])
+    X, Y = (split.rounded(xp, a, options.dtype) for a in problem[:2])
     # A fit to zeros finds the bad values, the count of rows, and y's norm.
-    zeros = xp.sum(problem.X * 0, axis=-1, keepdims=True)
+    zeros = xp.sum(X * 0, axis=-1, keepdims=True)
     empty = backend.fit_columns(problem._replace(X=zeros), options)
     good = empty.status < int(Status.NONFINITE)
     w = xp.ones_like(X[..., 0]) if problem.weights is None else problem.weights
@@ -66,18 +68,31 @@ def row_system(backend: Backend, problem: Problem, options: Options) -> tuple[Ro
         parts.insert(1, identity * (xp.sqrt(problem.ridge)[:, None, None] / xp.sqrt(w)))
     elif options.detail >= Detail.STATISTICS:
         parts.append(identity / xp.sqrt(w))
-    A, low = xp.concat(parts, axis=-1), None
-    reference = xp.zeros_like(A[:, :1, :])
+    A, low = xp.concat(parts, axis=-1), _low_words(xp, problem, parts)
+    reference, reference_low = xp.zeros_like(A[:, :1, :]), None
     if options.intercept:
         row = xp.broadcast_to(xp.argmax(w, axis=-2, keepdims=True), reference.shape)
         reference = xp.take_along_axis(A, row, axis=-2)
-        A, low = two_sum(A, -reference)
-        low = xp.where(counts, low, xp.zeros_like(reference))
+        gap = two_sum(A, -reference)
+        if low is not None:
+            reference_low = xp.take_along_axis(low, row, axis=-2)
+            gap = gap.plus(two_sum(low, -reference_low))
+        A, low = gap
+    low = None if low is None else xp.where(counts, low, xp.zeros_like(reference))
     A = xp.where(counts, A, xp.zeros_like(reference))
     rows = xp.count_nonzero(counts[..., 0], axis=-1)
     equations = rows - xp.astype(rows > 0, rows.dtype) * int(options.intercept)
     penalised = rows < 0 if problem.ridge is None else problem.ridge > 0
     heaviest = 2 * power_of_two(xp, xp.max(w, axis=-2, keepdims=True))
     return RowSystem(
-        A, low, reference, w / heaviest, heaviest[:, 0, :], equations, penalised
+        A, low, reference, w / heaviest, heaviest[:, 0, :], equations, penalised, reference_low
     ), empty
+
+
+def _low_words(xp: Any, problem: Problem, parts: list[Array]) -> Array | None:
+    """What X and Y among the `parts` of A lack, if either is split."""
+    if not any(split.is_split(xp, a) for a in problem[:2]):
+        return None
+    lows = [xp.zeros_like(part) for part in parts]
+    lows[0], lows[1 if problem.ridge is None else 2] = (split.low(xp, a) for a in problem[:2])
+    return xp.concat(lows, axis=-1)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from gramfit._core.precision import split
 from gramfit._core.precision.double_double import power_of_two
 from gramfit._core.records import Array, Options, Problem
 from gramfit._core.seam import Backend, each
@@ -35,7 +36,7 @@ def width(problem: Problem) -> int:
 def columns(xp: Any, X: Array, Y: Array, dtype: Any, device: Any) -> Array:
     """[1, X, Y] in the working dtype."""
     ones = xp.ones((*X.shape[:-1], 1), dtype=dtype, device=device)
-    return xp.concat([ones, *(xp.astype(a, dtype, copy=False) for a in (X, Y))], axis=-1)
+    return xp.concat([ones, *(split.rounded(xp, a, dtype) for a in (X, Y))], axis=-1)
 
 
 def read(
@@ -48,6 +49,15 @@ def read(
         return Z, Z[..., :1]
     w = xp.astype(weights, dtype, copy=False)[..., None]
     return xp.where(w == 0, xp.zeros_like(w), Z), xp.where(w < 0, xp.full_like(w, xp.nan), w)
+
+
+def read_low(backend: Backend, X: Array, Y: Array, w: Array) -> Array | None:
+    """What `read` rounded away, if X or Y is split. `w` is the weights that it gave."""
+    xp = backend.xp
+    if not (split.is_split(xp, X) or split.is_split(xp, Y)):
+        return None
+    zeros = xp.zeros_like(w)
+    return xp.where(w == 0, zeros, xp.concat([zeros, split.low(xp, X), split.low(xp, Y)], axis=-1))
 
 
 def weighted(xp: Any, weights: Array | None) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from gramfit._core.precision import split
 from gramfit._core.records import Array, Detail, Options, Problem, Solution, Spectral, Spectrum
 from gramfit._core.seam import Backend
 from gramfit._core.solve.fitting import with_one_batch_axis
@@ -40,7 +41,7 @@ def _of_fit(
     if min(n, p) == 0:
         return Spectral(xp.zeros_like(x), rss, xp.zeros_like(rank), solution.origin[:, :0], status)
     # The factor has X's singular values and right singular vectors.
-    factor = solution.factor if n > p else xp.astype(problem.X, options.dtype, copy=False)
+    factor = solution.factor if n > p else split.rounded(xp, problem.X, options.dtype)
     failed = ~xp.all(xp.isfinite(factor), axis=(-2, -1))[:, None]
     factor = xp.where(failed[..., None], xp.zeros_like(factor), factor)
     s = backend.singular_values(factor)
@@ -50,7 +51,7 @@ def _of_fit(
 
     def truncated(X: Array, Y: Array, factor: Array, kept: Array, old: Spectral) -> Spectral:
         V = backend.derive(_directions, _turning_directions, (factor, kept), None)
-        rotated = Problem(xp.astype(X, options.dtype, copy=False) @ V, Y, None, None)
+        rotated = Problem(split.rounded(xp, X, options.dtype) @ V, Y, None, None)
         small = backend.fit(rotated, options._replace(detail=Detail.STATISTICS, minimum_norm=False))
         count = xp.astype(xp.count_nonzero(~small.aliased, axis=-1), xp.int32)
         rss = xp.square(small.residual) if n > p else old.rss

@@ -20,8 +20,9 @@ from typing import Any
 
 from gramfit._core.records import Limits
 
-# Unit roundoff, and the largest binary exponent, by the width of the float.
-UNIT = {64: 2.0**-53, 32: 2.0**-24}
+# Unit roundoff, and the largest binary exponent, by the width of the float. Data in two float32
+# words count as 48 bits wide. Their results are float32, and so keep its limit on the condition.
+UNIT = {64: 2.0**-53, 48: 2.0**-48, 32: 2.0**-24}
 _MAX_EXPONENT = {64: 1023, 32: 127}
 
 # The longest chain of plain additions in a fast pass. `fast_noise` depends on it.
@@ -96,6 +97,12 @@ def limits(design_bits: int, result_bits: int, work_bits: int) -> Limits:
         polish_cells=1024,
     )
 
+
+# Data may move to a device if no value changes by more than this share of its column's range. A
+# slope then moves by at most 3 times that share, for evenly spread values: under float32's promise.
+LOST_VARIATION = 2.0**-15
+# For groups and windows, that range is taken over this many average steps from row to row.
+SHORT_WINDOW = 32
 
 # sin(θ) at a multiple of π is θ's own rounding, about θ·u. These are the largest root mean squares
 # taken for such residue, by X's float width: θ up to 2e6, or up to 1e3 in float32.

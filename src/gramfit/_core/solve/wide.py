@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from gramfit._core.precision import split
 from gramfit._core.records import Array, Detail, Limits, Options, Problem, Solution, Status
 from gramfit._core.seam import Backend
 from gramfit._core.solve import tolerances
@@ -71,7 +72,7 @@ def where_independent(
 def best_fit(backend: Backend, problem: Problem, options: Options) -> tuple[Solution, Array]:
     """`fit`, and the columns' weighted lengths, which are centred if there is an intercept."""
     xp, solution = backend.xp, fit(backend, problem, options)
-    X = problem.X - solution.origin[:, None, :]
+    X = split.less(xp, problem.X, solution.origin[:, None, :])
     w = xp.ones_like(X[..., :1]) if problem.weights is None else problem.weights[..., None]
     X = xp.where(w > 0, X, xp.zeros_like(X))
     return solution, norms(xp, _weighted(xp, X, xp.astype(w, X.dtype), options))
@@ -169,6 +170,8 @@ def _solution(
     slopes, excess = answer.z[:, :p, :], answer.z[:, p:, :]
     origin = system.reference[..., :p]
     level = answer.level + system.reference[..., m:] - system.reference[..., p:m] @ excess
+    if (low := system.reference_low) is not None:
+        level = level + (low[..., m:] - low[..., :p] @ slopes)
     coef = xp.concat([(level - origin @ slopes)[:, :first, :], slopes], axis=-2)
 
     failed = empty.status >= int(Status.NONFINITE)

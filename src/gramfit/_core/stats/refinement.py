@@ -17,6 +17,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from gramfit._core.precision import split
 from gramfit._core.records import Array, Limits, Problem
 from gramfit._core.row_records import Plane, Wanted
 from gramfit._core.seam import Backend, each
@@ -76,17 +77,15 @@ def explicit(backend: Backend, inputs: tuple[Array, Given], limits: Limits) -> E
     xp, (needed, given) = backend.xp, inputs
     problem, plane = given.problem, given.plane
     used = row_pass.counted(xp, problem)
-    X = xp.where(
-        used, xp.astype(problem.X, plane.level.dtype, copy=False), plane.origin[:, None, :]
-    )
-    roots = row_pass.root_weights(xp, problem.weights, used, X.dtype)
+    X = split.where(xp, used, problem.X, plane.origin[:, None, :])
+    roots = row_pass.root_weights(xp, problem.weights, used, plane.level.dtype)
     Z = _values(backend, X, None, plane.origin, plane.basis, exact=False)
     e = row_pass.run(backend, problem, plane, Wanted(values=True)).values
     h = xp.sum(xp.square(Z * roots), axis=-1, keepdims=True)
     # Leverages add up to the rank, which bounds the number of far rows.
     most = min(X.shape[1], int(Z.shape[-1] / (1 - tolerances.far_leverage(limits))))
     shape = X.shape[0], X.shape[2] + 2, most
-    pulls = xp.zeros(shape, dtype=X.dtype, device=backend.device(X))
+    pulls = xp.zeros(shape, dtype=Z.dtype, device=backend.device(X))
     places = xp.zeros_like(h, dtype=xp.int32)
     plain = Explicit(Z, e, h, 1 - h, plane.basis, given.intercept_root, places, pulls)
     given = given._replace(problem=problem._replace(X=X))
@@ -132,7 +131,7 @@ def _refined(
     Z, basis = U @ turn, plane.basis @ turn
     at_zero = (backend.hold(given.intercept_root)[:, None, :] @ turn)[:, 0, :]
     design = _Design(backend, given, roots, Z * roots, basis)
-    Y = xp.where(roots > 0, xp.astype(given.problem.Y, Z.dtype), plane.level[:, None, :])
+    Y = split.where(xp, roots > 0, given.problem.Y, plane.level[:, None, :])
     coef = xp.concat([plane.level[:, None, :], plane.slopes], axis=1) * units
     e, step = design.regress(Y * units, coef)
     h = xp.sum(xp.square(design.Z), axis=-1, keepdims=True)
@@ -185,7 +184,9 @@ def _at_far_rows(design: _Design, rows: Explicit, slopes: Array, limits: Limits)
     coef = start + design.basis @ step
     paid = given.penalty.times(xp, coef[:, 1:, :])
     squares = xp.sum(v * v, axis=1) + xp.sum(coef[:, 1:, :] * paid, axis=1)
-    terms = xp.where(marked, 0.0, xp.abs(X) @ xp.abs(start[:, 1:, :]) * roots)
+    # Split data have no rounding of their offset.
+    own = split.less(xp, X, given.plane.origin[:, None, :]) if split.is_split(xp, X) else X
+    terms = xp.where(marked, 0.0, xp.abs(own) @ xp.abs(start[:, 1:, :]) * roots)
     noise = tolerances.indicator_noise(limits, row_norms(xp, terms.mT), given.growth[:, None])
     apart = xp.astype(squares > noise * noise, e.dtype)[..., None]
     at_zero = _values(backend, xp.zeros_like(X[:, :1, :]), None, given.plane.origin, start)

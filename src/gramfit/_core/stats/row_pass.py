@@ -10,7 +10,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from gramfit._core.precision.double_double import DoubleDouble, two_sum
+from gramfit._core.precision import split
+from gramfit._core.precision.double_double import DoubleDouble
 from gramfit._core.records import Array, Problem, Solution
 from gramfit._core.row_records import Plane, RowResults, Wanted
 from gramfit._core.seam import Backend, each
@@ -50,9 +51,9 @@ def run(
     )
 
 
-def fitted(plane: Plane, X: Array) -> Array:
+def fitted(xp: Any, plane: Plane, X: Array) -> Array:
     """`(..., n, k)`, measured from `origin` so that an offset does not cancel."""
-    return (X - plane.origin[..., None, :]) @ plane.slopes + plane.level[..., None, :]
+    return split.less(xp, X, plane.origin[..., None, :]) @ plane.slopes + plane.level[..., None, :]
 
 
 def counted(xp: Any, problem: Problem) -> Array:
@@ -103,11 +104,9 @@ def whole(
 ) -> RowResults:
     """The pass over all of these rows at once."""
     xp, (problem, plane, labels) = backend.xp, inputs
-    dtype = plane.level.dtype
-    X, Y = each(lambda a: xp.astype(a, dtype, copy=False), problem[:2])
-    results = _NOTHING
+    X, Y, results = problem.X, problem.Y, _NOTHING
     if wanted.values:
-        values = fitted(plane, X) if Y is None else _residuals(plane, X, Y)
+        values = fitted(xp, plane, X) if Y is None else _residuals(xp, plane, X, Y)
         if wanted.exact:  # with the plain value's derivative
             exact = _exactly(backend, *each(backend.hold, (plane[:3], X, Y)))
             values = xp.where(xp.isfinite(exact), exact + (values - backend.hold(values)), values)
@@ -115,11 +114,9 @@ def whole(
             values=xp.astype(values, xp.float32) if wanted.single else values
         )
     if Y is not None and not wanted.exact:
-        return _summed(
-            backend, Problem(X, Y, problem.weights, None), plane, labels, wanted, results
-        )
+        return _summed(backend, problem, plane, labels, wanted, results)
     if wanted.spread:
-        spread = row_norms(xp, _whitened(plane, X - plane.origin[:, None, :]))
+        spread = row_norms(xp, _whitened(plane, split.less(xp, X, plane.origin[:, None, :])))
         results = results._replace(spread=spread)
     return results
 
@@ -133,8 +130,9 @@ def add_by_label(backend: Backend, values: Array, labels: Array, count: int) -> 
     return at_edges[:, 1:, :] - at_edges[:, :-1, :]
 
 
-def _residuals(plane: Plane, X: Array, Y: Array) -> Array:
-    return (Y - plane.level[:, None, :]) - (X - plane.origin[:, None, :]) @ plane.slopes
+def _residuals(xp: Any, plane: Plane, X: Array, Y: Array) -> Array:
+    shifted = split.less(xp, X, plane.origin[:, None, :])
+    return split.less(xp, Y, plane.level[:, None, :]) - shifted @ plane.slopes
 
 
 def _whitened(plane: Plane, shifted: Array) -> Array:
@@ -146,10 +144,10 @@ def _exactly(backend: Backend, plane: tuple[Array, ...], X: Array, Y: Array | No
     """The values in double-double, rounded once: Dot2 of Ogita, Rump and Oishi (2005)."""
     xp, (origin, level, slopes) = backend.xp, plane
     level = xp.broadcast_to(level[:, None, :], (*X.shape[:2], level.shape[-1]))
-    start = DoubleDouble.of(xp, level) if Y is None else two_sum(level, -Y)
+    start = DoubleDouble.of(xp, level) if Y is None else split.exactly_less(xp, -Y, -level)
 
     def add(j: Any, total: DoubleDouble) -> DoubleDouble:
-        x = two_sum(X[:, :, j], -origin[:, j][:, None]).map(lambda half: half[..., None])
+        x = split.exactly_less(xp, X[:, :, j][..., None], origin[:, j][:, None, None])
         return total.plus(x.times(slopes[:, j, :][:, None, :]))
 
     total = backend.loop(X.shape[-1], add, start) if X.shape[-1] else start
@@ -167,9 +165,10 @@ def _summed(
     xp, used = backend.xp, counted(backend.xp, problem)
     units: Array = plane.units
     roots = root_weights(xp, problem.weights, used, units.dtype)
-    X = xp.where(used, problem.X, plane.origin[:, None, :])
-    Y = xp.where(used, problem.Y, plane.level[:, None, :])
-    shifted, e = X - plane.origin[:, None, :], _residuals(plane, X, Y) * units[:, None, :] * roots
+    X = split.where(xp, used, problem.X, plane.origin[:, None, :])
+    Y = split.where(xp, used, problem.Y, plane.level[:, None, :])
+    shifted = split.less(xp, X, plane.origin[:, None, :])
+    e = _residuals(xp, plane, X, Y) * units[:, None, :] * roots
     count = xp.count_nonzero(used, axis=(1, 2))
     results = results._replace(count=count, squares=xp.sum(e * e, axis=1))
     if wanted.survey:

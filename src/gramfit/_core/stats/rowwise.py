@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from gramfit._core.precision import split
 from gramfit._core.records import Array, Limits, Solution
 from gramfit._core.stats.inference import blank, has_intercept, row_norms
 
@@ -53,7 +54,8 @@ def loo_mse(xp: Any, rows: Rows) -> Array:
 
 def estimable(xp: Any, solution: Solution, X: Array, limits: Limits) -> Array:
     """`(..., n)`: whether a row obeys the relations that alias columns in the fitted rows."""
-    return _obeys(xp, solution, 1 + xp.sum(X[..., :0], axis=-1, keepdims=True), X, limits)
+    ones = 1 + xp.sum(split.rounded(xp, X[..., :0], solution.origin.dtype), axis=-1, keepdims=True)
+    return _obeys(xp, solution, ones, X, limits)
 
 
 def estimable_combinations(
@@ -74,7 +76,7 @@ def _obeys(
 ) -> Array:
     """`ones` is each row's weight on the intercept."""
     origin, first = ones * solution.origin[..., None, :], int(has_intercept(solution))
-    shifted, null = X - origin, solution.null
+    shifted, null = split.less(xp, X, origin), solution.null
     known = xp.all(xp.isfinite(shifted), axis=-1)
     if null is None:  # a wide design keeps no relations, so nothing can be vouched for
         return known & ~xp.any(solution.aliased, axis=-1, keepdims=True)

@@ -56,6 +56,15 @@ Index entries(const xla::Buffer& buffer, Index first_axis) {
     return count;
 }
 
+// Data in two words, as in _core/precision/split.py, added up.
+std::unique_ptr<double[]> joined(const xla::Buffer& buffer) {
+    const Index count = entries(buffer, 0);
+    const float* words = static_cast<const float*>(buffer.data);
+    std::unique_ptr<double[]> values(new double[count]);
+    for (Index i = 0; i < count; ++i) values[i] = double(words[2 * i]) + words[2 * i + 1];
+    return values;
+}
+
 // A Problem's arrays, whose fits the kernel takes in runs that lie at one stride in every array.
 class Operands {
   public:
@@ -66,17 +75,15 @@ class Operands {
           outer_(axes_) {
         for (; outer_ > 0 && continues_run(outer_ - 1); --outer_) run_ *= batch_[outer_ - 1];
         for (Index axis = 0; axis < outer_; ++axis) runs_ *= batch_[axis];
+        for (int i = 0; i < OPERANDS; ++i)
+            if (arrays_[i] && arrays_[i]->dtype == xla::COMPLEX64) joined_[i] = joined(*arrays_[i]);
     }
 
     Index runs() const { return runs_; }
 
     Problem problem(Index run) const {
-        return {view(arrays_[0], run),
-                view(arrays_[1], run),
-                view(arrays_[2], run),
-                view(arrays_[3], run),
-                run_,
-                arrays_[0]->shape[axes_]};
+        return {view(0, run), view(1, run), view(2, run),
+                view(3, run), run_,         arrays_[0]->shape[axes_]};
     }
 
   private:
@@ -91,13 +98,15 @@ class Operands {
         });
     }
 
-    View view(const xla::Buffer* array, Index run) const {
+    View view(int operand, Index run) const {
+        const xla::Buffer* array = arrays_[operand];
         if (!array) return {};
         const bool single = array->dtype == xla::FLOAT32;
         const auto stride = [&](Index axis) {
             return (single ? 4 : 8) * entries(*array, axis + 1);
         };
-        const char* data = static_cast<const char*>(array->data);
+        const char* data =
+            static_cast<const char*>(joined_[operand] ? joined_[operand].get() : array->data);
         for (Index axis = outer_ - 1; axis >= 0; run /= batch_[axis--])
             if (array->shape[axis] > 1) data += run % batch_[axis] * stride(axis);
         return {data, varies_in_run(*array) ? stride(axes_ - 1) : 0, stride(axes_),
@@ -105,6 +114,7 @@ class Operands {
     }
 
     std::array<const xla::Buffer*, OPERANDS> arrays_;
+    std::array<std::unique_ptr<double[]>, OPERANDS> joined_;
     const std::int64_t* batch_;
     Index axes_, outer_, run_ = 1, runs_ = 1;
 };

@@ -10,7 +10,7 @@ namespace gramfit::xla {
 // The version declared. XLA accepts one for at least a year after the next, and then refuses it.
 constexpr int MAJOR = 0, MINOR = 3;
 
-enum Dtype { BOOL = 1, INT32 = 4, FLOAT32 = 11 };
+enum Dtype { BOOL = 1, INT32 = 4, FLOAT32 = 11, COMPLEX64 = 15 };
 enum Failure { INVALID_ARGUMENT = 3, RESOURCE_EXHAUSTED = 8 };
 constexpr int ASKS_VERSION = 1;  // the kind of extension that XLA sends when a handler registers
 
