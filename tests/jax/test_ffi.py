@@ -139,3 +139,15 @@ def test_a_refusal_is_shown_and_the_core_takes_over(monkeypatch, capsys):
     step = jax.jit(inputs.backend.fit_columns, static_argnums=1)
     program = step.lower(inputs.problem, inputs.options)
     assert ffi.TARGET not in program.as_text()
+
+
+@pytest.mark.parametrize("penalty", [None, np.ones(3)], ids=["aliased", "penalised"])
+def test_subnormal_weights_count_where_numpy_takes_over(penalty):
+    x, z, noise = np.random.default_rng(0).normal(size=(3, 2000)).astype(np.float32)
+    data = np.column_stack([x, x, z]), x + noise, (0.9 ** np.arange(2000)).astype(np.float32)
+
+    def fit(X, y, w):
+        return gf.ols(X, y, weights=w, penalty=penalty)
+
+    with jax.enable_x64(False):
+        assert jax.jit(fit)(*data).nobs == np.count_nonzero(data[2]) == 987

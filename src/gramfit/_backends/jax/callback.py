@@ -13,6 +13,7 @@ from jax.experimental.buffer_callback import buffer_callback
 
 from gramfit._backends import NUMPY
 from gramfit._backends.jax import ffi
+from gramfit._backends.numpy import KERNEL
 from gramfit._core.precision import split
 from gramfit._core.records import Array, Options, Problem, Solution
 from gramfit._core.seam import each
@@ -35,8 +36,13 @@ def call(
 
 def in_numpy(options: Options, _context: Any, outputs: list[Any], buffers: Problem) -> None:
     problem, arrays = each(np.asarray, (buffers, tuple(outputs)))
+    _on_xla_thread(partial(fill, np, partial(fitting.fit, NUMPY), problem, options, arrays))
+
+
+def _on_xla_thread(work: Callable[[], None]) -> None:
+    """Such a thread reads subnormal numbers as zero, unless it is told not to."""
     with NUMPY.scope():
-        fill(np, partial(fitting.fit, NUMPY), problem, options, arrays)
+        KERNEL.with_subnormals(work)
 
 
 def fill(xp: Any, fit: Fit, problem: Problem, options: Options, outputs: Sequence[Array]) -> None:
@@ -61,12 +67,14 @@ def uncompiled(
     """`Backend.uncompiled`, by NumPy."""
 
     def launch(_context: Any, outputs: list[Any], buffers: Any) -> None:
+        _on_xla_thread(partial(work, outputs, buffers))
+
+    def work(outputs: list[Any], buffers: Any) -> None:
         (problem, extra), arrays = each(np.asarray, (buffers, tuple(outputs)))
         inputs = _widened(np, problem), extra.astype(np.float64)
-        with NUMPY.scope():
-            fits = function(NUMPY, inputs, options._replace(dtype=np.float64))
-            flat = each(lambda a: a.reshape(math.prod(leading), *a.shape[len(leading) :]), fits)
-            _store(np, flat, options, arrays)
+        fits = function(NUMPY, inputs, options._replace(dtype=np.float64))
+        flat = each(lambda a: a.reshape(math.prod(leading), *a.shape[len(leading) :]), fits)
+        _store(np, flat, options, arrays)
 
     layout = ffi.layout(inputs[0], options)
     shapes = [jax.ShapeDtypeStruct(leading + shape, dtype) for shape, dtype in filter(None, layout)]

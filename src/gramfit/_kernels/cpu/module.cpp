@@ -109,6 +109,12 @@ nb::tuple rolling(const Kernel& kernel, nb::tuple given, nb::tuple spans, nb::tu
     return nb::make_tuple(arrays.tuple(), exact);
 }
 
+// For Python that XLA calls back on one of its own threads.
+void with_subnormals(nb::callable function) {
+    const GradualUnderflow underflow;
+    function();
+}
+
 // What a compiled XLA program keeps of its Options.
 nb::bytes packed_spec(Index p, Index k, nb::tuple options) {
     const Spec spec = model_of(p, k, options);
@@ -137,6 +143,7 @@ NB_MODULE(_cpu, module) {
         .def("solve_sums", &solve_sums, arg, any, arg, threads)
         .def("xla_handler", [](const Kernel& kernel) { return nb::capsule(xla_handler(kernel)); })
         .def_static("packed_spec", &packed_spec)
+        .def_static("with_subnormals", &with_subnormals)
         .def("demean", &demean)
         .def("row_pass", &row_pass, arg, arg, any, arg)
         .def("fit_small", &fit_small);

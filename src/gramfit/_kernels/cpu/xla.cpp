@@ -8,7 +8,6 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
-#include <cfenv>
 #include <cstring>
 #include <memory>
 #include <stdexcept>
@@ -190,16 +189,6 @@ class Results {
     std::array<Index, FIELDS> counts_{};  // of one run
     std::array<void*, FIELDS> places_{};
     std::unique_ptr<double[]> scratch_;
-};
-
-// XLA flushes subnormal numbers to zero, and the kernel's error bounds assume that nothing does.
-class GradualUnderflow {
-  public:
-    GradualUnderflow() { std::fegetenv(&before_), std::fesetenv(FE_DFL_ENV); }
-    ~GradualUnderflow() { std::fesetenv(&before_); }
-
-  private:
-    std::fenv_t before_;
 };
 
 Windows windows_of(const xla::Call& call, const Plan& plan) {
