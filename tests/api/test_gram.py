@@ -38,6 +38,8 @@ def data():
     return X, X @ [1, 2, 3, 4] + rng.normal(size=60), rng.uniform(0.5, 2, 60)
 
 
+# A drawn column may be both tiny and useless, which is what that warning is for.
+@pytest.mark.filterwarnings("ignore:.*as small as rounding error")
 @pytest.mark.parametrize("seed", range(56))
 def test_any_chunks_in_any_order_keep_the_promise(seed):
     rng = np.random.default_rng(seed)
