@@ -6,9 +6,11 @@ from importlib import import_module
 import numpy as np
 import pytest
 
-from bench import backends, cli, machine, probes, problems, remote, timing
+from bench import backends, cli, draws, machine, probes, problems, remote, timing
+from bench.problems import Sizes
 from bench.results import Results
 from bench.solvers import SOLVERS, Solver
+from bench.workloads import CONTESTS
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -24,13 +26,14 @@ PROBLEMS = {
 @pytest.fixture(autouse=True)
 def _no_waiting(monkeypatch):
     monkeypatch.setattr(timing, "settle", lambda: None)
+    monkeypatch.setattr(timing, "LEAD_IN", 0)
 
 
 @pytest.fixture
 def bench(tmp_path):
     def run(*words):
         out = tmp_path / "out.json"
-        status = cli.main([*words, "--scale", "1e-4", "--budget", "1e-4", "--out", str(out)])
+        status = cli.main(["--scale", "1e-4", "--budget", "1e-4", "--out", str(out), *words])
         return status, Results.load(out) if out.exists() else None
 
     return run
@@ -167,3 +170,29 @@ def test_the_kernel_hash_follows_the_sources_alone(tmp_path):
     assert machine.kernel_hash(tmp_path) == first
     (tmp_path / "a.cu").write_text("two")
     assert machine.kernel_hash(tmp_path) != first
+
+
+@pytest.mark.parametrize("contest", CONTESTS, ids=lambda contest: contest.name)
+def test_each_contest_s_two_calls_do_the_same_job(bench, contest):
+    jax = pytest.importorskip("jax")
+    x64 = jax.config.jax_enable_x64
+    status, results = bench(contest.name, "--scale", "2e-3")
+    jax.config.update("jax_enable_x64", x64)
+    if not results.rows or any("skipped" in row for row in results.rows):
+        pytest.skip("the peer or the backend is not installed")
+    assert (status, [row["case"] for row in results.rows]) == (0, ["gf", "peer"])
+    assert all(row["median"] > 0 for row in results.rows)
+    assert not contest.same_answer or results.rows[1]["digits"] > 2.5
+
+
+def test_the_random_calls_follow_the_seed_and_agree_with_their_peers(bench):
+    def drawn(seed):
+        return [contest.facts["draw"] for contest in draws.contests(Sizes(seed=seed))]
+
+    assert drawn(1) == drawn(1) != drawn(2)
+    assert {draw["dtype"] for draw in drawn(1)} == set(draws.DTYPES)
+    status, results = bench("random", "--backend", "numpy", "--seed", "3")
+    well = {r["workload"] for r in results.rows if r.get("draw", {}).get("conditioning") == "well"}
+    digits = [r["digits"] for r in results.rows if r["workload"] in well and r["case"] == "lstsq"]
+    assert status == 0
+    assert min(digits) > 4

@@ -36,6 +36,7 @@ def test_the_kernel_and_python_agree(dtypes, responses, columns, monkeypatch):
     native = list(results())
     monkeypatch.setattr(door, "recognise", lambda *_: None)
     monkeypatch.setattr(NumPy, "fit", PlainNumPy.fit)
+    monkeypatch.setattr(NumPy, "solve_small", PlainNumPy.solve_small)
     for got, want in zip(native, results(), strict=True):
         assert_same(got, want)
 

@@ -30,6 +30,7 @@ def _view(array):
 class Remote(NumPy):
     fit_complex = PlainNumPy.fit_complex
     fit = PlainNumPy.fit
+    solve_small = PlainNumPy.solve_small
     solve_sums = PlainNumPy.solve_sums
 
 

@@ -105,7 +105,8 @@ def ols(
     layout = Layout.SEPARATE if separate else _ONE if one_response else _SHARED
     if not backend.all_ok(solution.status) or backend.ends_in_tiny_column(problem.X):
         announce(backend, solution, problem, names=inputs.names.columns, takes_missing=True)
-    return Fit(solution, layout, bits, None, *inputs.names, None, None, problem.ridge, penalty)
+    columns, responses = inputs.names
+    return Fit(solution, layout, bits, None, columns, responses, None, None, problem.ridge, penalty)
 
 
 def fit_of(inputs: Inputs) -> Fit:

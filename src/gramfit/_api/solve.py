@@ -65,6 +65,9 @@ def solve(
     if penalty is None and isinstance(ridge, (float, int)):
         inputs = prepare(X, y, weights, ridge, False, _COEF, True)
         problem, backend, options, bits, one_response, _, is_complex = inputs
+        coef = backend.solve_small(problem, options, one_response)
+        if coef is not None and not backend.ends_in_tiny_column(problem.X):
+            return coef
         if is_complex:
             solution = complexes.fit(backend, problem, options)
         else:

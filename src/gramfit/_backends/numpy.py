@@ -80,6 +80,9 @@ class NumPy(PlainNumPy):
         small: Solution | None = self.kernel.fit_small(problem, options, _BLANK)
         return small or self._deficient(problem, options) or super().fit(problem, options)
 
+    def solve_small(self, problem: Problem, options: Options, one_response: bool) -> Array | None:
+        return self.kernel.solve_small(problem, options, one_response)
+
     def _deficient(self, problem: Problem, options: Options) -> Solution | None:
         """One small fit of short rank, if it is easy."""
         if problem.X.ndim != 2 or problem.X.size > _SMALL_CELLS:

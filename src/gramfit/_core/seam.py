@@ -57,6 +57,13 @@ class Backend(ABC):
     def lstsq(self, problem: Problem, options: Options, spectrum: Spectrum) -> Spectral:
         """`fit` for the minimum norm, with singular values and a cutoff on them."""
 
+    def solve_small(self, problem: Problem, options: Options, one_response: bool) -> Array | None:
+        """`fit`'s coefficients in their final shape and dtype, if all is OK and that is quicker.
+
+        It spares a fit of a microsecond or two the making of a `Solution`. There is no intercept.
+        """
+        return None
+
     # The steps that a tuned kernel may take over. Each sees one leading axis and at least one row.
 
     @abstractmethod

@@ -124,13 +124,17 @@ struct SolutionArrays : Results {
     }
 };
 
+inline double number_of(PyObject* number) {
+    return PyFloat_CheckExact(number) ? PyFloat_AS_DOUBLE(number) : PyFloat_AsDouble(number);
+}
+
 inline Spec model_of(Index p, Index k, bool intercept, int detail, nb::handle limits) {
     constexpr Py_ssize_t COUNT = sizeof(Limits) / sizeof(double);
     if (!PyTuple_Check(limits.ptr()) || PyTuple_GET_SIZE(limits.ptr()) != COUNT)
         throw nb::type_error("the limits do not match this build of the kernel; rebuild it");
     double values[COUNT];
     for (Py_ssize_t i = 0; i < COUNT; ++i)
-        values[i] = PyFloat_AsDouble(PyTuple_GET_ITEM(limits.ptr(), i));
+        values[i] = number_of(PyTuple_GET_ITEM(limits.ptr(), i));
     Spec spec{p, k, intercept, detail, 0, {}};
     __builtin_memcpy(&spec.limits, values, sizeof values);
     return spec;

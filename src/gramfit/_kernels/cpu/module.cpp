@@ -146,6 +146,7 @@ NB_MODULE(_cpu, module) {
         .def_static("with_subnormals", &with_subnormals)
         .def("demean", &demean)
         .def("row_pass", &row_pass, arg, arg, any, arg)
+        .def("solve_small", &solve_small)
         .def("fit_small", &fit_small);
     module.def("from_list", &from_list).def("tiny_at_end", &tiny_at_end);
     module.def("recognise", &recognise, any, any, any, any, any, arg, any);

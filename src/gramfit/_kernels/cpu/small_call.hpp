@@ -189,21 +189,30 @@ inline bool all_ok(const int* status, Index k) {
     return k == 0;
 }
 
-// Of a minimum-norm fit that is OK, only `coef` and `status` are read, so no more are allocated.
-inline nb::object coefficients_only(const Kernel& kernel, const Problem& problem, const Spec& spec,
-                                    nb::handle blank) {
-    const npy_intp shape[] = {npy_intp(spec.p + spec.intercept), npy_intp(spec.k)};
-    const nb::object coef = checked(PyArray_SimpleNew(2, shape, NPY_DOUBLE));
-    const nb::object status = checked(PyArray_SimpleNew(1, shape + 1, NPY_INT32));
-    bool aliased[SMALL_COLUMNS + 1];
+// Backend.solve_small: the coefficients of one small, tall fit as `solve` gives them; None unless
+// it is OK. The rest of a Solution is never allocated.
+inline nb::object solve_small(const Kernel& kernel, nb::tuple given, nb::tuple options,
+                              bool one_response) {
+    const nb::handle X = item(given, 0), Y = item(given, 1);
+    if (plain_axes(X) != 2 || plain_axes(Y) != 2) return nb::none();
+    const Index n = extent(X, 0), p = extent(X, 1), k = extent(Y, 1);
+    if (n <= p || p < 1 || k < 1 || p > SMALL_COLUMNS || k > SMALL_COLUMNS || !is_small(n, p, k, 1))
+        return nb::none();
+    const npy_intp shape[] = {npy_intp(p), npy_intp(k)};
+    const nb::object coef = checked(PyArray_SimpleNew(2 - one_response, shape, NPY_DOUBLE));
+    int status[SMALL_COLUMNS];
+    bool aliased[SMALL_COLUMNS];
     Index nobs;
     double origin[SMALL_COLUMNS], level[SMALL_COLUMNS];
     Solutions out{};
     out.coef = static_cast<double*>(PyArray_DATA(as_array(coef)));
-    out.status = static_cast<int*>(PyArray_DATA(as_array(status)));
-    out.aliased = aliased, out.nobs = &nobs, out.origin = origin, out.level = level;
-    kernel.fit(problem, spec, out, 1);
-    return all_ok(out.status, spec.k) ? filled(blank, {coef, status}) : nb::none();
+    out.status = status, out.aliased = aliased, out.nobs = &nobs;
+    out.origin = origin, out.level = level;
+    const Problem problem = any_problem(given);
+    kernel.fit(problem, model_of(p, k, options), out, 1);
+    if (!all_ok(status, k)) return nb::none();
+    const bool single = problem.X.single && problem.Y.single;
+    return single ? checked(PyArray_Cast(as_array(coef), NPY_FLOAT)) : coef;
 }
 
 // Backend.fit for a small, tall problem or batch, as a copy of the Solution `blank`; None unless
@@ -218,9 +227,6 @@ inline nb::object fit_small(const Kernel& kernel, nb::tuple given, nb::tuple opt
     if (fits < 1 || n < p + batch || p < 1 || k < 1 || !is_small(n, p, k, fits)) return nb::none();
     const Problem problem = any_problem(given);
     const Spec spec = polished_if_square(model_of(p, k, options), n);
-    if (!batch && n > p && k <= SMALL_COLUMNS && spec.detail == COEF &&
-        item(options, 4).ptr() == Py_True)
-        return coefficients_only(kernel, problem, spec, blank);
     const SolutionArrays arrays(batch ? fits : -1, spec, true, Py_TYPE(blank.ptr()));
     kernel.fit(problem, spec, arrays.out, 1);
     return all_ok(arrays.out.status, fits * k) ? arrays.tuple() : nb::none();
