@@ -44,14 +44,12 @@ ArrayT = TypeVar("ArrayT", bound=ArrayProtocol)
 
 if TYPE_CHECKING:
 
-    class ResultArray(np.ndarray[Any, np.dtype[Any]]):
-        """An array in the library of the data, where the signature cannot tell which that is.
-
-        It is checked as NumPy's, with any further attribute allowed. A protocol would be refused
-        by every function that asks for an `ndarray`.
-        """
-
+    class _LikeNumPy(np.ndarray[Any, np.dtype[Any]]):
         def __getattr__(self, name: str) -> Any: ...
 
+    # An array in the library of the data, where the signature cannot tell which that is. It is
+    # checked as NumPy's, since a function that asks for an `ndarray` would refuse a protocol. It
+    # may have any other library's attributes, and its variable may be given any other array.
+    ResultArray: TypeAlias = _LikeNumPy | Any
 else:
     ResultArray = ArrayProtocol

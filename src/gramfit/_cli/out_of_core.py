@@ -87,7 +87,8 @@ def robust(
 
 def mean_squared_error(model: Model, chunks: Iterable[pa.Table]) -> tuple[Any, int, int]:
     """The unweighted mean over the complete rows, their count, and that of the others."""
-    total, count, seen = 0.0, 0, 0
+    total: Any = 0.0
+    count = seen = 0
     for start, table in slices(chunks, len(model.names)):
         squares, rows = model.squared_error(table, start)
         total, count, seen = total + squares, count + rows, seen + table.num_rows

@@ -190,7 +190,7 @@ class Diagnostics:
         self,
         kind: Kind | None = None,
         *,
-        cluster: KeysLike = None,
+        cluster: KeysLike | None = None,
         lags: int | None = None,
         time: ArrayLike | None = None,
     ) -> Robust:

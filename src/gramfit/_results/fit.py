@@ -345,7 +345,7 @@ def _flatten(fit: Fit) -> tuple[list[Any], tuple[Any, ...]]:
     state = fit.state
     groups = None if state.groups is None else pickle.dumps(state.groups)
     blank: dict[str, Any] = dict.fromkeys(_TRACED)
-    windows = state.windows and tuple(
+    windows: Any = state.windows and tuple(
         a if a is None or isinstance(a, int) else pickle.dumps(a) for a in state.windows
     )
     static = state._replace(groups=groups, windows=windows, **blank)

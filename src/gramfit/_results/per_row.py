@@ -6,6 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from typing import Any, NoReturn
 
+from gramfit._backends.public_types import ResultArray
 from gramfit._core.records import Array, Problem, Solution
 from gramfit._core.seam import each
 from gramfit._inputs.door import common_shape
@@ -72,37 +73,37 @@ class RowDiagnostics(ABC):
             return self.state.shown(backend.xp.reshape(values, shape), 1)
 
     @property
-    def used(self) -> Array:
+    def used(self) -> ResultArray:
         """Whether each row counts: it has a positive weight and no NaN."""
         return self._shown("used")
 
     @property
-    def fitted(self) -> Array:
+    def fitted(self) -> ResultArray:
         """The fitted values."""
         return self._shown("fitted")
 
     @property
-    def residuals(self) -> Array:
+    def residuals(self) -> ResultArray:
         """`y - fitted`, unweighted."""
         return self._shown("residuals")
 
     @property
-    def leverage(self) -> Array:
+    def leverage(self) -> ResultArray:
         """The diagonal of the hat matrix."""
         return self._shown("leverage")
 
     @property
-    def std_residuals(self) -> Array:
+    def std_residuals(self) -> ResultArray:
         """Each residual over its own standard deviation."""
         return self._shown("std_residuals")
 
     @property
-    def cooks_distance(self) -> Array:
+    def cooks_distance(self) -> ResultArray:
         """How far the fitted values move when each row is left out."""
         return self._shown("cooks_distance")
 
     @property
-    def loo_residuals(self) -> Array:
+    def loo_residuals(self) -> ResultArray:
         """Each row's error when it is left out. In a window, that is the error of a forecast."""
         return self._shown("loo_residuals")
 

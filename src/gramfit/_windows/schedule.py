@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 import operator
 from fractions import Fraction
 from numbers import Real
@@ -36,7 +37,7 @@ def extents(window: Span | None, halflife: Span | None, times: Times | None) -> 
     given = {"window": (window, row_count), "halflife": (halflife, _halflife_rows)}
     found = []
     for name, (span, in_rows) in given.items():
-        ticks = None if span is None or times is None else times.count(span, name)
+        ticks = None if span is None or times is None else times.ticks_in(span, name)
         found.append(Extent(in_rows(span, name) if ticks is None else None, ticks))
     return tuple(found)
 
@@ -145,7 +146,7 @@ def _starts(ticks: Array, heads: Array | None, span: Fraction) -> Array:
     if ticks.dtype.kind == "u":
         reach = np.uint64(min(math.ceil(span) - 1, 2**64 - 1))
         return np.searchsorted(ticks, ticks - np.minimum(ticks, reach))
-    edge = ticks - float(min(span, np.finfo(float).max))
+    edge = ticks - float(min(span, Fraction(sys.float_info.max)))
     return np.searchsorted(ticks, np.minimum(np.nextafter(edge, np.inf), ticks))
 
 

@@ -54,7 +54,7 @@ class Times(NamedTuple):
     tick: Length
     missing: Array  # (n,), bool
 
-    def count(self, span: Span, name: str) -> Fraction | None:
+    def ticks_in(self, span: Span, name: str) -> Fraction | None:
         """The ticks in a span, or None for a number beside dates, which counts rows."""
         length = _length(span, name)
         if length.of == self.tick.of:
@@ -151,9 +151,10 @@ def _times(count: Any, unit: Length) -> Length:
 
 def _length(span: Any, name: str) -> Length:
     value, parts = _plain(getattr(span, "freqstr", span)), []
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
     if isinstance(value, np.timedelta64):
         parts = [_times(int(value.astype(np.int64)), _tick(value.dtype))]
-    elif isinstance(value, Real) and not isinstance(value, bool) and abs(value) < math.inf:
+    elif is_number and abs(value) < math.inf:
         parts = [_times(int(value) if isinstance(value, Integral) else float(value), _UNITS["i"])]
     elif isinstance(value, str) and len(value) < 100 and not _PART.sub("", value):
         found = _PART.findall(value)

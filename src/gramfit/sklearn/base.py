@@ -10,8 +10,9 @@ from sklearn import get_config
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from gramfit._backends import NUMPY, backend_of, is_scipy_sparse
+from gramfit._backends.public_types import ArrayLike
 from gramfit._core import stored
-from gramfit._core.records import Array, ArrayLike
+from gramfit._core.records import Array
 from gramfit._core.seam import Backend
 from gramfit._inputs.labels import column_names, require_aligned
 

@@ -9,8 +9,9 @@ from sklearn import linear_model
 from gramfit._api.gram import Gram
 from gramfit._api.gram_state import MOST_COLUMNS, GramState, add
 from gramfit._backends import is_scipy_sparse
+from gramfit._backends.public_types import ArrayLike
 from gramfit._core.merge.stream import TRIPLE_COLUMNS
-from gramfit._core.records import Array, ArrayLike, Detail, Solution
+from gramfit._core.records import Array, Detail, Solution
 from gramfit._results.faults import warn
 from gramfit._results.fit import Fit
 from gramfit._results.state import Layout

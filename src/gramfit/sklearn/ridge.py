@@ -6,7 +6,8 @@ from typing import Any, Self
 
 from sklearn import linear_model
 
-from gramfit._core.records import Array, ArrayLike
+from gramfit._backends.public_types import ArrayLike
+from gramfit._core.records import Array
 from gramfit.sklearn import base, fits
 from gramfit.sklearn.base import Data, Estimator
 from gramfit.sklearn.fits import Model

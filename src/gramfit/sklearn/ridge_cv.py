@@ -13,8 +13,9 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.utils.metadata_routing import process_routing
 
 from gramfit._backends import is_scipy_sparse, scipy_sparse
+from gramfit._backends.public_types import ArrayLike
 from gramfit._core.merge import sums as algebra
-from gramfit._core.records import Array, ArrayLike, Detail, Options, Problem, Sums
+from gramfit._core.records import Array, Detail, Options, Problem, Sums
 from gramfit._core.reuse import leave_one_out, penalty
 from gramfit._core.seam import each
 from gramfit._inputs.door import prepare
