@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-import sys
 import operator
+import sys
 from fractions import Fraction
 from numbers import Real
 from typing import Any, NamedTuple
