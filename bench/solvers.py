@@ -120,7 +120,8 @@ def _clustered(d: Problem, xp: Any) -> Job:
 
 @_everywhere("gf.grouped")
 def _grouped(d: Problem, xp: Any) -> Job:
-    return Job(lambda X, y: gf.grouped(X, y, d.keys).coef, (d.X, d.y))
+    keys: Any = d.keys
+    return Job(lambda X, y: gf.grouped(X, y, keys).coef, (d.X, d.y))
 
 
 @_everywhere("gf.rolling")

@@ -18,6 +18,7 @@ LAYERS = [
     {"plot", "sklearn"},
     {"_formula"},
     {"_api"},
+    {"_routes"},
     {"_results"},
     {"_absorb", "_windows"},
     {"_inputs"},

@@ -25,9 +25,9 @@ print(np.linalg.norm(fit.conf_int()[:, 0]), np.isclose(fit.r2, 1).all(), fit.coe
 gf.olss(X, y)  # rejected
 gf.ols(X, y, missing="dorp")  # rejected
 gf.ols("X", y)  # rejected
-gf.nnls("X", y)  # rejected
+gf.solve("X", y)  # rejected
 fit.predict(X, interval="confident")  # rejected
-name: str = gf.nnls(X, y)  # rejected
+name: str = fit.coef  # rejected
 """
 
 

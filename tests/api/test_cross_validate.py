@@ -6,9 +6,9 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import gramfit as gf
-from gramfit._api import partition
 from gramfit._backends import NUMPY
 from gramfit._core.reuse import path
+from gramfit._routes import partition
 from tests import promise, reference
 from tests.libraries import host
 

@@ -7,8 +7,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
 import gramfit as gf
-from gramfit._api import patterns
 from gramfit._backends import NUMPY, memory
+from gramfit._routes import patterns
 from tests import promise, reference
 from tests.libraries import host
 

@@ -12,7 +12,6 @@ from gramfit._absorb.demean import Factors
 from gramfit._backends.containers import opened
 from gramfit._backends.numbering import Keys
 from gramfit._inputs.keys import factorise
-from gramfit._inputs.keys import located as located
 from gramfit._inputs.labels import column_names, listed, match_columns
 
 Named = dict[str | int, Any]  # by each factor's name, or by its position if it has none

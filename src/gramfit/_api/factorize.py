@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 from gramfit._backends import backend_of, trees
 from gramfit._backends.compilable import compilable, compilable_members
 from gramfit._backends.containers import Axes, Axis, opened
-from gramfit._core.records import Array, ArrayLike, Detail, Problem, Solution
+from gramfit._backends.public_types import ArrayLike, ResultArray
+from gramfit._core.records import Array, Detail, Problem, Solution
 from gramfit._core.reuse import factorized
-from gramfit._core.reuse.factorized import Factors
+from gramfit._core.reuse.factorized import KeptDesign
 from gramfit._core.seam import Backend, each
 from gramfit._core.solve import fitting
 from gramfit._core.stored import reduced, restored, stored
@@ -42,14 +43,20 @@ class Factorization:
     """A design that is ready for any number of responses. Make one with `factorize`.
 
     It holds its own copy of X. It is immutable and picklable, and is a JAX pytree.
+
+    Examples
+    --------
+    >>> design = factorize([[1, 0], [1, 1], [1, 2]])
+    >>> [design.solve(y).round(9).tolist() for y in ([1, 3, 5], [3, 2, 1])]
+    [[1.0, 2.0], [3.0, -1.0]]
     """
 
     __module__ = "gramfit"
     __slots__ = ("_call", "_factors")
     _call: FactorizedCall
-    _factors: Factors
+    _factors: KeptDesign
 
-    def __init__(self, factors: Factors, call: FactorizedCall) -> None:
+    def __init__(self, factors: KeptDesign, call: FactorizedCall) -> None:
         if not isinstance(call, FactorizedCall):
             raise TypeError("build a Factorization with factorize(X)")
         object.__setattr__(self, "_factors", factors)
@@ -76,7 +83,7 @@ class Factorization:
     def __repr__(self) -> str:
         return f"Factorization(X {self._call.shape}, intercept={self._call.intercept})"
 
-    def solve(self, y: ArrayLike) -> Array:
+    def solve(self, y: ArrayLike) -> ResultArray:
         """The coefficients alone, as from `gramfit.solve`.
 
         Parameters

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gramfit._api.patterns import sum_present
 from gramfit._backends import backend_of
 from gramfit._core.merge import triple_sums
 from gramfit._core.merge.stream import sum_chunk
@@ -22,6 +21,7 @@ from gramfit._inputs.door import prepare
 from gramfit._inputs.labels import Names, match_columns
 from gramfit._results.faults import Fault, find_fault
 from gramfit._results.fit import Layout
+from gramfit._routes.patterns import sum_present
 
 MOST_COLUMNS = 10_000  # the three words of the sums then take 2.4 GB
 

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from gramfit._api.groups import fit_groups
-from gramfit._api.many import fit_many, refuse_missing
-from gramfit._core.records import ArrayLike, Detail
+from gramfit._backends.public_types import ArrayLike
+from gramfit._core.records import Detail
 from gramfit._core.solve import tolerances
 from gramfit._inputs.door import Missing, check_missing, prepare
 from gramfit._inputs.keys import factorise
 from gramfit._results.faults import announce
 from gramfit._results.fit import Fit
+from gramfit._routes.groups import fit_groups
+from gramfit._routes.many import fit_many, refuse_missing
 
 
 def grouped(

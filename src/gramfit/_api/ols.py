@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from gramfit._api.patterns import fit_present
-from gramfit._api.penalised import fit_penalised
 from gramfit._backends import goes_by_sums, is_plain
 from gramfit._backends.compilable import compiled, is_compiling
 from gramfit._backends.public_types import ArrayLike, KeysLike
@@ -13,6 +11,8 @@ from gramfit._inputs.sparse import dense_if_wide
 from gramfit._results.faults import announce
 from gramfit._results.fit import Fit
 from gramfit._results.state import Layout
+from gramfit._routes.patterns import fit_present
+from gramfit._routes.penalised import fit_penalised
 
 _STATISTICS = Detail.STATISTICS  # looking a member up would be a hundredth of a small fit
 _ONE, _SHARED = Layout.ONE, Layout.SHARED
@@ -76,7 +76,7 @@ def ols(
         return compiled(ols, X, y, weights=weights, ridge=ridge, penalty=penalty, **chosen)
     check_missing(missing)
     if absorb is not None:
-        from gramfit._api.absorbed import announce_absorbed, fit_absorbed  # loads scipy.sparse
+        from gramfit._routes.absorbed import announce_absorbed, fit_absorbed  # loads scipy.sparse
 
         check_intercept(intercept)
         if penalty is not None:

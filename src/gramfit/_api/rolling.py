@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import numpy as np
 
-from gramfit._api.many import fit_many, refuse_missing
 from gramfit._backends import NUMPY
+from gramfit._backends.public_types import ArrayLike
 from gramfit._core.merge.subsets import only
-from gramfit._core.records import Array, ArrayLike, Detail, Problem, Solution, Status, Windows
+from gramfit._core.records import Array, Detail, Problem, Solution, Status, Windows
 from gramfit._core.solve import tolerances
 from gramfit._inputs.door import Inputs, Missing, check_missing, prepare
 from gramfit._inputs.keys import factorise
 from gramfit._results.faults import announce
 from gramfit._results.fit import Fit
+from gramfit._routes.many import fit_many, refuse_missing
 from gramfit._windows import schedule
-from gramfit._windows.fit import fit_windows
+from gramfit._windows.every_window import fit_windows
 from gramfit._windows.times import Span, read_times
 
 _SCRATCH_FITS = 256  # SHORTEST_RANGE of _kernels/cpu/tiling.hpp
@@ -103,8 +104,8 @@ def rolling(
     if backend.concrete(solution.status):
         status = np.moveaxis(backend.to_host(solution.status), len(batch), 0)
         announce(NUMPY, solution._replace(status=_unexpected(status, windows)))
-    ridge = inputs.problem.ridge
-    return Fit(solution, layout, inputs.bits, None, *inputs.names, ridge=ridge, windows=windows)
+    ridges = inputs.problem.ridge
+    return Fit(solution, layout, inputs.bits, None, *inputs.names, ridge=ridges, windows=windows)
 
 
 def _windows(

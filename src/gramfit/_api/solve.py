@@ -2,18 +2,36 @@
 
 from __future__ import annotations
 
-from gramfit._api.penalised import fit_penalised
+from typing import Any, TypedDict, Unpack, overload
+
+from numpy import ndarray
+
 from gramfit._backends import goes_by_sums, is_plain
 from gramfit._backends.compilable import compiled, is_compiling
-from gramfit._core.records import Array, ArrayLike, Detail
+from gramfit._backends.public_types import ArrayLike, ArrayT, ResultArray
+from gramfit._core.records import Detail
 from gramfit._inputs import complexes
 from gramfit._inputs.door import Inputs, prepare
 from gramfit._inputs.sparse import dense_if_wide
 from gramfit._results.faults import SHORTEST, announce, announce_residue
+from gramfit._routes.penalised import fit_penalised
 
 _COEF = Detail.COEF  # looking a member up would be a fiftieth of a small fit
 
 
+class _Terms(TypedDict, total=False):
+    weights: ArrayLike | None
+    ridge: ArrayLike
+    penalty: ArrayLike | None
+
+
+# A tensor gives a tensor. NumPy's arrays come first, since integers give floats.
+@overload
+def solve(X: ndarray[Any, Any], y: ArrayLike, **terms: Unpack[_Terms]) -> ResultArray: ...
+@overload
+def solve(X: ArrayT, y: ArrayLike, **terms: Unpack[_Terms]) -> ArrayT: ...
+@overload
+def solve(X: ArrayLike, y: ArrayLike, **terms: Unpack[_Terms]) -> ResultArray: ...
 def solve(
     X: ArrayLike,
     y: ArrayLike,
@@ -21,7 +39,7 @@ def solve(
     weights: ArrayLike | None = None,
     ridge: ArrayLike = 0.0,
     penalty: ArrayLike | None = None,
-) -> Array:
+) -> ResultArray:
     """The β that minimises `‖y - Xβ‖²`: a replacement for `solve(X.T @ X, X.T @ y)`.
 
     Parameters

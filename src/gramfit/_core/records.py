@@ -11,23 +11,38 @@ from typing import Any, NamedTuple, TypeAlias
 
 from gramfit._core.stored import stored
 
-Array: TypeAlias = Any
-ArrayLike: TypeAlias = Any
+Array: TypeAlias = Any  # of the backend's library. Public signatures have stricter types
 SparseRows: TypeAlias = Any  # SciPy's csr_array, without duplicate entries
 
 
 class Status(IntEnum):
     """What became of one fit.
 
-    >>> Status(0).name
+    Attributes
+    ----------
+    OK
+        It keeps the promise.
+    RANK_DEFICIENT
+        Some columns are aliased; the rest are fitted within the promise.
+    ILL_CONDITIONED
+        The promised accuracy cannot be vouched for, whatever the rank.
+    NONFINITE
+        A row that counts has NaN, inf or a negative weight.
+    EMPTY
+        No row has a positive weight.
+
+    Examples
+    --------
+    >>> from gramfit import ols
+    >>> Status(ols([0, 1, 2], [1, 2, 4]).status).name
     'OK'
     """
 
     OK = 0
-    RANK_DEFICIENT = 1  # some columns are aliased; the rest are fitted within the promise
-    ILL_CONDITIONED = 2  # the promised accuracy cannot be vouched for, whatever the rank
-    NONFINITE = 3  # NaN, inf or a negative weight
-    EMPTY = 4  # no row of positive weight
+    RANK_DEFICIENT = 1
+    ILL_CONDITIONED = 2
+    NONFINITE = 3
+    EMPTY = 4
 
 
 class Detail(IntEnum):
@@ -124,7 +139,6 @@ class Sums(NamedTuple):
 
 
 @stored
-@stored
 class TripleSums(NamedTuple):
     """`Sums` with a third word, and an account of how far that word can be believed."""
 
@@ -150,13 +164,13 @@ class Solution(NamedTuple):
     level: Array  # (..., k): the fitted value at `origin`
     # Column j is 0, or for an aliased j has 1 in row j and D @ null = 0. None on wide designs.
     null: Array | None  # (..., q, q)
-    # From Detail.STATISTICS. Norms, not squares, which could overflow.
-    root: Array | None  # (..., q, r): root @ rootᵀ = (DᵀWD + ridge)⁻¹ on the kept columns
+    # None below Detail.STATISTICS. Norms, not squares, which could overflow.
+    root: Array  # (..., q, r): root @ rootᵀ = (DᵀWD + ridge)⁻¹ on the kept columns
     # (..., r): [1, -origin] @ root, formed before rounding since it can cancel.
-    intercept_root: Array | None
-    residual: Array | None  # (..., k): √RSS, without the penalty
-    total: Array | None  # (..., k): ‖y‖, centred if there is an intercept
-    # From Detail.FACTOR.
+    intercept_root: Array
+    residual: Array  # (..., k): √RSS, without the penalty
+    total: Array  # (..., k): ‖y‖, centred if there is an intercept
+    # None below Detail.FACTOR.
     factor: Array | None  # (..., q, q): factorᵀ @ factor = DᵀWD + ridge
 
 

@@ -9,7 +9,6 @@ import numpy as np
 import pandas as pd
 from scipy.special import fdtrc
 
-from gramfit._api.absorbed import fit_absorbed
 from gramfit._api.ols import fit_of
 from gramfit._core.records import Detail
 from gramfit._core.stats.rowwise import effects
@@ -20,6 +19,7 @@ from gramfit._inputs.door import prepare
 from gramfit._results.display import index, printable
 from gramfit._results.faults import warn
 from gramfit._results.fit import Fit
+from gramfit._routes.absorbed import fit_absorbed
 
 
 def anova(*models: Fit) -> pd.DataFrame:

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from gramfit._absorb.levels import located
 from gramfit._backends.numbering import Keys
 from gramfit._core.seam import each
 from gramfit._core.stored import stored
@@ -17,7 +16,7 @@ from gramfit._formula.design_rows import DesignRows, without_unused
 from gramfit._formula.plot_inputs import PlotInputs
 from gramfit._formula.table import Table
 from gramfit._formula.values import Floats, Indices, numbers
-from gramfit._inputs.keys import factorise
+from gramfit._inputs.keys import factorise, located
 from gramfit._results.diagnostics import Diagnostics
 from gramfit._results.estimators import ways
 from gramfit._results.state import State

@@ -8,11 +8,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from gramfit._api.absorbed import fit_absorbed
 from gramfit._api.grouped import grouped
 from gramfit._api.ols import fit_of
 from gramfit._backends.named import on_backend
-from gramfit._backends.public_types import ArrayLike, KeysLike
+from gramfit._backends.public_types import ArrayLike
 from gramfit._core.records import Detail
 from gramfit._core.seam import each
 from gramfit._formula.context import Context, members_of
@@ -23,6 +22,7 @@ from gramfit._formula.plot_inputs import snapshot
 from gramfit._formula.table import Data, Table
 from gramfit._inputs.door import prepare
 from gramfit._results.state import State
+from gramfit._routes.absorbed import fit_absorbed
 
 
 def lm(
@@ -30,7 +30,7 @@ def lm(
     data: Data,
     *,
     weights: str | ArrayLike | None = None,
-    by: str | Sequence[str] | KeysLike | None = None,
+    by: str | Sequence[str] | ArrayLike | None = None,
     backend: Literal["numpy", "cupy", "jax", "torch"] | None = None,
     env: Mapping[str, Any] | None = None,
     max_columns: int = MAX_COLUMNS,

@@ -10,8 +10,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from gramfit._absorb.levels import located
-from gramfit._api.absorbed import announce_absorbed
 from gramfit._api.cross_validate import CrossValidation, cross_validate
 from gramfit._backends import NUMPY
 from gramfit._backends.numbering import Keys
@@ -23,7 +21,7 @@ from gramfit._formula.design import Design
 from gramfit._formula.design_rows import DesignRows
 from gramfit._formula.table import Data
 from gramfit._formula.values import Floats, Mask
-from gramfit._inputs.keys import factorise
+from gramfit._inputs.keys import factorise, located
 from gramfit._inputs.labels import listed
 from gramfit._migrate import old_names
 from gramfit._results import effects
@@ -36,6 +34,7 @@ from gramfit._results.predictions import Interval
 from gramfit._results.robust import Robust
 from gramfit._results.state import State
 from gramfit._results.summary import describe
+from gramfit._routes.absorbed import announce_absorbed
 
 
 class Model(Fit):
@@ -336,7 +335,7 @@ class Model(Fit):
         interval: Interval | None = None,
         level: float = 0.95,
         weights: str | ArrayLike | None = None,
-        by: str | Sequence[str] | KeysLike | None = None,
+        by: str | Sequence[str] | ArrayLike | None = None,
     ) -> Floats:
         """Predictions for a table, or for the model's own rows.
 
@@ -370,7 +369,7 @@ class Model(Fit):
         values = self.context.by_group(self.state, rows, function)
         return values if X is None else rows.spread(values, np.nan)
 
-    def estimable(self, X: Data, *, by: KeysLike | None = None) -> Mask:  # type: ignore[override]
+    def estimable(self, X: Data, *, by: ArrayLike | None = None) -> Mask:  # type: ignore[override]
         """For each row of a table: whether it is complete, and unaffected by what was aliased."""
         rows = self.design.new_rows(X, by=by)
         return rows.spread(self.context.by_group(self.state, rows, row_values.estimable), False)

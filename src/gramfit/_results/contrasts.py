@@ -173,7 +173,7 @@ def _tested(backend: Backend, inputs: Any, options: tuple[tuple[int, ...], Limit
         inference.blank(xp, ~sound[..., None], a)
         for a in (estimate, wald.errors(xp, A, covariance))
     )
-    gaps = inference.blank(xp, solution.total[..., None, :] == 0, estimate - value)  # type: ignore[index]
+    gaps = inference.blank(xp, solution.total[..., None, :] == 0, estimate - value)
     t = gaps / errors
     chosen = xp.asarray(kept, device=backend.device(A))
     f = xp.full_like(covariance.scale, math.nan)

@@ -23,7 +23,7 @@ from gramfit._results import estimators, predictions, rows
 from gramfit._results.display import Part
 from gramfit._results.estimators import Estimator, Kind
 from gramfit._results.robust import Robust, finished, warn_of_lone_rows
-from gramfit._results.state import Layout, State
+from gramfit._results.state import State
 
 _OTHER_ROWS = (
     "these are not the rows that were fitted; pass the same X, y and weights as to ols. "
@@ -86,9 +86,7 @@ class Diagnostics:
         X, Y = absorbed.within() if absorbed else (rows.design(state, X), None)
         Y = rows.responses(state, y, X) if Y is None else Y
         w = rows.weights(state, weights, X)
-        apart = int(state.layout is Layout.SEPARATE)
-        self._axes = {"X": X.ndim - 2 - apart, "y": Y.ndim - 2 - apart}
-        self._axes["weights"] = 0 if w is None else w.ndim - 1 - apart
+        self._axes = rows.row_axes(state, X, Y, w)
         require_aligned(self._given, self._axes)
         self._problem = problem = _broadcast(state, X, Y, w)
         solution = state.solution
@@ -294,7 +292,7 @@ def _applied(backend: Backend, inputs: Any, function: Callable[..., Array]) -> A
     roots = row_pass.root_weights(xp, weights, used, e.dtype)
     rank = inference.rank(xp, solution)
     rank = rank if absorbed is None else rank + xp.asarray(absorbed.rank)[..., None]
-    values = function(xp, rowwise.Rows(e, h, room, roots, inference.sigma(xp, solution), rank))
+    values = function(xp, rowwise.RowTerms(e, h, room, roots, inference.sigma(xp, solution), rank))
     failed = solution.status >= int(Status.NONFINITE)
     return inference.blank(
         xp, failed if values.ndim == failed.ndim else failed[..., None, :], values

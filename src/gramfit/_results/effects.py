@@ -12,13 +12,14 @@ from numpy.typing import NDArray
 
 from gramfit._absorb.demean import Factors, Floats, Pass, demean
 from gramfit._absorb.dummies import Dummies
-from gramfit._absorb.levels import factors_in, in_order, located, numbered, packed, title
+from gramfit._absorb.levels import factors_in, in_order, numbered, packed, title
 from gramfit._absorb.within import Projection, exact_residuals
 from gramfit._backends import NUMPY, backend_of
 from gramfit._backends.containers import cells
 from gramfit._core.records import Solution, Status
 from gramfit._core.seam import each
 from gramfit._core.stored import stored
+from gramfit._inputs.keys import located
 from gramfit._inputs.labels import require_aligned
 from gramfit._results import rows
 from gramfit._results.diagnostics import Diagnostics

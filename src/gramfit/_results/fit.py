@@ -36,6 +36,8 @@ class Fit:
     With leading axes `...`, `q` coefficients (intercept first) and `k` responses, per-coefficient
     values are `(..., q)` or `(..., q, k)`, and the others `(...)` or `(..., k)`.
 
+    Examples
+    --------
     >>> from gramfit import ols
     >>> fit = ols([0, 1, 2, 3], [1.1, 2.9, 4.9, 7.1])
     >>> fit.stderr.round(3).tolist(), fit.predict([10]).round(3).tolist()
@@ -229,7 +231,7 @@ class Fit:
         level: float = 0.95,
         weights: ArrayLike | None = None,
         absorb: KeysLike | None = None,
-        by: KeysLike | None = None,
+        by: ArrayLike | None = None,
     ) -> ResultArray:
         """Fitted values for the rows of X. Aliased columns count for nothing.
 
@@ -266,7 +268,7 @@ class Fit:
         return predictions.predict(self.state, X, interval, level, weights)
 
     def estimable(
-        self, X: ArrayLike, *, absorb: KeysLike | None = None, by: KeysLike | None = None
+        self, X: ArrayLike, *, absorb: KeysLike | None = None, by: ArrayLike | None = None
     ) -> ResultArray:
         """For each of `predict`'s values: False if it depends on which columns were aliased."""
         if by is not None and absorb is None:
@@ -282,7 +284,7 @@ class Fit:
         *,
         weights: ArrayLike | None = None,
         absorb: KeysLike | None = None,
-        by: KeysLike | None = None,
+        by: ArrayLike | None = None,
     ) -> Diagnostics | RowDiagnostics:
         """Residuals, leverage, leave-one-out errors and robust errors.
 

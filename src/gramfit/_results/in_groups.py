@@ -7,13 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from gramfit._absorb.levels import located
 from gramfit._backends.named import host
 from gramfit._core.merge.subsets import padded
 from gramfit._core.records import Array
 from gramfit._core.seam import each
 from gramfit._inputs import ragged
-from gramfit._inputs.keys import factorise
+from gramfit._inputs.keys import factorise, located
 from gramfit._inputs.labels import require_aligned
 from gramfit._inputs.narrow import again
 from gramfit._results import predictions, rows
@@ -114,9 +113,8 @@ def _by_row(
     _require_groups(state)
     state = rows.beside(state, given)
     xp, X = state.backend.xp, rows.design(state, given)
-    w, apart = rows.weights(state, weights, X), int(state.layout is Layout.SEPARATE)
-    axes = {"X": X.ndim - 2 - apart, "weights": 0 if w is None else w.ndim - 1 - apart}
-    require_aligned({"X": given, "weights": weights, "by": by}, axes)
+    w = rows.weights(state, weights, X)
+    require_aligned({"X": given, "weights": weights, "by": by}, rows.row_axes(state, X, None, w))
     batches, fits = Batches(state, by, X.shape[-2]), state._replace(solution=members_last(state))
     parts = [
         function(

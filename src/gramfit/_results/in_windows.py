@@ -18,7 +18,7 @@ from gramfit._results import rows
 from gramfit._results.per_row import OTHER_ROWS, RowDiagnostics
 from gramfit._results.state import State
 from gramfit._windows import last_rows
-from gramfit._windows.fit import fit_windows, for_windows
+from gramfit._windows.every_window import fit_windows, for_windows
 
 
 def is_series(state: State, X: Any) -> bool:
@@ -78,7 +78,7 @@ class InWindows(RowDiagnostics):
         roots = row_pass.root_weights(xp, self.problem.weights, self._used, e.dtype)
         own = each(lambda a: a[..., None, :], (e, h, room, roots))
         fits = inference.sigma(xp, solution), inference.rank(xp, solution)
-        values = getattr(rowwise, name)(xp, rowwise.Rows(*own, *fits))[..., 0, :]
+        values = getattr(rowwise, name)(xp, rowwise.RowTerms(*own, *fits))[..., 0, :]
         return inference.blank(xp, self._failed, values)
 
     def _offsets(self) -> tuple[Array, Array]:

@@ -40,9 +40,7 @@ class RowDiagnostics(ABC):
         xp, given = state.backend.xp, {"X": X, "y": y, "weights": weights, "by": by}
         X = rows.design(state, X)
         Y, w = rows.responses(state, y, X), rows.weights(state, weights, X)
-        apart = int(state.layout is Layout.SEPARATE)
-        axes = {"X": X.ndim - 2 - apart, "y": Y.ndim - 2 - apart}
-        require_aligned(given, axes | {"weights": 0 if w is None else w.ndim - 1 - apart})
+        require_aligned(given, rows.row_axes(state, X, Y, w))
         solution = members_last(state)
         self._batch = batch = tuple(solution.nobs.shape[:-1])
         shapes = X.shape[:-2], Y.shape[:-2], () if w is None else w.shape[:-1]
@@ -56,7 +54,7 @@ class RowDiagnostics(ABC):
         ridge = state.ridge
         if ridge is not None:
             ridge = rows.floats(state, ridge, "ridge")
-            ridge = flat(ridge[..., None] if apart else ridge, 0)
+            ridge = flat(ridge[..., None] if state.layout is Layout.SEPARATE else ridge, 0)
         # Both have one axis of series, and the solution then one of groups or windows.
         self.problem = Problem(flat(X, 2), flat(Y, 2), each(lambda a: flat(a, 1), w), ridge)
         self.solution = each(lambda a: flat(a, a.ndim - len(batch)), solution)

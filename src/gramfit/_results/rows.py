@@ -99,6 +99,13 @@ def weights(state: State, given: Any, X: Array) -> Array | None:
     return w[..., None, :] if state.layout is Layout.SEPARATE else w
 
 
+def row_axes(state: State, X: Array, Y: Array | None, w: Array | None) -> dict[str, int]:
+    """For `require_aligned`: where the rows lay in the arguments that these came from."""
+    apart = int(state.layout is Layout.SEPARATE)
+    given = {"X": (X, 2), "y": (Y, 2), "weights": (w, 1)}
+    return {name: a.ndim - back - apart for name, (a, back) in given.items() if a is not None}
+
+
 def limits(state: State, X: Array) -> Limits:
     """The fit's thresholds, for the precision of this design."""
     xp = state.backend.xp

@@ -9,7 +9,6 @@ import numpy as np
 from gramfit._api import gram_fit
 from gramfit._api.gram import summed
 from gramfit._api.gram_state import GramState
-from gramfit._api.penalised import fit_penalised
 from gramfit._backends import backend_of, is_scipy_sparse
 from gramfit._core.records import Array, Detail, Options, Problem, Solution, Status, Sums
 from gramfit._core.seam import Backend, each
@@ -17,6 +16,7 @@ from gramfit._inputs.door import Inputs, prepare
 from gramfit._inputs.labels import Names
 from gramfit._inputs.sparse import dense_if_wide
 from gramfit._results.faults import Fault, announce, announce_nearly_constant, find_fault
+from gramfit._routes.penalised import fit_penalised
 from gramfit.sklearn.base import Data
 
 _WEIGHTLESS = "every weight is zero; give some rows a positive weight"
@@ -120,7 +120,7 @@ def _path(data: Data, model: Model, ridges: Array) -> list[Solution]:
             data[:3], ridges, None, model.intercept, model.detail, True
         )
         options, source = inputs.options, inputs.problem
-    fits = (each(lambda a, i=i: a[i, ...], path) for i in range(ridges.size))  # type: ignore[misc]
+    fits = (each(lambda a, i=i: a[i, ...], path) for i in range(ridges.size))
     return [vetted(data.backend, fit, options, source) for fit in fits]
 
 

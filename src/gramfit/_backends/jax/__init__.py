@@ -16,7 +16,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.sharding import NamedSharding, PartitionSpec, auto_axes
 
 from gramfit._backends.generic import Generic
-from gramfit._backends.jax import callback, cuda, ffi, primitive, rows, subnormals
+from gramfit._backends.jax import callback, cuda, ffi, primitive, row_loop, subnormals
 from gramfit._backends.numpy import tiny_at_end
 from gramfit._core.precision import split
 from gramfit._core.records import Array, Options, Problem, Solution, Sums, Windows
@@ -29,7 +29,7 @@ T = TypeVar("T")
 
 
 def _scope() -> AbstractContextManager[Any]:
-    return jax.default_matmul_precision("highest")  # type: ignore[no-any-return]
+    return jax.default_matmul_precision("highest")
 
 
 def _opaque(array: Array) -> Array:
@@ -119,7 +119,7 @@ class Jax(Generic):
     ) -> Solution:
         if not self._on_one_cpu():
             return function(self, inputs, options)
-        return callback.uncompiled(function, inputs, options, leading)  # type: ignore[no-any-return]
+        return callback.uncompiled(function, inputs, options, leading)
 
     def _on_one_cpu(self) -> bool:
         alone = [device.platform for device in jax.devices()] == ["cpu"]
@@ -200,9 +200,9 @@ class Jax(Generic):
         return lax.stop_gradient(array)
 
     scope = staticmethod(_scope)
-    reduce_rows = staticmethod(rows.reduce_rows)
-    sample_rows = staticmethod(rows.sample_rows)
-    loop = staticmethod(rows.loop)
+    reduce_rows = staticmethod(row_loop.reduce_rows)
+    sample_rows = staticmethod(row_loop.sample_rows)
+    loop = staticmethod(row_loop.loop)
 
 
 def _fit(backend: Any, problem: Problem, options: Options) -> Solution:

@@ -13,8 +13,8 @@ from gramfit._core.records import Array, Detail, Options, Problem, Solution, Sta
 from gramfit._core.reuse import iterate
 from gramfit._core.reuse.inverse import (
     Inverse,
-    Penalty,
     Responses,
+    ScaledPenalty,
     from_solution,
     scaled_ridge,
     units,
@@ -38,14 +38,14 @@ class Prepared(NamedTuple):
     nobs: Array  # (fits,)
     weights: Array  # (fits, n, 1), in the sums' scaling
     direct: Direct | None  # if there is no intercept
-    # (fits, N, p): X less its origin, in the working dtype. None if that is `Factors.padded`.
+    # (fits, N, p): X less its origin, in the working dtype. None if that is `KeptDesign.padded`.
     centred: Array | None
     # If some column may be aliased: the `Solution`'s `aliased` and `null`, and the matrix that
     # takes coefficients in column order to those of minimum norm.
     relations: tuple[Array, Array, Array] | None
 
 
-class Factors(NamedTuple):
+class KeptDesign(NamedTuple):
     """A problem without its responses, with one batch axis. The arrays are its own."""
 
     padded: Array  # (fits, N, p): X, then rows of zeros to fill a block
@@ -57,14 +57,14 @@ class Factors(NamedTuple):
         return Problem(self.padded[:, : Y.shape[-2], :], Y, self.weights, self.ridge)
 
 
-def factorize(backend: Backend, problem: Problem, options: Options) -> tuple[Factors, Array]:
+def factorize(backend: Backend, problem: Problem, options: Options) -> tuple[KeptDesign, Array]:
     """The factors, and `(fits,)`: whether X and the weights are finite where they count."""
     xp, (fits, n, p), device = backend.xp, problem.X.shape, backend.device(problem.X)
     zeros = xp.zeros((fits, -n % BLOCK_ROWS, p), dtype=problem.X.dtype, device=device)
     padded = xp.concat([problem.X, zeros], axis=1)
     padded = xp.reshape(xp.reshape(padded, (-1,)), padded.shape)  # in row order
     weights, ridge = each(lambda a: a * 1, problem[2:])
-    factors = Factors(padded, weights, ridge, None)
+    factors = KeptDesign(padded, weights, ridge, None)
     if 0 in (fits, n, p) or tolerances.is_wide(n, p):
         return factors, xp.all(xp.isfinite(problem.X), axis=(1, 2))
     held = each(backend.hold, (factors, problem.X[..., :1]))
@@ -75,7 +75,7 @@ def factorize(backend: Backend, problem: Problem, options: Options) -> tuple[Fac
     return factors._replace(prepared=prepared), finite
 
 
-def fit(backend: Backend, inputs: tuple[Factors, Array], options: Options) -> Solution:
+def fit(backend: Backend, inputs: tuple[KeptDesign, Array], options: Options) -> Solution:
     """`Backend.fit` of the responses `(fits, n, k)`. The signature is that of `backend.stage`.
 
     Coefficients that are known to be OK may come with no other field, not even a status.
@@ -87,7 +87,7 @@ def fit(backend: Backend, inputs: tuple[Factors, Array], options: Options) -> So
 
 
 def _prepare(
-    backend: Backend, inputs: tuple[Factors, Array], options: Options
+    backend: Backend, inputs: tuple[KeptDesign, Array], options: Options
 ) -> tuple[Prepared, Array]:
     xp, limits, (factors, column) = backend.xp, options.limits, inputs
     problem = factors.problem(xp.zeros_like(column))
@@ -95,7 +95,7 @@ def _prepare(
     design = backend.solve_sums(sums, problem.ridge, options._replace(detail=Detail.STATISTICS))
     q, ridge = sums.hi.shape[-2] - 1, problem.ridge
     ridge = (xp.zeros_like(sums.row_scale) if ridge is None else ridge)[:, None]
-    penalty = Penalty(scaled_ridge(xp, sums, ridge))
+    penalty = ScaledPenalty(scaled_ridge(xp, sums, ridge))
     inverse = from_solution(backend, sums, penalty, design, limits.exact_noise, options)
 
     # Whatever `solve` and `ols` might decide otherwise is left to them.
@@ -142,7 +142,7 @@ def _shortening(backend: Backend, design: Solution, options: Options) -> Array:
     return backend.redo(xp.any(design.aliased, axis=-1), shortened, (design, identity), identity)
 
 
-def _from_inverse(backend: Backend, inputs: tuple[Factors, Array], options: Options) -> Solution:
+def _from_inverse(backend: Backend, inputs: tuple[KeptDesign, Array], options: Options) -> Solution:
     xp, (factors, Y) = backend.xp, inputs
     prepared: Prepared = factors.prepared  # type: ignore[assignment]
     X = factors.padded if prepared.centred is None else prepared.centred
@@ -176,7 +176,7 @@ def _from_inverse(backend: Backend, inputs: tuple[Factors, Array], options: Opti
     return backend.redo(unsettled, afresh, tuple(factors.problem(Y)), _wanted(solution, options))
 
 
-def _afresh(backend: Backend, inputs: tuple[Factors, Array], options: Options) -> Solution:
+def _afresh(backend: Backend, inputs: tuple[KeptDesign, Array], options: Options) -> Solution:
     return _wanted(backend.fit(inputs[0].problem(inputs[1]), options), options)
 
 

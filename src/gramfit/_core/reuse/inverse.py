@@ -15,7 +15,7 @@ from gramfit._core.solve.decompose import row_at_zero
 from gramfit._core.solve.scaling import Scaling
 
 
-class Penalty(NamedTuple):
+class ScaledPenalty(NamedTuple):
     """P = matrix + diag(ridge). The ones column's entries are 0."""
 
     ridge: Array  # (fits, q, L, 1)
@@ -32,7 +32,7 @@ class Inverse(NamedTuple):
 
     root: Array  # (fits, q, r); 0 in the rows of columns that are left out
     gains: Array | None  # (fits, r, L, 1); None for ones
-    penalty: Penalty
+    penalty: ScaledPenalty
     intercept_root: Array  # (fits, r), as in Solution
     at_zero: Array  # (fits, q, 1, 1): the shifted row of [1, X] where X is zero
     squares: Array  # (fits, q, 1, 1): the diagonal of A
@@ -91,14 +91,19 @@ def units(sums: Sums) -> Array:
 
 
 def scaled_ridge(xp: Any, sums: Sums, ridge: Array) -> Array:
-    """`Penalty.ridge` for `(fits, L)` values in the data's units."""
+    """`ScaledPenalty.ridge` for `(fits, L)` values in the data's units."""
     unit, ridge = units(sums)[:, 1:, None], ridge[:, None, :]
     slopes = xp.where(ridge == 0, xp.zeros_like(ridge), ridge * unit * unit)
     return xp.concat([xp.zeros_like(ridge), slopes], axis=1)[..., None]
 
 
 def from_solution(
-    backend: Backend, sums: Sums, penalty: Penalty, fit: Solution, noise: float, options: Options
+    backend: Backend,
+    sums: Sums,
+    penalty: ScaledPenalty,
+    fit: Solution,
+    noise: float,
+    options: Options,
 ) -> Inverse:
     """The inverse that `fit` found, with its statistics, for these sums plus the penalty."""
     xp, unit = backend.xp, units(sums)[..., None]
@@ -112,7 +117,7 @@ def from_solution(
 def measured(
     backend: Backend,
     sums: Sums,
-    penalty: Penalty,
+    penalty: ScaledPenalty,
     factors: tuple[Array, Array | None, Array],
     noise: Array | float,
     options: Options,

@@ -16,8 +16,8 @@ from gramfit._core.records import Array, Options, Problem, Solution, Sums
 from gramfit._core.reuse import iterate, penalty, wide_path
 from gramfit._core.reuse.inverse import (
     Inverse,
-    Penalty,
     Responses,
+    ScaledPenalty,
     measured,
     product,
     scaled_ridge,
@@ -152,7 +152,7 @@ def _of_rows(backend: Backend, inputs: tuple[Problem, Array], options: Options) 
 
     def by_own_factor(data: tuple[Problem, Sums], ridge: Array) -> Solution:
         """Columns in very different units defeat the decomposition, but not the sums."""
-        own = Penalty(scaled_ridge(backend.xp, data[1], ridge[:, None]))
+        own = ScaledPenalty(scaled_ridge(backend.xp, data[1], ridge[:, None]))
         return backend.stage(penalty.from_fast_sums, (*data, own), options)
 
     if backend.concrete(solution.status):
@@ -195,7 +195,7 @@ def _decomposed(backend: Backend, sums: Sums, ridges: Array, options: Options) -
     # The decomposition moves every entry by about the noise of the largest eigenvalue.
     shortest = xp.min(xp.linalg.diagonal(G), axis=-1, keepdims=True)
     noise = limits.fast_noise * (1 + (values[:, -1:] + ridges) / xp.abs(shortest + ridges))
-    own = Penalty(scaled_ridge(xp, sums, ridges))
+    own = ScaledPenalty(scaled_ridge(xp, sums, ridges))
     return measured(
         backend, sums, own, (root, gains[..., None], at_zero), noise[..., None], options
     )

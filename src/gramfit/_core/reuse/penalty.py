@@ -24,7 +24,7 @@ from gramfit._core.records import (
     TripleSums,
 )
 from gramfit._core.reuse import iterate
-from gramfit._core.reuse.inverse import Penalty, Responses, from_solution, scaled_ridge, units
+from gramfit._core.reuse.inverse import Responses, ScaledPenalty, from_solution, scaled_ridge, units
 from gramfit._core.reuse.residuals import Source
 from gramfit._core.seam import Backend, each
 from gramfit._core.solve import derivative, fitting, tolerances
@@ -64,7 +64,7 @@ def fit_sums(
 
 
 def from_fast_sums(
-    backend: Backend, inputs: tuple[Problem, Sums, Penalty], options: Options
+    backend: Backend, inputs: tuple[Problem, Sums, ScaledPenalty], options: Options
 ) -> Solution:
     """Fits in the working precision, refined if need be. Those that are not OK are of no use."""
     xp, (problem, sums, penalty) = backend.xp, inputs
@@ -164,7 +164,7 @@ def scaled_coefficients(xp: Any, sums: Sums, fit: Solution) -> Array:
     return xp.concat([level, slopes], axis=-2)
 
 
-def _solved(backend: Backend, whole: Sums, penalty: Penalty, options: Options) -> Solution:
+def _solved(backend: Backend, whole: Sums, penalty: ScaledPenalty, options: Options) -> Solution:
     """A penalised column is aliased only if its penalty is lost in rounding, as under a ridge."""
     xp, options = backend.xp, _with_root(options)
     fit = backend.solve_sums(whole, None, options)
@@ -182,20 +182,20 @@ def _roomy_scaling(xp: Any, sums: Sums, ridge: Array | None, P: Array, options: 
     return algebra.model_scaling(xp, sums, own, intercept=options.intercept)
 
 
-def _scaled(backend: Backend, sums: Sums, ridge: Array | None, P: Array) -> Penalty:
+def _scaled(backend: Backend, sums: Sums, ridge: Array | None, P: Array) -> ScaledPenalty:
     """No two penalties are added here, since that would round."""
     xp, unit = backend.xp, units(sums)[:, 1:]
     zero = xp.zeros_like(sums.row_scale)[:, None]
     if P.ndim == 1 and ridge is None:
         diagonal = xp.where(P == 0, P, P * unit * unit)
-        return Penalty(xp.concat([zero, diagonal], axis=-1)[..., None, None])
+        return ScaledPenalty(xp.concat([zero, diagonal], axis=-1)[..., None, None])
     if P.ndim == 1:
         P = xp.eye(P.shape[0], dtype=P.dtype, device=backend.device(P)) * P
     block = xp.where(P == 0, P, P * unit[:, :, None] * unit[:, None, :])
     block = xp.concat([xp.zeros_like(unit[:, :, None]), block], axis=-1)
     top = xp.zeros_like(sums.hi[:, :1, : block.shape[-1]])
     ridge = scaled_ridge(xp, sums, zero if ridge is None else ridge[:, None])
-    return Penalty(ridge, xp.concat([top, block], axis=-2))
+    return ScaledPenalty(ridge, xp.concat([top, block], axis=-2))
 
 
 def _as_sums(backend: Backend, sums: Sums, diagonal: Array | None, matrix: Array | None) -> Array:

@@ -26,7 +26,7 @@ _MANY_COLUMNS = 128  # with fewer, the way through K's rows costs too little to 
 Source = Problem | tuple[Sums, Array | None]
 
 
-class Rows(NamedTuple):
+class ReducedRows(NamedTuple):
     """Weighted, centred rows with a problem's sums: ‖y - Xβ‖² = ‖Y - Mβ‖² + `rest`²."""
 
     M: Array  # (fits, rows, p)
@@ -66,7 +66,9 @@ def shortest(backend: Backend, source: Source, solution: Solution, options: Opti
     return backend.redo(easy, in_own_order, (solution,), solution)
 
 
-def shortening_costs(xp: Any, rows: Rows, basic: Array, short: Array, options: Options) -> Array:
+def shortening_costs(
+    xp: Any, rows: ReducedRows, basic: Array, short: Array, options: Options
+) -> Array:
     """`(fits, k)`: whether the slopes `short` fit clearly worse than `basic`, on the kept columns.
 
     X = X₁K holds only to each dropped column's own rounding. That can show when a kept column in
@@ -96,7 +98,7 @@ def _are_plain(xp: Any, relations: Array) -> Array:
     return xp.all(whole & (terms <= tolerances.PLAIN_MULTIPLE), axis=(-2, -1))
 
 
-def pivoted(backend: Backend, source: Source, options: Options) -> tuple[Solution, Rows]:
+def pivoted(backend: Backend, source: Source, options: Options) -> tuple[Solution, ReducedRows]:
     """The fit that keeps the columns which pivoting chooses, and the rows that it chose from."""
     xp, first = backend.xp, int(options.intercept)
     sums, ridge = source if len(source) == 2 else (backend.exact_sums(source, options), source[3])
@@ -133,7 +135,9 @@ def pivoted(backend: Backend, source: Source, options: Options) -> tuple[Solutio
         factor=each(lambda factor: back(factor, -1, first), fit.factor),
     )
     noise = tolerances.diagonal_lift(options.limits, sums.hi.shape[-2] - 1) ** 0.5
-    return fit, Rows(factor, factor @ whole.coef[:, first:, :], whole.residual, lengths, noise)
+    return fit, ReducedRows(
+        factor, factor @ whole.coef[:, first:, :], whole.residual, lengths, noise
+    )
 
 
 def through_rows(backend: Backend, K: Array, targets: Array) -> tuple[Array, Array]:

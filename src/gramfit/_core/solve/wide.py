@@ -13,7 +13,7 @@ from gramfit._core.records import Array, Detail, Limits, Options, Problem, Solut
 from gramfit._core.seam import Backend
 from gramfit._core.solve import tolerances
 from gramfit._core.solve.minimum_norm import (
-    Rows,
+    ReducedRows,
     at_least,
     norms,
     shortening_costs,
@@ -85,7 +85,7 @@ def _by_pivoting(backend: Backend, system: RowSystem, sizes: Sizes, options: Opt
     options = options._replace(limits=tolerances.for_minimum_norm(options.limits, m))
     M, weighted = (_weighted(xp, a, w, options) for a in (A, Y))
     nothing = xp.zeros_like(Y[:, 0, :])
-    rows = Rows(M, weighted, nothing, norms(xp, M), options.limits.exact_noise**0.5)
+    rows = ReducedRows(M, weighted, nothing, norms(xp, M), options.limits.exact_noise**0.5)
     picks, K, rank, sound = _decomposed(backend, system, rows, options.limits)
     small = _fit_to_kept(backend, Problem(A @ picks, Y, w[..., 0], None), options)
     coef = small.coef
@@ -105,7 +105,7 @@ def _by_pivoting(backend: Backend, system: RowSystem, sizes: Sizes, options: Opt
 
 
 def _decomposed(
-    backend: Backend, system: RowSystem, rows: Rows, limits: Limits
+    backend: Backend, system: RowSystem, rows: ReducedRows, limits: Limits
 ) -> tuple[Array, Array, Array, Array]:
     """The `(fits, m, n)` matrix that picks the kept columns, K, the rank, and whether K holds."""
     xp, lengths, w, m = backend.xp, rows.lengths, system.w, rows.lengths.shape[-1]

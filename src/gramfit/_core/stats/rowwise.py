@@ -9,7 +9,7 @@ from gramfit._core.records import Array, Limits, Solution
 from gramfit._core.stats.inference import blank, has_intercept, row_norms
 
 
-class Rows(NamedTuple):
+class RowTerms(NamedTuple):
     """A fit's own rows."""
 
     residuals: Array  # (..., n, k), unweighted
@@ -25,29 +25,29 @@ def _inflated(xp: Any, e: Array, room: Array, power: float) -> Array:
     return blank(xp, room <= 0, e / xp.where(room <= 0, 1.0, room) ** power)
 
 
-def _weighted(xp: Any, rows: Rows) -> Array:
+def _weighted(xp: Any, rows: RowTerms) -> Array:
     return xp.where(rows.roots > 0, rows.residuals, 0.0) * rows.roots
 
 
-def leverage(xp: Any, rows: Rows) -> Array:
+def leverage(xp: Any, rows: RowTerms) -> Array:
     return rows.leverage + xp.zeros_like(rows.residuals)
 
 
-def std_residuals(xp: Any, rows: Rows) -> Array:
+def std_residuals(xp: Any, rows: RowTerms) -> Array:
     scaled = _weighted(xp, rows) / rows.sigma[..., None, :]
     return blank(xp, rows.roots == 0, _inflated(xp, scaled, rows.room, 0.5))
 
 
-def cooks_distance(xp: Any, rows: Rows) -> Array:
+def cooks_distance(xp: Any, rows: RowTerms) -> Array:
     distance = _inflated(xp, xp.square(std_residuals(xp, rows)) * rows.leverage, rows.room, 1)
     return distance / xp.astype(rows.rank, distance.dtype)[..., None, :]
 
 
-def loo_residuals(xp: Any, rows: Rows) -> Array:
+def loo_residuals(xp: Any, rows: RowTerms) -> Array:
     return _inflated(xp, rows.residuals, rows.room, 1)
 
 
-def loo_mse(xp: Any, rows: Rows) -> Array:
+def loo_mse(xp: Any, rows: RowTerms) -> Array:
     errors = _inflated(xp, _weighted(xp, rows), rows.room, 1)
     return xp.square(row_norms(xp, errors.mT) / row_norms(xp, rows.roots.mT))
 

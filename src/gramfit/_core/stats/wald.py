@@ -137,7 +137,7 @@ def fvalue(backend: Backend, inputs: tuple[Solution, Penalty], limits: Limits) -
         )
         return xp.where(weak & xp.isfinite(better), better, explained)
 
-    q, r = solution.root.shape[-2:]  # type: ignore[union-attr]
+    q, r = solution.root.shape[-2:]
     if q == r > has_intercept(solution) and (not backend.concrete(weak) or bool(xp.any(weak))):
         everything = solution, penalty, sigma, weak, explained
         explained = with_one_batch_axis(backend, redone, everything, tuple(weak.shape[:-1]))
@@ -155,7 +155,7 @@ def _explained(
 ) -> Array:
     """βᵀ(XᵀWX + 2Λ)β / σ², over the slopes and the centred columns."""
     xp, first = backend.xp, int(has_intercept(solution))
-    slopes, A = solution.coef[:, first:, :], solution.root[:, first:, :]  # type: ignore[index]
+    slopes, A = solution.coef[:, first:, :], solution.root[:, first:, :]
     # An aliased slope is 0, and gets a direction of its own.
     absent = xp.astype(solution.aliased[:, first:, None], A.dtype)
     A = xp.concat([A, _identity_like(backend, A[..., first:]) * absent], axis=-1)

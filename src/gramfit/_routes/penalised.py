@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from gramfit._api.patterns import fit_present
 from gramfit._backends import NUMPY, backend_of
 from gramfit._core.records import Array, Detail, Options, Problem, Solution
 from gramfit._core.reuse import path, penalty
@@ -14,6 +13,7 @@ from gramfit._inputs.arrays import native
 from gramfit._inputs.door import Inputs, checked_ridge, prepare
 from gramfit._inputs.missing import drop_missing
 from gramfit._inputs.penalty import checked_penalty
+from gramfit._routes.patterns import fit_present
 
 
 class Penalised(NamedTuple):
