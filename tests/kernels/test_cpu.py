@@ -63,8 +63,9 @@ def test_harder_data_take_only_what_they_need(kernel):
         sample(9000, 3, noise=0, k=(210,)),
         sample(1100, 170, k=(30,)),
         sample(700, 560, 1e6),
+        sample(3000, 9, k=(333,)),
     ],
-    ids=["fast", "exact", "responses", "slices", "elimination"],
+    ids=["fast", "exact", "responses", "slices", "elimination", "panels"],
 )
 def test_the_thread_count_changes_no_bit(kernel, problem):
     X, y = problem

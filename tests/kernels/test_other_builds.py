@@ -122,4 +122,5 @@ def test_under_address_and_undefined_behaviour_sanitizers(tmp_path):
     setup = f"sys.path.append({str(tmp_path)!r}); import _cpu;"
     setup += "sys.modules['gramfit._kernels._cpu'] = _cpu"
     env = {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
-    assert_passes(setup, [*CONTRACT, "tests/kernels/test_cpu.py", "-k", ELSEWHERE], env)
+    own = [f"tests/kernels/test_{name}.py" for name in ("cpu", "cpu_savings", "complex")]
+    assert_passes(setup, [*CONTRACT, *own, "-k", ELSEWHERE], env)

@@ -105,6 +105,7 @@ class AdaptiveFit {
         sum_all(Pass::SINGLE, rows_, spec_, sums_, threads_);
         passes_.fast += 1;
         bool usable = anchor_holds();
+        if (!usable) spec_.anchor = 0;
         for (Index j = 1; j <= spec_.p + spec_.k; ++j)
             usable = usable && is_finite(squares_of(spec_, sums_, j));
         usable = usable && !rescale(rows_, spec_, ridge_, sums_);

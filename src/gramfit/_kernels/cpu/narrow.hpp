@@ -71,22 +71,28 @@ class Narrow {
     __attribute__((noinline)) void add_as(Span rows, const Target& to) const {
         constexpr int M = P + K, ENTRIES = M + P * (P + 1) / 2 + P * K + K;
         const View X = rows_.X, Y = rows_.Y;
-        Vec shift[M], sums[ENTRIES] = {};
+        Vec shift[M], sums[ENTRIES] = {}, others[ENTRIES] = {};
         GF_UNROLL for (int j = 0; j < M; ++j) shift[j] = splat(shift_[j]);
-        const auto add_rows = [&](Index i, auto keep) GF_LAMBDA {
+        const auto add_rows = [&](Index i, Vec* into, auto keep) GF_LAMBDA {
             Vec z[M];
             load_rows<T, P>(X, i, z), load_rows<T, K>(Y, i, z + P);
             GF_UNROLL for (int j = 0; j < M; ++j) z[j] = keep(z[j] - shift[j]);
             each_product<P, K>([&](int at, int a, int b) GF_LAMBDA {
-                sums[at] = a ? fused(z[a - 1], z[b - 1], sums[at]) : sums[at] + z[b - 1];
+                into[at] = a ? fused(z[a - 1], z[b - 1], into[at]) : into[at] + z[b - 1];
             });
         };
         const Index rest = rows.size() % LANES;
-        for (Index i = rows.begin; i < rows.end - rest; i += LANES)
-            add_rows(i, [](Vec z) { return z; });
+        const auto all = [](Vec z) { return z; };
+        Index i = rows.begin;
+        if constexpr (M == 2) {  // so few sums that each addition would wait for the one before
+            for (; i + 2 * LANES <= rows.end; i += 2 * LANES)
+                add_rows(i, sums, all), add_rows(i + LANES, others, all);
+            GF_UNROLL for (int at = 0; at < ENTRIES; ++at) sums[at] += others[at];
+        }
+        for (; i + LANES <= rows.end; i += LANES) add_rows(i, sums, all);
         if (rest) {  // the last vector overlaps rows that are already counted
             const VecMask fresh = lane_numbers() >= double(LANES - rest);
-            add_rows(rows.end - LANES, [&](Vec z) { return fresh ? z : Vec{}; });
+            add_rows(rows.end - LANES, sums, [&](Vec z) { return fresh ? z : Vec{}; });
         }
         alignas(64) double totals[round_up(ENTRIES, LANES)];
         sum_lanes<ENTRIES>(sums, totals);

@@ -48,11 +48,15 @@ class Summation {
           m_(q_ + spec.k),
           route_(route_for(pass, rows, spec, sums)),
           width_(most(PANEL, q_)),
+          panels_(pieces(spec.k, Responses::PANEL)),
           slicing_(spec, pass == Pass::SINGLE ? 2 * LANES : LANES) {}
 
     void run(int threads) {
         const Index segments = count_segments();
-        if (route_ == Route::STRIPS && threads > 1) slicing_.offer(pieces(threads, segments));
+        if (threads > 1) {  // more patches change no sum, unlike more segments
+            if (route_ == Route::STRIPS) slicing_.offer(pieces(threads, segments));
+            panels_ = most(panels_, least(spec_.k / 64, pieces(2 * threads, segments)));
+        }
         if (segments * count_patches() > 1) return run_segments(segments, threads);
         sums_.nobs = double(sum_patch(0, {0, rows_.n}, {sums_.hi, sums_.lo, m_, 0}));
     }
@@ -66,9 +70,11 @@ class Summation {
     __attribute__((noinline)) void run_segments(Index segments, int threads) {
         const Index patches = count_patches(), left = first_column(), stride = m_ - left;
         const Index size = round_up((q_ + 1) * stride + left + 8, 8);  // they share no cache line
-        const Index wave = least(segments, most(threads == 1 ? 1 : pieces(4 * threads, patches),
-                                                threads == 1 ? 1 : (1 << 16) / size));
         const Index length = round_up(pieces(rows_.n, segments), 32);
+        const double work = row_work(spec_) * double(length) * (is_plain(pass_) ? 1 : 2);
+        // Enough tasks and work for each thread that starting it, and waiting for it, hardly show.
+        const Index each = most(pieces(4, patches), Index(64 * THREAD_WORK / work));
+        const Index wave = threads == 1 ? 1 : least(segments, each * threads);
         const Buffer<double, 8> memory(least(wave, segments - 1) * 2 * size);
         const Buffer<Index, 64> live(segments);
         const auto own = [&](Index segment) -> Target {
@@ -76,7 +82,6 @@ class Summation {
             double* const hi = memory + (segment - 1) % wave * 2 * size;
             return {hi, hi + size, stride, 0};
         };
-        const double work = row_work(spec_) * double(length) * (is_plain(pass_) ? 1 : 2);
         sums_.nobs = 0;
         for (Index first = 0; first < segments; first += wave) {
             const Index count = least(wave, segments - first);
@@ -98,7 +103,7 @@ class Summation {
 
     Index count_patches() const {
         if (route_ == Route::STRIPS) return slicing_.patches();
-        if (route_ == Route::RESPONSES) return 1 + pieces(spec_.k, Responses::PANEL);
+        if (route_ == Route::RESPONSES) return 1 + panels_;
         return spec_.k <= width_ ? 1 : pieces(spec_.k, width_);
     }
 
@@ -126,7 +131,7 @@ class Summation {
         };
         if (route_ == Route::NARROW) return sum(Narrow(rows_, spec_, sums_));
         if (route_ == Route::RESPONSES && patch > 0) {
-            const Index k = spec_.k, count = pieces(k, Responses::PANEL);
+            const Index k = spec_.k, count = panels_;
             return sum(
                 Responses(rows_, spec_, {k * (patch - 1) / count, k * patch / count}, sums_));
         }
@@ -211,6 +216,7 @@ class Summation {
     const Index q_, m_;
     const Route route_;
     const Index width_;
+    Index panels_;  // of Responses
     Slicing slicing_;
 };
 
