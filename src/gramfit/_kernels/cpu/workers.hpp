@@ -98,11 +98,13 @@ GF_INLINE double add_up(const CpuThread&, Index begin, Index end, double zero, A
 }
 
 // Earlier rows are taken a few at a time, each read from end to end, which the hardware prefetches.
-constexpr Index DEPTH = 16;
+template <class Number>
+constexpr Index DEPTH_IN = 256 / sizeof(Number);
 
 // Subtract the rows `earlier` from the rows `batch`, as matrix products.
 __attribute__((noinline)) inline void subtract_from_batch(Estimate<double>& e, Span batch,
                                                           Span earlier) {
+    constexpr Index DEPTH = DEPTH_IN<double>;
     const Index q = e.q, m = e.m, height = batch.end - batch.begin;
     const Buffer<double> by(round_up(height, LANES) * DEPTH);  // in strips of LANES rows
     Lookahead idle;
@@ -133,6 +135,7 @@ __attribute__((noinline)) inline void subtract_from_batch(Estimate<double>& e, S
 __attribute__((noinline)) inline void subtract_from_batch(Estimate<DoubleDouble<double>>& e,
                                                           Span batch, Span earlier) {
     const Index q = e.q, m = e.m;
+    constexpr Index DEPTH = DEPTH_IN<DoubleDouble<double>>;
     DoubleDouble<double> by[DEPTH];
     for (Index top = earlier.begin; top < earlier.end; top += DEPTH) {
         const Index depth = least(DEPTH, earlier.end - top);
