@@ -5,6 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import gramfit as gf
+from gramfit._backends import numpy_complex
 from gramfit._inputs import complexes
 from tests.kernels.test_contract import LAYOUTS
 from tests.promise import FLOAT32, FLOAT64, assert_promise
@@ -12,6 +13,11 @@ from tests.promise import FLOAT32, FLOAT64, assert_promise
 
 def normal(rng, *shape):
     return rng.normal(size=shape) + 1j * rng.normal(size=shape)
+
+
+@pytest.fixture(autouse=True)
+def even_small_fits(monkeypatch):
+    monkeypatch.setattr(numpy_complex, "_COPIED_CELLS", 0)
 
 
 @pytest.fixture

@@ -10,12 +10,17 @@ from gramfit._core.records import Array, Options, Problem, Solution
 from gramfit._core.seam import Backend
 from gramfit._core.solve import fitting
 
+_COPIED_CELLS = 2000  # up to here, the kernel's copy into the real form is quicker than the views
+
 
 def fit(backend: Backend, kernel: Any, problem: Problem, options: Options) -> Solution | None:
     """`Backend.fit_complex`."""
     X, Y, weights, ridge = problem
     *batch, n, p = X.shape
     if not 0 < p <= n or Y.size == 0:
+        return None
+    plain = not batch and weights is None and X.dtype == Y.dtype == np.complex128
+    if plain and X.size + Y.size <= _COPIED_CELLS:
         return None
     if X.dtype.kind != "c":  # the two parts of each response are then two responses
         solution = backend.fit(Problem(X, _side_by_side(Y), weights, ridge), options)

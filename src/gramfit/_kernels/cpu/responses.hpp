@@ -19,11 +19,16 @@ class Responses {
 
     // For at least LANES `responses`.
     Responses(const Rows& rows, const Spec& spec, Span responses, const Sums<double>& scaling)
-        : rows_(rows), scaling_(scaling), q_(spec.p + 1), responses_(responses), x_(q_ * ROWS) {
+        : rows_(rows),
+          scaling_(scaling),
+          q_(spec.p + 1),
+          responses_(responses),
+          is_wide_(bytes(spec.k) >= 2048),
+          x_(q_ * ROWS) {
         fill<double>(x_, ROWS, 1);
     }
 
-    Index capacity() const { return ROWS; }
+    Index capacity() const { return is_wide_ ? ROWS / 2 : ROWS; }
     Patch patch() const { return {{0, q_ + 1}, {q_ + responses_.begin, q_ + responses_.end}}; }
 
     Index add(Index top, Index count, const Target& sums, Lookahead& idle) const {
@@ -37,9 +42,20 @@ class Responses {
     }
 
   private:
-    // Rows of Y that are read side by side, and the tile of sums that fills the registers.
-    static constexpr Index ROWS = 32;
+    // The most rows of Y that are read side by side, and the tile of sums that fills the registers.
+    static constexpr Index ROWS = 64;
     static constexpr int TALL = GF_REGISTERS == 32 ? 7 : 4, WIDE = GF_REGISTERS == 32 ? 3 : 2;
+
+    Index bytes(Index count) const { return count * (rows_.Y.single ? 4 : 8); }
+
+    // Long rows are fetched a little further along, and short ones a block of rows ahead.
+    Index fetch_distance(Index r) const {
+        constexpr Index ALONG = 384;
+        const Index next_block = capacity() * rows_.Y.row_stride;
+        if (!is_wide_) return next_block;
+        if (bytes(responses_.end - r) > ALONG) return ALONG;
+        return next_block + ALONG - bytes(responses_.size());
+    }
 
     template <class T>
     void add_as(Index top, Index count, const Target& sums) const {
@@ -61,7 +77,7 @@ class Responses {
     // `r`. A vector that would pass the last response moves back, over some that are done.
     template <class T, int HEIGHT, int COUNT>
     GF_INLINE void tile(Index top, Index count, Index first, Index r, const Target& to) const {
-        const Index step = rows_.Y.row_stride, soon = ROWS * step;
+        const Index step = rows_.Y.row_stride, soon = fetch_distance(r);
         const Index back = most(0, r + COUNT * LANES - responses_.end);
         const auto at = [=](int v) GF_LAMBDA { return r + v * LANES - (v == COUNT - 1) * back; };
         const double* const x = x_ + first * ROWS;
@@ -93,7 +109,8 @@ class Responses {
     const Sums<double>& scaling_;
     const Index q_;
     const Span responses_;
-    const Buffer<double, 1024> x_;
+    const bool is_wide_;  // of all Y's rows, since the panels depend on the threads and no sum may
+    const Buffer<double, 2048> x_;
 };
 
 }  // namespace GF_TARGET
