@@ -84,7 +84,9 @@ def opened(variant):
             yield Library(variant, module)
     elif variant.startswith("jax"):
         route = (
-            import_module("tests.jax.compiling").generic_core if "core" in variant else nullcontext
+            import_module("tests.backends.jax.compiling").generic_core
+            if "core" in variant
+            else nullcontext
         )
         with module.enable_x64("no-float64" not in variant), route():
             yield Library(variant, module.numpy)

@@ -67,7 +67,7 @@ def test_any_rank_gives_what_solve_and_ols_give(shape):
 
 def test_it_keeps_its_own_copy(lib):
     if lib.name == "jax":
-        pytest.skip("slow to compile, and tests/jax runs it in float64")
+        pytest.skip("slow to compile, and tests/backends/jax runs it in float64")
     row, rng = promise.rows_for(lib)[0], np.random.default_rng(2)
     X, y, w = (rng.random(shape).astype(row.dtype) for shape in ((128, 2), 128, 128))
     own = [lib.array(a) for a in (X, w)]

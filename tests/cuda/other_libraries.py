@@ -69,7 +69,7 @@ def test_torch(monkeypatch, launches):
 def test_jax(monkeypatch, launches, x64):
     jax = pytest.importorskip("jax")
     from gramfit._backends.jax import cuda, primitive
-    from tests.jax.compiling import for_gpu, quick
+    from tests.backends.jax.compiling import for_gpu, quick
 
     def results(X, w):
         fit = jax.vmap(lambda w: gf.ols(X, y, weights=w, ridge=0.5))(w)

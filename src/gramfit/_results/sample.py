@@ -50,7 +50,7 @@ class Sample:
 
 def sample_of(fit: Fit, X: Any, y: Any, weights: Any = None) -> Sample:
     absorbs = fit.state.effects is not None  # then only the fitted rows have known levels
-    diagnostics = (
+    diagnostics: Any = (
         fit.diagnose(X, y, weights=weights) if absorbs else Diagnostics(fit.state, X, y, weights)
     )
     used, design = host(diagnostics.used), host(rows.design(fit.state, X))

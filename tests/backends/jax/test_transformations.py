@@ -11,7 +11,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import gramfit as gf
-from tests.jax.compiling import TIMEOUT, quick
+from tests.backends.jax.compiling import TIMEOUT, quick
 
 pytestmark = TIMEOUT
 rng = np.random.default_rng(0)

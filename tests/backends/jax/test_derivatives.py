@@ -1,4 +1,4 @@
-"""The derivative rule under JAX's transformations. tests/torch tries it on more designs."""
+"""The derivative rule under JAX's transformations. The torch tests try more designs."""
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 
 import gramfit as gf
 from tests import derivatives as oracle
-from tests.jax.compiling import TIMEOUT, quick
+from tests.backends.jax.compiling import TIMEOUT, quick
 
 pytestmark = TIMEOUT
 

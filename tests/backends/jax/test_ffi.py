@@ -14,7 +14,7 @@ import gramfit as gf
 from gramfit._backends.jax import callback, ffi
 from gramfit._backends.numpy import KERNEL
 from gramfit._inputs.door import prepare
-from tests.jax.compiling import TIMEOUT, quick
+from tests.backends.jax.compiling import TIMEOUT, quick
 
 pytestmark = [TIMEOUT, pytest.mark.skipif(KERNEL is None, reason="needs the CPU kernel")]
 rng = np.random.default_rng(0)

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 
 import gramfit as gf
 from gramfit._backends.jax import BACKEND
-from tests.jax.compiling import TIMEOUT, quick
+from tests.backends.jax.compiling import TIMEOUT, quick
 from tests.promise import FLOAT32, assert_promise
 
 pytestmark = [TIMEOUT, pytest.mark.usefixtures("x64")]

@@ -6,8 +6,8 @@ import torch
 
 import gramfit as gf
 from tests import derivatives as oracle
+from tests.backends.torch.test_autograd import assert_derivatives
 from tests.derivatives import Path
-from tests.torch.test_autograd import assert_derivatives
 
 pytestmark = pytest.mark.filterwarnings("ignore::gramfit.FitWarning")
 

@@ -11,7 +11,7 @@ import numpy as np
 
 import gramfit as gf
 from gramfit._core.solve import passes
-from tests.jax.compiling import TIMEOUT, for_gpu, generic_core, quick
+from tests.backends.jax.compiling import TIMEOUT, for_gpu, generic_core, quick
 from tests.promise import FLOAT32_ONLY, FLOAT64, assert_promise, hard_problem
 
 pytestmark = TIMEOUT
