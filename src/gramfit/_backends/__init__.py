@@ -45,10 +45,13 @@ def backend_of(*arrays: Any) -> Backend:
 
 
 def plain_coef(solution: Solution) -> Array | None:
-    """A copy of the coefficients of one OK fit of one response in NumPy; None for any other."""
+    """A copy of the coefficients of one OK fit of one response, if its status is at hand."""
     coef, status = solution[0], solution[1]
     if type(coef) is ndarray and status.ndim == 1 and status.tobytes() == _OK:
         return coef.ravel().copy()
+    backend = backend_of(coef)
+    if backend.name == "torch" and coef.is_cpu and status.ndim == 1 and backend.all_ok(status):
+        return coef.squeeze(-1).clone()
     return None
 
 

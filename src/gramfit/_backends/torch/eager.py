@@ -26,14 +26,14 @@ _COEF, _LEVEL = (Solution._fields.index(name) for name in ("coef", "level"))
 def fit(backend: Steps, problem: Problem, options: Options) -> Solution:
     """`Backend.fit` where nothing is watching."""
     if _on_host(backend, problem):
-        return host.call(NUMPY.fit, problem, options)
+        return host.fit(NUMPY.fit, problem, options)
     return _every_field(backend, problem, options)
 
 
 def _every_field(backend: Steps, problem: Problem, options: Options) -> Solution:
     """All that the shape rule promises, each in C order and in memory of its own."""
     if _on_host(backend, problem):
-        return host.call(partial(fitting.fit, NUMPY), problem, options)
+        return host.fit(partial(fitting.fit, NUMPY), problem, options)
     if not problem.X.is_cpu:  # each array operation is a launch
         backend = replace(backend, chunk=GPU_CHUNK)
     return each(_own, fitting.fit(backend, each(backend.hold, problem), options))

@@ -10,12 +10,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gramfit._core.records import Options
+from gramfit._core.records import Options, Problem, Solution
 
 
 def call(function: Callable[..., Any], *arguments: Any) -> Any:
     """`function` on NumPy's views of the tensors in these records, with tensors for results."""
     return converted(_to_torch, function(*converted(_to_numpy, arguments)))
+
+
+def fit(function: Callable[..., Solution], problem: Problem, options: Options) -> Solution:
+    """`call` for a fit, without the recursion, which would cost more than a small one."""
+    arrays = [None if tensor is None else tensor.numpy(force=True) for tensor in problem]
+    solution = function(tuple.__new__(Problem, arrays), _in_float64(options))
+    return tuple.__new__(Solution, [None if a is None else _to_torch(a) for a in solution])
 
 
 def converted(convert: Callable[[Any], Any], value: Any) -> Any:
