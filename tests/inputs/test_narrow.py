@@ -225,6 +225,27 @@ def test_the_last_row_of_a_near_perfect_window(narrow):
     close(ours.residuals[11:], theirs.residuals[11:], 1e-3)
 
 
+@pytest.mark.parametrize("name", ["LinearRegression", "Ridge", "RidgeCV"])
+@pytest.mark.parametrize("shape", [(60, 2), (6, 9)])
+def test_the_estimators(narrow, name, shape, monkeypatch):
+    sklearn, estimators = map(pytest.importorskip, ("sklearn", "gramfit.sklearn"))
+    rng = np.random.default_rng(3)
+    X = (EPOCH + rng.integers(0, 50, shape)).astype(np.int32)
+    y = X[:, 0] - EPOCH + 100 + rng.normal(size=len(X))
+    theirs, ours = (getattr(estimators, name)() for _ in range(2))
+    expected = theirs.fit(X, y).predict(X)
+    monkeypatch.setenv("SCIPY_ARRAY_API", "1")
+    with sklearn.config_context(array_api_dispatch=True):
+        ours.fit(narrow.array(X), y)
+        close(ours.coef_, theirs.coef_, 1e-3, 1e-5)
+        close(ours.predict(narrow.array(X)), expected)
+        assert getattr(ours, "best_score_", 0) == pytest.approx(
+            getattr(theirs, "best_score_", 0), 2e-3
+        )
+        ours.coef_, ours.intercept_ = ours.coef_ * 0, 1.0
+        close(ours.predict(narrow.array(X)), np.ones(len(X)))
+
+
 def test_complex_problems_have_one_word(narrow):
     y = narrow.array((LINE * (1 + 2j)).astype(np.complex64))
     X = np.column_stack([np.ones(60), K])

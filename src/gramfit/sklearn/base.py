@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from numbers import Real
+from operator import is_not
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,9 +13,11 @@ from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 from gramfit._backends import NUMPY, backend_of, is_scipy_sparse
 from gramfit._backends.public_types import ArrayLike
 from gramfit._core import stored
+from gramfit._core.precision.split import less, rounded
 from gramfit._core.records import Array
 from gramfit._core.seam import Backend
 from gramfit._inputs.labels import column_names, require_aligned
+from gramfit._inputs.narrow import as_data
 
 _FORMATS = ["csr", "csc", "coo"]  # scikit-learn converts the others, whose values it cannot check
 
@@ -32,12 +35,26 @@ class Data(NamedTuple):
     def backend(self) -> Backend:
         return backend_of(self.X)
 
+    @property
+    def dtype(self) -> Any:
+        """That of the results."""
+        return self.backend.xp.float32 if is_integral(self.X) else self.X.dtype
+
+
+class Centre(NamedTuple):
+    """Where to predict from, on a device whose float32 intercept would cancel against integers."""
+
+    origin: Array  # (p,)
+    level: Array  # (k,): the fit there
+    fitted: tuple[Array, Any]  # it holds while these are still `coef_` and `intercept_`
+
 
 class Estimator:
     """Goes before one of scikit-learn's classes, whose parameters it keeps."""
 
     coef_: Array
     intercept_: Any
+    _centre: Centre | None = None
 
     def predict(self, X: ArrayLike) -> Array:
         """`(n,)` or `(n, k)` predictions for X `(n, p)`."""
@@ -47,8 +64,19 @@ class Estimator:
         require_same_library(self, X, "predict")
         with backend_of(X).scope():
             coef = self.coef_ if self.coef_.ndim == 1 else self.coef_.T
+            if is_integral(X):
+                return self._predict_integers(X, coef)
             product = X @ coef if is_scipy_sparse(X) else backend_of(X).xp.matmul(X, coef)
             return product + self.intercept_
+
+    def _predict_integers(self, X: Array, coef: Array) -> Array:
+        backend, centre = backend_of(X), self._centre
+        xp, X = backend.xp, as_data(backend, X, X)
+        if centre is None or any(map(is_not, centre.fitted, (self.coef_, self.intercept_))):
+            return rounded(xp, X, coef.dtype) @ coef + self.intercept_
+        return less(xp, X, centre.origin) @ coef + (
+            centre.level[0] if coef.ndim == 1 else centre.level
+        )
 
     def score(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
         """R² of the predictions for X."""
@@ -69,6 +97,11 @@ class Estimator:
         tags = super().__sklearn_tags__()  # type: ignore[misc]
         tags.array_api_support = True
         return tags
+
+
+def is_integral(X: Array) -> bool:
+    """Whether checked rows were left as integers, because their device has no float64."""
+    return bool(backend_of(X).xp.isdtype(X.dtype, "integral"))
 
 
 def forget(estimator: Estimator) -> None:
@@ -152,6 +185,8 @@ def _floats(value: Any) -> list[Any]:
     """The dtypes that `check_array` may keep for `value`; it converts others to the first."""
     backend = backend_of(value) if get_config()["array_api_dispatch"] else NUMPY
     widest = np.float64 if backend is NUMPY else backend.widest_float(value)
+    if backend is not NUMPY and widest == backend.xp.float32 and is_integral(value):
+        return [value.dtype]  # the door keeps their values
     return [widest, backend.xp.float32]
 
 

@@ -148,11 +148,15 @@ class LinearRegression(Estimator, linear_model.LinearRegression):  # type: ignor
 
     def _adopt(self, data: Data, solution: Solution, state: GramState | None) -> Self:
         backend, intercept = data.backend, bool(self.fit_intercept)
-        xp, dtype = backend.xp, data.X.dtype
+        xp, dtype = backend.xp, data.dtype
         if hasattr(self, "coef_"):  # batches promote, as they would if they were one array
             dtype = xp.result_type(dtype, self.coef_.dtype)
         self.coef_, self.intercept_ = base.split(data, solution.coef, dtype, intercept)
         self._gram = state and Gram(state)
+        if base.is_integral(data.X):
+            self._centre = base.Centre(
+                solution.origin, solution.level, (self.coef_, self.intercept_)
+            )
         if not self.positive:
             errors = _errors(xp, solution, intercept)
             self.coef_stderr_, self.intercept_stderr_ = base.split(data, errors, dtype, intercept)

@@ -7,6 +7,7 @@ from typing import Any, Self
 from sklearn import linear_model
 
 from gramfit._backends.public_types import ArrayLike
+from gramfit._core.precision import split
 from gramfit._core.records import Array
 from gramfit.sklearn import base, fits
 from gramfit.sklearn.base import Data, Estimator
@@ -54,6 +55,7 @@ class Ridge(Estimator, linear_model.Ridge):  # type: ignore[misc]
             )
         model = Model(bool(self.fit_intercept), bool(self.positive))
         self.coef_, self.intercept_ = coefficients(data, model, alphas)
+        self._centre = centre(self, data, model)
         self.n_iter_, self.solver_ = 1, "cholesky"
         return self
 
@@ -63,8 +65,26 @@ class Ridge(Estimator, linear_model.Ridge):  # type: ignore[misc]
         return tags
 
 
+def centre(estimator: Estimator, data: Data, model: Model) -> base.Centre | None:
+    """For integers and an intercept. Whatever its slopes, the fit passes through the means."""
+    if not (model.intercept and base.is_integral(data.X)):
+        return None
+    problem, backend, options, *_ = fits.door(data, Model(True))
+    xp, slopes = backend.xp, backend.xp.reshape(estimator.coef_, (data.Y.shape[1], -1)).T
+    w: Array = problem.weights
+    w = xp.ones_like(problem.X[:, 0], dtype=options.dtype) if w is None else w
+    with backend.scope():
+        share, live = w / xp.sum(w), (w > 0)[:, None]
+        origin, start = (
+            share @ xp.where(live, split.rounded(xp, a, options.dtype), 0.0) for a in problem[:2]
+        )
+        gaps = split.less(xp, problem.Y, start) - split.less(xp, problem.X, origin) @ slopes
+        level = start + share @ xp.where(live, gaps, 0.0)
+    return base.Centre(origin, level, (estimator.coef_, estimator.intercept_))
+
+
 def coefficients(data: Data, model: Model, alphas: Array) -> tuple[Array, Any]:
     """`coef_` and `intercept_`. As in scikit-learn's `Ridge`, one target's `coef_` is flat."""
     values = fits.each_target(data, model, alphas)
-    coef, intercept = base.split(data, values, data.X.dtype, model.intercept)
+    coef, intercept = base.split(data, values, data.dtype, model.intercept)
     return coef[0, :] if coef.ndim == 2 and coef.shape[0] == 1 else coef, intercept

@@ -15,10 +15,12 @@ from sklearn.utils.metadata_routing import process_routing
 from gramfit._backends import is_scipy_sparse, scipy_sparse
 from gramfit._backends.public_types import ArrayLike
 from gramfit._core.merge import sums as algebra
+from gramfit._core.precision import split
 from gramfit._core.records import Array, Detail, Options, Problem, Sums
 from gramfit._core.reuse import leave_one_out, penalty
 from gramfit._core.seam import each
 from gramfit._inputs.door import prepare
+from gramfit._inputs.narrow import again
 from gramfit._inputs.sparse import as_rows
 from gramfit._results import predictions
 from gramfit._results.fit import Fit
@@ -26,7 +28,7 @@ from gramfit._results.state import Layout, State
 from gramfit.sklearn import base, fits
 from gramfit.sklearn.base import Data, Estimator
 from gramfit.sklearn.fits import Model
-from gramfit.sklearn.ridge import Ridge, coefficients
+from gramfit.sklearn.ridge import Ridge, centre, coefficients
 
 
 class RidgeCV(Estimator, linear_model.RidgeCV):  # type: ignore[misc]
@@ -81,7 +83,9 @@ class RidgeCV(Estimator, linear_model.RidgeCV):  # type: ignore[misc]
         else:
             self._search_folds(data, alphas, params)
         chosen = base.checked_alphas(self.alpha_, "alpha_")
-        self.coef_, self.intercept_ = coefficients(data, Model(bool(self.fit_intercept)), chosen)
+        model = Model(bool(self.fit_intercept))
+        self.coef_, self.intercept_ = coefficients(data, model, chosen)
+        self._centre = centre(self, data, model)
         return self
 
     def _search_folds(self, data: Data, alphas: Array, params: dict[str, Any]) -> None:
@@ -107,7 +111,7 @@ class RidgeCV(Estimator, linear_model.RidgeCV):  # type: ignore[misc]
             for residuals in _residuals(data, problem, alphas.tolist(), options):
                 values, score = judge(xp, residuals)
                 scores.append([float(one) for one in score])
-                kept += [xp.astype(values, data.X.dtype)] if self.store_cv_results else []
+                kept += [xp.astype(values, data.dtype)] if self.store_cv_results else []
         table = np.array(scores)
         best = np.where(np.isnan(table), -np.inf, table).argmax(axis=0)
         found = alphas[best], table[best, np.arange(best.size)]
@@ -141,8 +145,9 @@ class RidgeCV(Estimator, linear_model.RidgeCV):  # type: ignore[misc]
             params = process_routing(self, "fit", **params).scorer.score
 
         def by_scorer(xp: Any, residuals: Array) -> tuple[Array, list[Any]]:
-            left_out = Y - residuals
-            return left_out, [scorer(_Given(), left_out[:, j], Y[:, j], **params) for j in targets]
+            y = split.rounded(xp, Y, residuals.dtype) if split.is_split(xp, Y) else Y
+            left_out = y - residuals
+            return left_out, [scorer(_Given(), left_out[:, j], y[:, j], **params) for j in targets]
 
         return by_scorer
 
@@ -187,11 +192,17 @@ def _of_dense(data: Data, problem: Problem, model: Model, options: Options) -> _
     backend = data.backend
     sums = penalty.unanchored_sums(backend, each(lambda a: a[None, ...], problem), options)
     sums = each(lambda a: a[0, ...], sums)
-    shifted = problem.X - (sums.shift / sums.scale)[1 : 1 + problem.X.shape[1]]
+    shifted = split.less(
+        backend.xp, problem.X, (sums.shift / sums.scale)[1 : 1 + problem.X.shape[1]]
+    )
 
     def alone(ridge: float) -> Array:
-        fit = Fit(*State(fits.of_rows(data, model, ridge), Layout.SHARED, 64, ridge=ridge))
-        residuals = fit.diagnose(problem.X, problem.Y, weights=problem.weights).loo_residuals
+        bits, rows = (
+            backend.xp.finfo(options.dtype).bits,
+            (again(backend.xp, a) for a in problem[:2]),
+        )
+        fit = Fit(*State(fits.of_rows(data, model, ridge), Layout.SHARED, bits, ridge=ridge))
+        residuals = fit.diagnose(*rows, weights=problem.weights).loo_residuals
         w = problem.weights
         return residuals if w is None else backend.xp.where(w[:, None] > 0, residuals, 0.0)
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from gramfit._core.precision import split
 from gramfit._core.records import Array, Options, Problem, Sums
 from gramfit._core.seam import Backend
 
@@ -32,7 +33,7 @@ def by_columns(
     `sums` are those of one fit, and shifted only if there is an intercept. X is not read.
     """
     xp, limits, q = backend.xp, options.limits, sums.hi.shape[-2] - 1
-    w, Y = _weights(backend, problem, options), xp.astype(problem.Y, options.dtype)
+    w = _weights(backend, problem, options)
     unit, weight = sums.scale * sums.row_scale, sums.hi[0, 0]
     mean = sums.hi[0, :] / weight * float(options.intercept)
     centred = (sums.hi[1:q, 1:] - sums.hi[1:q, :1] * mean[1:]) / unit[1:q, None] / unit[1:]
@@ -43,7 +44,7 @@ def by_columns(
     gains = 1 / (values[:, None] + xp.asarray(ridges, dtype=w.dtype, device=backend.device(w)))
     # The shift is exact, and the mean lies near it, so they are taken off one after the other.
     shift, rest = sums.shift / sums.scale, mean / sums.scale
-    Y = Y - shift[q:] - rest[q:]
+    Y = split.less(xp, problem.Y, shift[q:]) - rest[q:]
 
     def fitted(rows: slice, M: Array) -> Array:
         return product(rows, shift[1:q], M) - rest[1:q] @ M
@@ -72,7 +73,14 @@ def by_rows(
     Nothing cancels there. If K's eigenvalues will not do, X's singular values have δ's root.
     """
     xp, limits, w = backend.xp, options.limits, _weights(backend, problem, options)
-    X, Y = (_counted(xp, w, xp.astype(a, options.dtype)) for a in problem[:2])
+
+    def read(A: Array) -> Array:
+        values = split.rounded(xp, A, options.dtype)
+        if options.intercept:  # from a row that counts, so that an offset is taken off exactly
+            values = split.less(xp, A, values[int(xp.argmax(w)), :])
+        return _counted(xp, w, values)
+
+    X, Y = read(problem.X), read(problem.Y)
     root, first = xp.sqrt(w), int(options.intercept)
     if options.intercept:
         # A reflection takes the intercept's direction to the first row, which is then left out.
