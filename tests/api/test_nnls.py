@@ -100,6 +100,14 @@ def test_any_design_is_fitted_as_well_as_by_scipy(name, noise):
     assert_allclose(gf.nnls(X, y, ridge=0.5), reference(X, y, ridge=0.5), atol=1e-9)
 
 
+def test_exact_fits_have_exact_zeros():
+    """Every gradient is then zero, and only rounding gives it a sign."""
+    for seed in range(30):
+        rng = np.random.default_rng(seed)
+        X, coef = rng.integers(-1, 2, (20, 12)), rng.integers(0, 3, 12)
+        assert_array_equal(gf.nnls(X, X @ coef), coef)
+
+
 def test_batches_responses_weights_and_ridges_broadcast(lib):
     (X, Y, w), ridges = sample(24, 5, (3,)), [0.0, 2.0]
     X = np.stack([X, X[::-1]])

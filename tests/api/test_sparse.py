@@ -128,6 +128,15 @@ def test_long_sums_of_one_value_are_exact():
     assert abs(total / (n // 3 * tenth**3) - 1) < 2.0**-120
 
 
+@pytest.mark.parametrize("unit", [1e-290, 1e290])
+@pytest.mark.parametrize("weight", [1e-60, 1, 1e60])
+def test_extreme_units(unit, weight):
+    X, y, w = sample()
+    X[:, 0] *= unit
+    coef = gf.solve(sparse.csr_array(X), y, weights=weight * w)
+    assert_promise(coef, X, y, w, intercept=False)
+
+
 def test_without_the_kernel():
     X, y, w = sample()
     with using(numpy_backend.GENERIC), pytest.MonkeyPatch.context() as patch:

@@ -27,18 +27,18 @@ def exact_sums(X: SparseRows, Y: Array, weights: Array | None, options: Options)
     if weights is not None:
         if not weights.all():
             X, Y, weights = X[weights != 0], Y[weights != 0], weights[weights != 0]
-        weights = np.require(weights, np.float64, "CA")
+        weights = np.require(weights, np.float64, ["C", "A"])
         roots = power_of_two(np, np.sqrt(weights))
     p, k = X.shape[1], Y.shape[1]
     full, dense, X = _split(X, weights)
     inner = _dense_sums(Problem(dense, Y, weights, None), options, p)
     places, row_scale = np.r_[0, 1 + full, 1 + p : 1 + p + k], float(inner.sums.row_scale)
     shift, scale, coarse = np.zeros((3, 1 + p + k))
-    scale[1 : 1 + p] = 1 / power_of_two(np, _peaks(X, roots, row_scale))
+    scale[1 : 1 + p] = _scales(X, roots, row_scale)
     Z = np.multiply(columns(np, dense, Y, np.float64, "cpu"), inner.sums.scale, order="C")
     arrays = zip((X.indptr, X.indices, X.data), (np.int64, np.int32, np.float64), strict=True)
     words = kernel.sparse_sums(
-        (*(np.require(array, dtype, "CA") for array, dtype in arrays), scale[1 : 1 + p]),
+        (*(np.require(array, dtype, ["C", "A"]) for array, dtype in arrays), scale[1 : 1 + p]),
         *((Z, inner.sums.shift, places), (weights, roots), row_scale, 1 + p + k),
     )
     words[:, np.r_[0, 1 + full, 1 + p][:, None], places] = *inner.sums[:2], inner.guard
@@ -85,13 +85,16 @@ def _dense_sums(problem: Problem, options: Options, p: int) -> TripleSums:
     return sum_chunk(NUMPY, problem, options)
 
 
-def _peaks(X: SparseRows, roots: Array | None, row_scale: float) -> Array:
-    """Each column's largest value, times about the root of its row's scaled weight."""
-    sizes, peaks = np.abs(X.data, dtype=np.float64), np.zeros(X.shape[1])
-    np.maximum.at(
-        peaks, X.indices, sizes if roots is None else sizes * per_entry(X, roots * row_scale)
-    )
-    return peaks * row_scale if roots is None else peaks
+def _scales(X: SparseRows, roots: Array | None, row_scale: float) -> Array:
+    """Powers of two at which each weighted column peaks near 1, or as near as they reach."""
+    sizes, peaks, top = np.abs(X.data, dtype=np.float64), np.zeros(X.shape[1]), 1.0
+    if roots is not None:
+        top = roots.max(initial=0)
+        sizes *= per_entry(X, roots / top)
+    np.maximum.at(peaks, X.indices, sizes)
+    limits = np.finfo(np.float64)
+    weighted = np.clip(peaks * (top * row_scale), limits.smallest_normal, limits.max)
+    return 1 / power_of_two(np, np.where(peaks > 0, weighted, 1))
 
 
 def _by_dense_blocks(

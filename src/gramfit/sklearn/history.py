@@ -56,4 +56,5 @@ def _has_sigma(backend: Backend, sums: Sums, solution: Solution, options: Option
     lengths = xp.sqrt(sums.hi[-1, :]) / sums.scale / sums.row_scale
     terms = solution.coef[int(options.intercept) :, :] * lengths[1:q, None]
     size = xp.square(lengths[q:]) + xp.sum(terms * terms, axis=0)
-    return bool(xp.all(limits.fast_noise * size <= limits.statistics * solution.residual**2))
+    rss = xp.square(solution.residual)
+    return bool(xp.all(limits.fast_noise * size <= limits.statistics * rss))

@@ -12,10 +12,11 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from gramfit._core.precision.double_double import DoubleDouble, total
+from gramfit._core.precision.double_double import DoubleDouble
 from gramfit._core.records import Array, Detail, Options, Problem, Solution, Status, Sums
 from gramfit._core.seam import Backend, each
 from gramfit._core.solve import tolerances
+from gramfit._core.solve.subproblems import Choice, Subproblems
 
 _BLOCK_CELLS = 2**21  # in the sums of the jobs that are searched together
 _ENTERING = 64  # so many columns may enter at once, or as many as are free if that is more
@@ -25,7 +26,7 @@ _STEPS = 30  # for each column; Lawson and Hanson allow three entries, each with
 class _Search(NamedTuple):
     """Where each job stands. Slopes are in the scaling of the sums."""
 
-    job: Array  # (jobs,): fit · k + response
+    job: Array  # (jobs,): its number
     slopes: Array  # (jobs, p): zero or more
     gradient: Array  # (jobs, p): at the last optimum on a free set, over the column's length
     trial: Array  # (jobs, p): the free columns, and those that are entering
@@ -34,15 +35,6 @@ class _Search(NamedTuple):
     done: Array  # (jobs,)
     sure: Array  # (jobs,): the conditions of optimality hold
     steps: Array  # (jobs,)
-
-
-class _Choice(NamedTuple):
-    """Some columns of each job, padded to one width."""
-
-    order: Array  # (jobs, p): those columns first
-    columns: Array  # (jobs, 1 + width): their places in [1, X], after the ones
-    real: Array  # (jobs, 1 + width): not padding
-    sums: Sums  # theirs and the response's, where padding is orthogonal to all else
 
 
 def fit(backend: Backend, problem: Problem, options: Options) -> Solution:
@@ -54,8 +46,9 @@ def fit(backend: Backend, problem: Problem, options: Options) -> Solution:
         "fit fewer problems or columns at a time",
     )
 
-    def exactly(problem: Problem) -> Solution:
-        return from_sums(backend, backend.exact_sums(problem, options), problem.ridge, options)
+    def exactly(problem: Problem, start: Array | None = None) -> Solution:
+        sums = backend.exact_sums(problem, options)
+        return from_sums(backend, sums, problem.ridge, options, start=start)
 
     if n < p or not backend.concrete(problem.X):
         return exactly(problem)
@@ -65,13 +58,23 @@ def fit(backend: Backend, problem: Problem, options: Options) -> Solution:
     )
     sums = backend.fast_sums(ridged, options)
     rough = from_sums(backend, sums, problem.ridge, options, exact=False)
-    return backend.redo(xp.any(rough.status != 0, axis=-1), exactly, (problem,), rough)
+    free = rough.coef[:, int(options.intercept) :, :].mT > 0
+    return backend.redo(xp.any(rough.status != 0, axis=-1), exactly, (problem, free), rough)
 
 
 def from_sums(
-    backend: Backend, sums: Sums, ridge: Array | None, options: Options, *, exact: bool = True
+    backend: Backend,
+    sums: Sums,
+    ridge: Array | None,
+    options: Options,
+    *,
+    exact: bool = True,
+    start: Array | None = None,
 ) -> Solution:
-    """`fit` from sums as `solve_sums` takes them. From fast ones, only OK fits are of any use."""
+    """`fit` from sums as `solve_sums` takes them. From fast ones, only OK fits are of any use.
+
+    `start`, `(fits, k, p)`, is a guess at the free columns.
+    """
     xp, device = backend.xp, backend.device(sums.hi)
     fits, q, m = sums.hi.shape[0], sums.hi.shape[1] - 1, sums.hi.shape[2]
     k, first = m - q, int(options.intercept)
@@ -79,8 +82,11 @@ def from_sums(
     solver = _Solver(backend, sums, options._replace(detail=Detail.COEF), exact)
     jobs = xp.arange(fits * k, device=device)
     step = max(1, _BLOCK_CELLS // q**2 if backend.concrete(sums.hi) else fits * k)
-    starts = range(0, max(1, fits * k), step)
-    blocks = [solver.finish(solver.search(jobs[i : min(i + step, fits * k)])) for i in starts]
+    start = each(lambda a: xp.reshape(a, (fits * k, q - 1)), start)
+    blocks = []
+    for span in (slice(i, min(i + step, fits * k)) for i in range(0, max(1, fits * k), step)):
+        state = solver.search(jobs[span], None if start is None else start[span, :])
+        blocks.append(solver.finish(state))
     coef, level, status = each(lambda *parts: xp.concat(parts), *blocks)
     return Solution(
         xp.reshape(coef, (fits, k, q - 1 + first)).mT,
@@ -105,21 +111,15 @@ def _with_ridge(backend: Backend, sums: Sums, ridge: Array) -> Sums:
     return sums._replace(hi=hi, lo=lo)
 
 
-class _Solver:
+class _Solver(Subproblems):
     """The steps of the search, on one batch of sums."""
 
-    def __init__(self, backend: Backend, sums: Sums, options: Options, exact: bool) -> None:
-        self.backend, self.xp, self.options, self.exact = backend, backend.xp, options, exact
-        self.sums, self.q = sums, sums.hi.shape[1] - 1
-        self.k = max(1, sums.hi.shape[2] - self.q)
-        self.words = DoubleDouble(sums.hi, sums.lo).map(lambda a: self.xp.reshape(a, (-1,)))
-        self.index = self.xp.arange(self.q, device=backend.device(sums.hi))
-
-    def search(self, jobs: Array) -> _Search:
+    def search(self, jobs: Array, start: Array | None) -> _Search:
         xp, p = self.xp, self.q - 1
-        zero = xp.zeros_like(self._squares(jobs)[0][:, 1:])
+        zero = xp.zeros_like(self.squares(jobs)[0][:, 1:])
         none, no = zero != 0, jobs < 0
-        state = _Search(jobs, zero, zero, none, none, none, no, ~no, xp.zeros_like(jobs))
+        start = none if start is None else start
+        state = _Search(jobs, zero, zero, start, start, none, no, ~no, xp.zeros_like(jobs))
         if p == 0 or jobs.shape[0] == 0:
             return state
 
@@ -132,12 +132,17 @@ class _Solver:
     def finish(self, state: _Search) -> tuple[Array, Array, Array]:
         """The coefficients, levels and statuses of the fits on the free columns."""
         xp, first = self.xp, int(self.options.intercept)
-        choice = self._chosen(state._replace(trial=state.slopes > 0))
-        solution = self._solved(choice.sums, self.options)
+        choice = self.chosen(state.job, state.slopes > 0, xp.zeros_like(state.slopes))
+        solution = self.solved(choice.sums, self.options)
         coef, status = solution.coef[..., 0], solution.status[:, 0]
-        slopes = self._scattered(choice, coef[:, first:])
-        sure = state.sure & ~xp.any(slopes < 0, axis=-1)
-        finite = xp.all(xp.isfinite(self._squares(state.job)[0]), axis=-1)
+        slopes = self.scattered(choice, coef[:, first:])
+        # In another order, rounding may take a slope that counts for nothing just below zero.
+        squares, yy = self.squares(state.job)
+        matters = state.slopes * xp.sqrt(squares[:, 1:]) > self.options.limits.absolute * xp.sqrt(
+            yy
+        )
+        sure = state.sure & ~xp.any((slopes < 0) & matters, axis=-1)
+        finite = xp.all(xp.isfinite(squares), axis=-1)
         for holds, failure in ((sure, Status.ILL_CONDITIONED), (finite, Status.NONFINITE)):
             status = xp.maximum(status, int(failure) * xp.astype(~holds, status.dtype))
         coef = xp.concat([coef[:, :first], xp.where(slopes <= 0, 0.0, slopes)], axis=-1)
@@ -148,15 +153,19 @@ class _Solver:
     def _step(self, state: _Search) -> _Search:
         """Fit the trial columns, and move towards that fit as far as the bounds allow."""
         xp, old = self.xp, state.slopes
-        choice = self._chosen(state)
-        beta, solution = self._scaled_fit(choice.sums)
-        target, status = self._scattered(choice, beta[:, 1:]), solution.status[:, 0]
+        # The free columns go first, and then those that are entering, the steepest first.
+        choice = self.chosen(state.job, state.trial, xp.where(old > 0, -xp.inf, -state.gradient))
+        beta, solution = self.scaled_fit(choice.sums)
+        target, status = self.scattered(choice, beta[:, 1:]), solution.status[:, 0]
         entering = state.trial & (old == 0)
         unsound = status == int(Status.ILL_CONDITIONED)
         # Columns too nearly dependent to solve for: the less promising half of them waits.
         place = xp.argsort(choice.order, axis=-1)
         waits = place >= _count(xp, old > 0) + _count(xp, entering) // 2
         refused = entering & waits & unsound[:, None]
+        squares, yy = self.squares(state.job)
+        least = tolerances.least_effect(self.options.limits) * xp.sqrt(yy)
+        target = xp.where((target > 0) & (target * xp.sqrt(squares[:, 1:]) <= least), 0.0, target)
         blocked = xp.where(_any(xp, refused), refused, state.trial & ~(target > 0))
 
         reach = xp.where(blocked, xp.where(entering, 0.0, old / (old - target)), 1.0)
@@ -177,13 +186,13 @@ class _Solver:
         lost = lost if self.exact else lost | unsound
         return state._replace(done=state.done | lost, sure=state.sure & ~lost)
 
-    def _entered(self, state: _Search, choice: _Choice, beta: Array) -> _Search:
+    def _entered(self, state: _Search, choice: Choice, beta: Array) -> _Search:
         """At the optimum on a free set: let in the columns that would lower the RSS."""
         xp, limits, free = self.xp, self.options.limits, state.trial
-        squares, yy = self._squares(state.job)
+        squares, yy = self.squares(state.job)
         lengths = xp.sqrt(squares[:, 1:])
         size = xp.sqrt(yy + xp.sum(xp.square(state.slopes * lengths), axis=-1, keepdims=True))
-        gradient = self._gradient(state.job, choice, beta)[:, 1:] / lengths
+        gradient = self.gradient(state.job, choice, beta)[:, 1:] / lengths
         noise = limits.exact_noise * size
         sure = state.sure
         if not self.exact:
@@ -206,91 +215,6 @@ class _Solver:
             done=~xp.any(tried, axis=-1),
             sure=sure,
         )
-
-    def _gradient(self, jobs: Array, choice: _Choice, beta: Array) -> Array:
-        """`[1, X]ᵀWr`. From exact sums it is that of the fit before its rounding to `beta`."""
-        xp, everything = self.xp, self.index[None, :]
-        rows = self._cells(jobs, choice.columns, everything)
-        cross = self._cells(jobs, everything, self._response(jobs)).map(lambda a: a[..., 0])
-        if not self.exact:
-            return cross.hi - (beta[:, None, :] @ rows.hi)[:, 0, :]
-        gradient = cross.minus(total(xp, rows.times(beta[..., None]), -2))
-
-        def as_response(word: Array, own: Array) -> Array:
-            own = xp.where(choice.real, xp.take_along_axis(own, choice.columns, axis=-1), 0.0)
-            column = xp.concat([own, word[:, -1:, -1]], axis=-1)
-            return xp.concat([word[..., :-1], column[..., None]], axis=-1)
-
-        hi, lo = map(as_response, choice.sums[:2], gradient)
-        rounding, _ = self._scaled_fit(choice.sums._replace(hi=hi, lo=lo))
-        return (gradient.hi - (rounding[:, None, :] @ rows.hi)[:, 0, :]) + gradient.lo
-
-    def _chosen(self, state: _Search) -> _Choice:
-        """The trial columns: the free ones, and then those entering, the steepest first."""
-        xp, sums, jobs = self.xp, self.sums, state.job
-        key = xp.where(state.trial, xp.where(state.slopes > 0, -xp.inf, -state.gradient), xp.inf)
-        order, count = xp.argsort(key, axis=-1), _count(xp, state.trial)
-        width = self.q - 1
-        if self.backend.concrete(count) and jobs.shape[0]:
-            width = min(width, max(1, int(xp.max(count))))
-        ones = xp.zeros_like(jobs)[:, None]
-        columns = xp.concat([ones, 1 + xp.astype(order[:, :width], jobs.dtype)], axis=-1)
-        real = self.index[: 1 + width] <= count
-        across = xp.concat([columns, self._response(jobs)], axis=-1)
-        hi, lo = self._cells(jobs, xp.concat([columns, ones + self.q], axis=-1), across)
-        kept = xp.concat([real, real[:, :1]], axis=-1)
-        both, line = kept[:, :, None] & kept[:, None, :], xp.arange(width + 2, device=self._device)
-        unit = xp.astype((line[:, None] == line) | (line[:, None] == width + 1), hi.dtype)
-        own = (xp.take(a, jobs // self.k, axis=0) for a in sums[2:])
-        shift, scale, row_scale, nobs = own
-        shift = xp.where(kept, xp.take_along_axis(shift, across, axis=-1), 0.0)
-        scale = xp.where(kept, xp.take_along_axis(scale, across, axis=-1), 1.0)
-        words = xp.where(both, hi, unit), xp.where(both, lo, 0.0)
-        return _Choice(order, columns, real, Sums(*words, shift, scale, row_scale, nobs))
-
-    def _scaled_fit(self, sums: Sums) -> tuple[Array, Solution]:
-        """Coefficients of the shifted, scaled [1, X]; ILL_CONDITIONED only if they lack digits."""
-        xp, options = self.xp, self.options
-        shift = xp.concat([sums.shift[:, :-1], xp.zeros_like(sums.shift[:, -1:])], axis=-1)
-        sums = sums._replace(
-            shift=shift, scale=xp.ones_like(shift), row_scale=xp.ones_like(sums.row_scale)
-        )
-        solution = self._solved(sums, options._replace(limits=tolerances.for_signs(options.limits)))
-        slopes = solution.coef[:, int(options.intercept) :, 0]
-        return xp.concat([solution.level, slopes], axis=-1), solution
-
-    def _solved(self, sums: Sums, options: Options) -> Solution:
-        if self.exact:
-            return self.backend.solve_sums(sums, None, options)
-        return self.backend.solve_fast_sums(sums, options)
-
-    def _scattered(self, choice: _Choice, values: Array) -> Array:
-        """`(jobs, p)` from values for the chosen columns, with zeros for the others."""
-        xp = self.xp
-        rest = xp.zeros_like(choice.order, dtype=values.dtype)
-        values = xp.concat([xp.where(choice.real[:, 1:], values, 0.0), rest], axis=-1)
-        return xp.take_along_axis(values, xp.argsort(choice.order, axis=-1), axis=-1)
-
-    def _cells(self, jobs: Array, rows: Array, columns: Array) -> DoubleDouble:
-        """`(jobs, a, b)` entries of the sums, for `(jobs, a)` rows and `(jobs, b)` columns."""
-        xp, (_, height, width) = self.xp, self.sums.hi.shape
-        places = ((jobs // self.k * height)[:, None] + rows)[..., None] * width + columns[
-            :, None, :
-        ]
-        flat = xp.reshape(places, (-1,))
-        return self.words.map(lambda a: xp.reshape(xp.take(a, flat), places.shape))
-
-    def _squares(self, jobs: Array) -> tuple[Array, Array]:
-        """Those of [1, X], `(jobs, q)`, and of the response, `(jobs, 1)`."""
-        squares = self.xp.take(self.sums.hi[:, -1, :], jobs // self.k, axis=0)
-        return squares[:, : self.q], self.xp.take_along_axis(squares, self._response(jobs), axis=-1)
-
-    def _response(self, jobs: Array) -> Array:
-        return (self.q + jobs % self.k)[:, None]
-
-    @property
-    def _device(self) -> Any:
-        return self.backend.device(self.sums.hi)
 
 
 def _any(xp: Any, mask: Array) -> Array:

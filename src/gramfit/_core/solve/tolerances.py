@@ -159,6 +159,14 @@ def for_signs(limits: Limits) -> Limits:
     return limits._replace(absolute=1 / limits.exact_noise)
 
 
+def least_effect(limits: Limits) -> float:
+    """The share of ‖y‖ up to which βⱼ‖xⱼ‖ counts as zero in that search.
+
+    Leaving such a column out moves the others by at most the condition number times this.
+    """
+    return limits.absolute / independent_rows(limits) / 16
+
+
 # The largest whole multiple in a relation that needs no pivoting. Its square scales the rounding of
 # the minimum norm.
 PLAIN_MULTIPLE = 16

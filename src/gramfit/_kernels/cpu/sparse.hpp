@@ -23,7 +23,7 @@ class SparsePass {
         const int* const columns = s.columns + begin;
         const Index count = end - begin;
         double* const x = s.row + 2 * s.d;
-        for (Index e = 0; e < count; ++e) x[e] = s.values[begin + e] * lift * s.scale[columns[e]];
+        for (Index e = 0; e < count; ++e) x[e] = s.values[begin + e] * s.scale[columns[e]] * lift;
         Value* const z = reinterpret_cast<Value*>(s.row);
         for (Index c = 0; c < s.d; ++c) {
             const Value shifted = two_sum(s.dense[i * s.d + c], -s.shift[c]);
