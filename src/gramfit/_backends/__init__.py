@@ -95,8 +95,7 @@ def backend_named(name: str) -> Backend:
     """The backend called `name`, importing its library."""
     if name not in TUNED:
         raise ValueError(f"backend must be one of {', '.join(TUNED)}, not {name!r}")
-    backend: Backend = import_module(f"gramfit._backends.{name}").BACKEND
-    return backend
+    return import_module(f"gramfit._backends.{name}").BACKEND
 
 
 def _identify(array: Any) -> Backend:

@@ -22,8 +22,7 @@ def compiled(function: Callable[..., T], *arguments: Any, **options: Any) -> T:
     """The call as one step of torch's graph, since its compiler cannot follow all of Python."""
     from gramfit._backends.torch.compiling import call
 
-    result: T = call(function, arguments, options)
-    return result
+    return call(function, arguments, options)
 
 
 def compilable(function: F) -> F:

@@ -244,8 +244,7 @@ def _tree(
         level = {(name, depth, i): (partial(reduce, combine), g) for i, g in enumerate(groups)}
         layer, keys = layer | level, list(level)
     layer[name] = layer.pop(keys[0])
-    result: T = _compute(name, layer, blocks)
-    return result
+    return _compute(name, layer, blocks)
 
 
 def _compute(name: str, layer: dict[Any, Any], blocks: Sequence[_Blocks]) -> Any:

@@ -93,8 +93,7 @@ class Chunks:
 
 
 def _distinct(column: pa.ChunkedArray) -> list[str]:
-    texts: list[str] = column.cast(pa.string()).unique().drop_null().to_pylist()
-    return texts
+    return column.cast(pa.string()).unique().drop_null().to_pylist()
 
 
 def slices(chunks: Iterable[pa.Table], width: int) -> Iterator[tuple[int, pa.Table]]:

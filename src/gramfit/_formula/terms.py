@@ -117,7 +117,7 @@ def _is_offset(variable: Variable) -> bool:
     return isinstance(variable.node, Call) and variable.node.function == "offset"
 
 
-class _Operators(DefaultOperatorResolver):  # type: ignore[misc]
+class _Operators(DefaultOperatorResolver):
     @property
     def operators(self) -> list[Any]:
         operators = [copy.copy(operator) for operator in super().operators]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from gramfit._backends import NUMPY, backend_of
 from gramfit._core.records import Array, Detail, Options, Problem, Solution
-from gramfit._core.reuse import path, penalty
+from gramfit._core.reuse import path, tikhonov
 from gramfit._core.seam import Backend
 from gramfit._inputs import complexes
 from gramfit._inputs.arrays import native
@@ -45,7 +45,7 @@ def fit_penalised(
     def fit(problem: Problem, options: Options) -> Solution:
         if real_P is None:
             return backend.fit(problem, options)
-        return penalty.fit(backend, problem, real_P, options)
+        return tikhonov.fit(backend, problem, real_P, options)
 
     if (
         P is None

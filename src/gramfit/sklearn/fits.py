@@ -22,7 +22,7 @@ from gramfit.sklearn.base import Data
 _WEIGHTLESS = "every weight is zero; give some rows a positive weight"
 
 
-class Model(NamedTuple):
+class ModelSpec(NamedTuple):
     """What to fit."""
 
     intercept: bool
@@ -30,7 +30,7 @@ class Model(NamedTuple):
     detail: Detail = Detail.COEF
 
 
-def door(data: Data, model: Model, ridge: float = 0.0) -> Inputs:
+def door(data: Data, model: ModelSpec, ridge: float = 0.0) -> Inputs:
     """For a dense X."""
     if model.positive:
         inputs = prepare(*data[:3], ridge, model.intercept)
@@ -51,7 +51,7 @@ def exact_sums(data: Data) -> GramState:
     return state._replace(names=Names(None, data.targets))
 
 
-def of_rows(data: Data, model: Model, ridge: float) -> Solution:
+def of_rows(data: Data, model: ModelSpec, ridge: float) -> Solution:
     """One fit, with no leading axis."""
     if is_scipy_sparse(data.X):
         return of_sums(exact_sums(data), model, ridge)
@@ -59,12 +59,12 @@ def of_rows(data: Data, model: Model, ridge: float) -> Solution:
     return vetted(backend, backend.fit(problem, options), options, problem)
 
 
-def of_sums(state: GramState, model: Model, ridge: float) -> Solution:
+def of_sums(state: GramState, model: ModelSpec, ridge: float) -> Solution:
     solution, options = _solved(state, model, ridge)
     return vetted(state.backend, solution, options, state.triple.sums)
 
 
-def each_target(data: Data, model: Model, ridges: Array) -> Array:
+def each_target(data: Data, model: ModelSpec, ridges: Array) -> Array:
     """`(q, k)` coefficients, for one ridge or for one for each target."""
     values, which = np.unique(ridges, return_inverse=True)
     if values.size == 1:
@@ -108,7 +108,7 @@ def require_usable(backend: Backend, problem: Problem) -> None:
         raise ValueError(_WEIGHTLESS)
 
 
-def _path(data: Data, model: Model, ridges: Array) -> list[Solution]:
+def _path(data: Data, model: ModelSpec, ridges: Array) -> list[Solution]:
     if ridges.size == 1:
         return [of_rows(data, model, float(ridges[0]))]
     source: Problem | Sums
@@ -124,7 +124,7 @@ def _path(data: Data, model: Model, ridges: Array) -> list[Solution]:
     return [vetted(data.backend, fit, options, source) for fit in fits]
 
 
-def _solved(state: GramState, model: Model, ridge: Any) -> tuple[Solution, Options]:
+def _solved(state: GramState, model: ModelSpec, ridge: Any) -> tuple[Solution, Options]:
     options = gram_fit.options_for(state, model.intercept, model.detail, not model.positive)
     if model.positive:
         return gram_fit.fit_nonnegative(state, options, ridge), options

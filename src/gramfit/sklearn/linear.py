@@ -17,7 +17,7 @@ from gramfit._results.fit import Fit
 from gramfit._results.state import Layout
 from gramfit.sklearn import base, fits, history
 from gramfit.sklearn.base import Data, Estimator
-from gramfit.sklearn.fits import Model
+from gramfit.sklearn.fits import ModelSpec
 
 # Up to here the exact sums cost about as little as checking the input does.
 _SMALL_CELLS = 2**17
@@ -25,7 +25,7 @@ _SMALL_COLUMNS = 100
 _NARROW_COLUMNS = 8  # and up to here, little more than the fast pass
 
 
-class LinearRegression(Estimator, linear_model.LinearRegression):  # type: ignore[misc]
+class LinearRegression(Estimator, linear_model.LinearRegression):
     """Least squares, in place of scikit-learn's `LinearRegression`.
 
     Parameters
@@ -115,15 +115,15 @@ class LinearRegression(Estimator, linear_model.LinearRegression):  # type: ignor
         self._rows = None
         return self._adopt(data, solution, state)
 
-    def _model(self) -> tuple[Model, float]:
+    def _model(self) -> tuple[ModelSpec, float]:
         base.check_flags(self, "fit_intercept", "positive")
         alphas = base.checked_alphas(self.alpha, "alpha")
         if alphas.size > 1:
             raise ValueError("alpha must be one number; for one for each target, use Ridge")
         detail = Detail.COEF if self.positive else Detail.STATISTICS
-        return Model(bool(self.fit_intercept), bool(self.positive), detail), float(alphas[0])
+        return ModelSpec(bool(self.fit_intercept), bool(self.positive), detail), float(alphas[0])
 
-    def _fit_tall(self, data: Data, model: Model, alpha: float) -> tuple[Solution, GramState]:
+    def _fit_tall(self, data: Data, model: ModelSpec, alpha: float) -> tuple[Solution, GramState]:
         """Where it can, the fit comes from the pass whose sums are kept."""
         narrow = data.X.shape[1] <= _NARROW_COLUMNS
         fast = None if narrow else history.fast_sums(data, model.intercept)

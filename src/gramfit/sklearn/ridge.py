@@ -11,10 +11,10 @@ from gramfit._core.precision import split
 from gramfit._core.records import Array
 from gramfit.sklearn import base, fits
 from gramfit.sklearn.base import Data, Estimator
-from gramfit.sklearn.fits import Model
+from gramfit.sklearn.fits import ModelSpec
 
 
-class Ridge(Estimator, linear_model.Ridge):  # type: ignore[misc]
+class Ridge(Estimator, linear_model.Ridge):
     """Ridge regression, in place of scikit-learn's `Ridge`.
 
     Parameters
@@ -53,7 +53,7 @@ class Ridge(Estimator, linear_model.Ridge):  # type: ignore[misc]
             raise ValueError(
                 f"Number of targets and number of penalties do not correspond: {alphas.size} != {k}"
             )
-        model = Model(bool(self.fit_intercept), bool(self.positive))
+        model = ModelSpec(bool(self.fit_intercept), bool(self.positive))
         self.coef_, self.intercept_ = coefficients(data, model, alphas)
         self._centre = centre(self, data, model)
         self.n_iter_, self.solver_ = 1, "cholesky"
@@ -65,11 +65,11 @@ class Ridge(Estimator, linear_model.Ridge):  # type: ignore[misc]
         return tags
 
 
-def centre(estimator: Estimator, data: Data, model: Model) -> base.Centre | None:
+def centre(estimator: Estimator, data: Data, model: ModelSpec) -> base.Centre | None:
     """For integers and an intercept. Whatever its slopes, the fit passes through the means."""
     if not (model.intercept and base.is_integral(data.X)):
         return None
-    problem, backend, options, *_ = fits.door(data, Model(True))
+    problem, backend, options, *_ = fits.door(data, ModelSpec(True))
     xp, slopes = backend.xp, backend.xp.reshape(estimator.coef_, (data.Y.shape[1], -1)).T
     w: Array = problem.weights
     w = xp.ones_like(problem.X[:, 0], dtype=options.dtype) if w is None else w
@@ -83,7 +83,7 @@ def centre(estimator: Estimator, data: Data, model: Model) -> base.Centre | None
     return base.Centre(origin, level, (estimator.coef_, estimator.intercept_))
 
 
-def coefficients(data: Data, model: Model, alphas: Array) -> tuple[Array, Any]:
+def coefficients(data: Data, model: ModelSpec, alphas: Array) -> tuple[Array, Any]:
     """`coef_` and `intercept_`. As in scikit-learn's `Ridge`, one target's `coef_` is flat."""
     values = fits.each_target(data, model, alphas)
     coef, intercept = base.split(data, values, data.dtype, model.intercept)

@@ -17,7 +17,7 @@ from gramfit._backends.public_types import ArrayLike
 from gramfit._core.merge import sums as algebra
 from gramfit._core.precision import split
 from gramfit._core.records import Array, Detail, Options, Problem, Sums
-from gramfit._core.reuse import leave_one_out, penalty
+from gramfit._core.reuse import leave_one_out, tikhonov
 from gramfit._core.seam import each
 from gramfit._inputs.door import prepare
 from gramfit._inputs.narrow import again
@@ -27,11 +27,11 @@ from gramfit._results.fit import Fit
 from gramfit._results.state import Layout, State
 from gramfit.sklearn import base, fits
 from gramfit.sklearn.base import Data, Estimator
-from gramfit.sklearn.fits import Model
+from gramfit.sklearn.fits import ModelSpec
 from gramfit.sklearn.ridge import Ridge, centre, coefficients
 
 
-class RidgeCV(Estimator, linear_model.RidgeCV):  # type: ignore[misc]
+class RidgeCV(Estimator, linear_model.RidgeCV):
     """Ridge regression that chooses its penalty, in place of scikit-learn's `RidgeCV`.
 
     Parameters
@@ -83,7 +83,7 @@ class RidgeCV(Estimator, linear_model.RidgeCV):  # type: ignore[misc]
         else:
             self._search_folds(data, alphas, params)
         chosen = base.checked_alphas(self.alpha_, "alpha_")
-        model = Model(bool(self.fit_intercept))
+        model = ModelSpec(bool(self.fit_intercept))
         self.coef_, self.intercept_ = coefficients(data, model, chosen)
         self._centre = centre(self, data, model)
         return self
@@ -152,7 +152,7 @@ class RidgeCV(Estimator, linear_model.RidgeCV):  # type: ignore[misc]
         return by_scorer
 
 
-class _Given(RegressorMixin, BaseEstimator):  # type: ignore[misc]
+class _Given(RegressorMixin, BaseEstimator):
     """A scorer asks an estimator for its predictions. This one is handed them as X."""
 
     def predict(self, X: Array) -> Array:
@@ -171,7 +171,7 @@ def _residuals(
 ) -> Iterator[Array]:
     """`(n, k)` leave-one-out residuals for each ridge."""
     backend, (n, p) = data.backend, data.X.shape
-    model = Model(options.intercept, detail=Detail.STATISTICS)
+    model = ModelSpec(options.intercept, detail=Detail.STATISTICS)
     if n <= p:
         fits.require_usable(backend, problem)
         yield from leave_one_out.by_rows(backend, problem, ridges, options)
@@ -188,9 +188,9 @@ def _residuals(
 _Source = tuple[Sums, leave_one_out.Product, Callable[[float], Array]]
 
 
-def _of_dense(data: Data, problem: Problem, model: Model, options: Options) -> _Source:
+def _of_dense(data: Data, problem: Problem, model: ModelSpec, options: Options) -> _Source:
     backend = data.backend
-    sums = penalty.unanchored_sums(backend, each(lambda a: a[None, ...], problem), options)
+    sums = tikhonov.unanchored_sums(backend, each(lambda a: a[None, ...], problem), options)
     sums = each(lambda a: a[0, ...], sums)
     shifted = split.less(
         backend.xp, problem.X, (sums.shift / sums.scale)[1 : 1 + problem.X.shape[1]]
@@ -209,7 +209,7 @@ def _of_dense(data: Data, problem: Problem, model: Model, options: Options) -> _
     return sums, lambda rows, _, M: shifted[rows, :] @ M, alone
 
 
-def _of_sparse(data: Data, problem: Problem, model: Model, options: Options) -> _Source:
+def _of_sparse(data: Data, problem: Problem, model: ModelSpec, options: Options) -> _Source:
     X, state = as_rows(data.X), fits.exact_sums(data)
     sums = algebra.solvable(np, state.triple.sums, None, intercept=model.intercept)
 

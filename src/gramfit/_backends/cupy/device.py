@@ -37,8 +37,7 @@ class Gpu:
         return int(devices.pop())
 
     def on(self, device: int) -> AbstractContextManager[Any]:
-        current: AbstractContextManager[Any] = cupy.cuda.Device(device)
-        return current
+        return cupy.cuda.Device(device)
 
     def memory(self) -> float:
         return _total_memory(cupy.cuda.Device().id)

@@ -49,8 +49,7 @@ def _stage(function: Callable[..., T], backend: Backend, inputs: Any, options: A
         mesh = jax.typeof(array).sharding.mesh
         if mesh.explicit_axes:
             everywhere = NamedSharding(mesh, PartitionSpec())
-            result: T = auto_axes(run, axes=mesh.explicit_axes, out_sharding=everywhere)(inputs)
-            return result
+            return auto_axes(run, axes=mesh.explicit_axes, out_sharding=everywhere)(inputs)
     return run(inputs)
 
 
@@ -171,8 +170,7 @@ class Jax(Generic):
             state, again = step(current[0])
             return state, _any(again)
 
-        result: T = lax.while_loop(lambda current: current[1], body, (state, jnp.array(True)))[0]
-        return result
+        return lax.while_loop(lambda current: current[1], body, (state, jnp.array(True)))[0]
 
     def redo(self, needed: Array, function: Callable[..., T], inputs: Any, kept: T) -> T:
         """Shapes are fixed, so every fit is redone if any needs it."""
@@ -188,8 +186,7 @@ class Jax(Generic):
         return result
 
     def stage(self, function: Callable[..., T], inputs: Any, options: Any) -> T:
-        result: T = _stage(function, self, inputs, options)
-        return result
+        return _stage(function, self, inputs, options)
 
     def derive(
         self, function: Callable[..., T], surrogate: Callable[..., T], inputs: Any, options: Any

@@ -57,8 +57,7 @@ def fit_rows(problem: Problem, options: Options) -> Solution | None:
 def rolling(problem: Problem, windows: Windows, options: Options) -> Solution:
     """The seam's. The windows' arrays go as pairs of 32-bit words, which JAX never narrows."""
     words = tuple(None if a is None else a.view(np.uint32) for a in windows[3:])
-    solution: Solution = _rolling(problem, words, Windows(*windows[:3]), options)
-    return solution
+    return _rolling(problem, words, Windows(*windows[:3]), options)
 
 
 @partial(jax.jit, static_argnums=(2, 3))

@@ -142,8 +142,7 @@ def _in_cpu_kernel(*operands: Array, call: _Call) -> list[Array]:
         easy = ffi.fit_columns(problem, fitting.for_size(options, n, p))
     if easy is None:
         return in_numpy()
-    fields: list[Array] = lax.cond(jnp.any(easy.status), in_numpy, lambda: jax.tree.leaves(easy))
-    return fields
+    return lax.cond(jnp.any(easy.status), in_numpy, lambda: jax.tree.leaves(easy))
 
 
 def _in_cuda_kernels(*operands: Array, call: _Call) -> list[Array]:

@@ -19,8 +19,7 @@ T = TypeVar("T")
 
 def loop(count: int, step: Callable[[Any, T], T], state: T) -> T:
     """The seam's `loop`."""
-    result: T = lax.fori_loop(0, count, step, state)
-    return result
+    return lax.fori_loop(0, count, step, state)
 
 
 def reduce_rows(

@@ -9,7 +9,7 @@ from gramfit._core.merge.stream import solve_path
 from gramfit._core.precision.double_double import DoubleDouble, power_of_two
 from gramfit._core.records import Array, Detail, Options, Solution, Status, Sums, TripleSums
 from gramfit._core.reuse import path
-from gramfit._core.reuse.penalty import scaled_coefficients
+from gramfit._core.reuse.tikhonov import scaled_coefficients
 from gramfit._core.seam import Backend, each
 from gramfit._core.solve import tolerances
 from gramfit._core.solve.fitting import solve_sums

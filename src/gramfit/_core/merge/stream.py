@@ -26,7 +26,7 @@ from gramfit._core.records import (
     Sums,
     TripleSums,
 )
-from gramfit._core.reuse import path, penalty
+from gramfit._core.reuse import path, tikhonov
 from gramfit._core.seam import Backend
 from gramfit._core.solve import tolerances
 from gramfit._core.solve.estimate import estimate
@@ -106,11 +106,11 @@ def solve_penalised(
 
     def flat(inputs: tuple[TripleSums, Array | None]) -> Solution:
         triple, ridge = backend.stage(_for_model, inputs[0], options), inputs[1]
-        solution = penalty.fit_sums(backend, triple.sums, ridge, P, options)
+        solution = tikhonov.fit_sums(backend, triple.sums, ridge, P, options)
         if not _third_word_helps(backend, triple.sums, options):
             return solution
         flagged = backend.xp.any(solution.status == int(Status.ILL_CONDITIONED), axis=-1)
-        again = partial(penalty.fit_sums, backend, P=P, options=options)
+        again = partial(tikhonov.fit_sums, backend, P=P, options=options)
         return backend.redo(flagged, again, (triple, ridge), solution)
 
     return with_one_batch_axis(backend, flat, (triple, ridge), triple.sums.nobs.shape)

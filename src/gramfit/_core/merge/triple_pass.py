@@ -58,8 +58,7 @@ def triple_pass(backend: Backend, problem: Problem, scaling: Scaling) -> TripleD
     # About thirty arrays the size of a chunk are alive at once.
     roomy = max(16, 2 * backend.chunk // (problem.X.shape[0] * width(problem)))
     rows = chunk_rows(backend, problem, 8 * width(problem), min(block, 1024, roomy))
-    sums: TripleDouble = backend.reduce_rows(part, TripleDouble.plus, problem[:3], rows)
-    return sums
+    return backend.reduce_rows(part, TripleDouble.plus, problem[:3], rows)
 
 
 def _rows(

@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from gramfit._core.records import Array, Options, Problem, Solution, Sums
-from gramfit._core.reuse import iterate, penalty, wide_path
+from gramfit._core.reuse import iterate, tikhonov, wide_path
 from gramfit._core.reuse.inverse import (
     Inverse,
     Responses,
@@ -153,7 +153,7 @@ def _of_rows(backend: Backend, inputs: tuple[Problem, Array], options: Options) 
     def by_own_factor(data: tuple[Problem, Sums], ridge: Array) -> Solution:
         """Columns in very different units defeat the decomposition, but not the sums."""
         own = ScaledPenalty(scaled_ridge(backend.xp, data[1], ridge[:, None]))
-        return backend.stage(penalty.from_fast_sums, (*data, own), options)
+        return backend.stage(tikhonov.from_fast_sums, (*data, own), options)
 
     if backend.concrete(solution.status):
         solution = completed(backend, solution, (problem, sums), ridges, by_own_factor)
@@ -164,7 +164,7 @@ def _by_eigenvectors(
     backend: Backend, inputs: tuple[Problem, Array], options: Options
 ) -> tuple[Sums, Solution]:
     problem, ridges = inputs
-    sums = penalty.unanchored_sums(backend, problem, options)
+    sums = tikhonov.unanchored_sums(backend, problem, options)
     inverse, y = (
         _decomposed(backend, sums, ridges, options),
         Responses.of(backend.xp, sums, options),

@@ -7,8 +7,8 @@ eigenvalue λ. The promise for such a design bounds just that norm.
 from __future__ import annotations
 
 from gramfit._core.records import Array, Detail, Options, Problem, Solution, Status
-from gramfit._core.reuse.penalty import unanchored_sums
 from gramfit._core.reuse.products import blockwise
+from gramfit._core.reuse.tikhonov import unanchored_sums
 from gramfit._core.seam import Backend
 
 

@@ -66,5 +66,4 @@ def eliminate(
     square = xp.zeros_like(matrix.hi[:, :q, :q])
     none = xp.zeros_like(lengths, dtype=xp.bool)
     start = Eliminated(matrix, matrix.map(lambda _: square), square, none)
-    result: Eliminated[Number] = backend.loop(q, step, start)
-    return result
+    return backend.loop(q, step, start)

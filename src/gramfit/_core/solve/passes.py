@@ -84,8 +84,7 @@ def residual_sums(
         )
 
     rows = chunk_rows(backend, problem, 2 * q * k, 16)
-    sums: DoubleDouble = backend.reduce_rows(part, DoubleDouble.plus, problem[:3], rows)
-    return sums
+    return backend.reduce_rows(part, DoubleDouble.plus, problem[:3], rows)
 
 
 def weight_totals(backend: Backend, weights: Array, options: Options) -> Array:

@@ -1,0 +1,110 @@
+"""The fit among its points: a curve, a surface, or observed against fitted values."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from matplotlib import dates
+from matplotlib.lines import Line2D
+
+from gramfit._results.sample import Sample, TimeAxis
+from gramfit.plot.marks import literal, points, titled
+
+_MOST_CURVES, _MOST_TICKS = 10, 30
+
+
+def picture_for(sample: Sample) -> Any:
+    counts = [len(labels) for labels in sample.levels.values()]
+    if len(sample.inputs) == 2 and not counts:
+        return draw_plane
+    if len(sample.inputs) == 1 and max(counts, default=0) <= _MOST_TICKS:
+        return draw_line
+    if len(sample.inputs) == 2 and min(counts) <= _MOST_CURVES and max(counts) <= _MOST_TICKS:
+        return draw_line
+    return _observed
+
+
+def draw_line(sample: Sample, ax: Any, interval: str = "confidence", level: float = 0.95) -> Any:
+    # The numeric input, or the factor with more levels, lies along the axis.
+    across, *rest = sorted(sample.inputs, key=lambda n: -len(sample.levels.get(n, range(2**30))))
+    x, ticks = sample.inputs[across], sample.levels.get(across)
+    groups = sample.levels[rest[0]] if rest else [""]
+    handles, time = [], sample.times.get(across)
+    for i in range(len(groups)):
+        rows = sample.inputs[rest[0]] == i if rest else np.ones(len(x), dtype=bool)
+        rows &= np.isfinite(x) if ticks is None else x >= 0
+        if not rows.any():
+            continue
+        grid = np.unique(x[rows]) if ticks else _grid(x[rows], time, 200)
+        inputs = {across: grid} | {name: np.full(len(grid), i) for name in rest}
+        middle, low, high = sample.interval(inputs, interval, level).T
+        dodge, color = 0.6 * ((i + 0.5) / len(groups) - 0.5), f"C{i}"
+        if ticks:
+            jitter = np.random.default_rng(0).uniform(-0.15, 0.15, rows.sum()) / len(groups)
+            points(ax, x[rows] + dodge + jitter, sample.observed[rows], color=color, of=len(groups))
+            ax.errorbar(grid + dodge, middle, (middle - low, high - middle), fmt="_k", capsize=5)
+        else:
+            own, grid = _placed(x[rows], time), _placed(grid, time)
+            points(ax, own, sample.observed[rows], color=color, of=len(groups))
+            color = color if rest else "C3"
+            ax.fill_between(grid, low, high, color=color, alpha=0.2, linewidth=0)
+            ax.plot(grid, middle, color=color, linewidth=2, zorder=3)
+        handles.append(Line2D([], [], color=color, marker="o", label=" " + literal(groups[i])))
+    if ticks:
+        ax.set_xticks(range(len(ticks)), map(literal, ticks), rotation=90 if len(ticks) > 8 else 0)
+    if rest:
+        beside = {"loc": "upper left", "bbox_to_anchor": (1, 1), "frameon": False}
+        ax.legend(handles=handles, title=literal(rest[0]), **beside)
+    _show_times(ax.xaxis, time)
+    return titled(ax, f"Fit with {100 * level:g}% {interval} interval", across, sample.response)
+
+
+def _grid(values: Any, time: TimeAxis | None, count: int = 25) -> Any:
+    grid = np.linspace(np.nanmin(values), np.nanmax(values), count)
+    return (
+        grid
+        if time is None or time.only is None
+        else np.unique(time.only[np.searchsorted(time.only, grid)])
+    )
+
+
+def _placed(values: Any, time: TimeAxis | None) -> Any:
+    """Times in matplotlib's own numbers."""
+    return values if time is None else dates.date2num(time.dates(values))
+
+
+def _show_times(axis: Any, time: TimeAxis | None) -> None:
+    if time is not None:
+        axis.axis_date(time.zone)
+        axis.set_major_locator(locator := dates.AutoDateLocator(time.zone, 3, 8))
+        axis.set_major_formatter(dates.ConciseDateFormatter(locator, time.zone))
+
+
+def draw_plane(sample: Sample, ax: Any) -> Any:
+    if ax.name != "3d":
+        raise ValueError('a plane needs 3-D axes, such as figure.add_subplot(projection="3d")')
+    names, values = list(sample.inputs), list(sample.inputs.values())
+    times = [sample.times.get(name) for name in names]
+    grids = list(np.meshgrid(*map(_grid, values, times)))
+    inputs = {name: grid.ravel() for name, grid in zip(names, grids, strict=True)}
+    heights = sample.interval(inputs, "confidence", 0.95)[:, 0].reshape(grids[0].shape)
+    grids, values = (list(map(_placed, arrays, times)) for arrays in (grids, values))
+    _show_times(ax.xaxis, times[0])
+    _show_times(ax.yaxis, times[1])
+    ax.plot_surface(*grids, heights, color="C3", alpha=0.18, shade=False, edgecolor="w", lw=0.3)
+    points(ax, *values, sample.observed)
+    if len(sample.observed) <= 200:  # stems to the surface show which side each point is on
+        gap = np.full(len(sample.observed), np.nan)
+        ends = [(v, v) for v in values] + [(sample.observed, sample.fitted)]
+        ax.plot(*(np.column_stack([*pair, gap]).ravel() for pair in ends), color="0.4", lw=0.5)
+    ax.set_zlabel(literal(sample.response))
+    ax.set_box_aspect(None, zoom=0.88)
+    return titled(ax, "Fitted surface", *names)
+
+
+def _observed(sample: Sample, ax: Any) -> Any:
+    points(ax, sample.fitted, sample.observed)
+    span = [sample.fitted.min(), sample.fitted.max()]
+    ax.plot(span, span, color="C3", linewidth=2)
+    return titled(ax, "Observed against fitted", "Fitted values", sample.response)

@@ -1,0 +1,66 @@
+"""Points, labels and titles."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from gramfit._results.display import printable
+
+_MOST_POINTS = 4000  # drawn at random, besides one for each occupied cell of a grid
+_CELLS = 4096
+_LABELLED = 3  # the most extreme rows, as in R
+
+
+def labelled_points(ax: Any, x: Any, y: Any, numbers: Any, size: Any) -> None:
+    """Points, with the row numbers of those of greatest `size`."""
+    rows = np.flatnonzero((size > 0) & np.isfinite(x + y))
+    rows = rows[np.argsort(-size[rows], kind="stable")[:_LABELLED]]
+    points(ax, x, y, keep=rows)
+    ax.margins(y=0.1)
+    shown: list[Any] = []
+    for row in rows[np.argsort(-y[rows])]:  # towards the middle, and below any label that is near
+        at = np.array(
+            [(c[row] - np.nanmin(c)) / ((np.nanmax(c) - np.nanmin(c)) or 1) for c in (x, y)]
+        )
+        crowd = sum(bool(np.all(np.abs(at - other) < (0.15, 0.07))) for other in shown)
+        side = -1 if at[0] > 0.5 else 1
+        place = {"xytext": (5 * side, -9 * crowd), "textcoords": "offset points"}
+        align = {"ha": "right" if side < 0 else "left", "va": "center"}
+        ax.annotate(str(numbers[row]), (x[row], y[row]), fontsize="small", **place, **align)
+        shown.append(at)
+
+
+def _bins(values: Any, count: int) -> Any:
+    scaled = (values - values.min()) / (np.ptp(values) or 1.0)
+    return np.minimum(scaled * count, count - 1).astype(np.intp)
+
+
+def points(ax: Any, *coordinates: Any, color: str = "C0", of: int = 1, keep: Any = ()) -> None:
+    """A scatter plot. Of many points it draws a sample, one in each region, and `keep`."""
+    known = np.logical_and.reduce([np.isfinite(c) for c in coordinates])
+    columns = [c[known] for c in coordinates]
+    n, most = len(columns[0]), _MOST_POINTS // of
+    if n > most:
+        side = int((_CELLS / of) ** (1 / len(columns)))
+        cells = np.ravel_multi_index([_bins(c, side) for c in columns], [side] * len(columns))
+        chosen = np.full(_CELLS, -1)
+        chosen[cells] = np.arange(n)
+        rows = np.union1d(chosen[chosen >= 0], np.random.default_rng(0).choice(n, most, False))
+        rows = np.union1d(rows, (np.cumsum(known) - 1)[np.array(keep, int)])
+        columns = [c[rows] for c in columns]
+    few = n * of <= 500
+    style = {"s": 18, "alpha": 0.7} if few else {"s": 7, "alpha": 0.4}
+    flat = {"depthshade": False} if len(columns) == 3 else {}
+    ax.scatter(*columns, color=color, linewidths=0, **style, **flat)
+
+
+def literal(text: str) -> str:
+    """Users' text, which matplotlib must not read as mathematics."""
+    return printable(text).replace("$", r"\$")
+
+
+def titled(ax: Any, title: str, x: str, y: str) -> Any:
+    ax.set(title=title, xlabel=literal(x), ylabel=literal(y))
+    return ax
