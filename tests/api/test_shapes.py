@@ -197,6 +197,8 @@ def test_ols_says_when_the_order_of_the_columns_costs_the_fit():
     y = (np.sin(6 * T[:, 0]) + T[:, 0]).astype(np.float32)
     assert gf.ols(X, y).status == gf.Status.ILL_CONDITIONED
     assert gf.Gram.of(X, y).ols().status == gf.Status.ILL_CONDITIONED
+    assert gf.grouped(X, y, np.zeros(200)).status[0] == gf.Status.ILL_CONDITIONED
+    assert gf.rolling(X, y, 200).status[-1] == gf.Status.ILL_CONDITIONED
     X = np.random.default_rng(0).normal(size=(200, 3)).astype(np.float32)
     X[:, 2] = 0.1 * X[:, 0] + 0.3 * X[:, 1]
     assert gf.ols(X, y).status == gf.Status.RANK_DEFICIENT

@@ -92,6 +92,8 @@ def _of_polars(by: Any) -> Keys:
         zoned = _as_array(by.drop_nulls().unique().sort().to_list())
         return Keys(zoned, _of_polars(by.to_physical()).labels)
     if by.dtype.is_numeric() or by.dtype.is_temporal() or by.null_count() == len(by):
+        if not by.null_count():
+            return _of_array(by.to_numpy())
         return _relabelled(_of_array(by.drop_nulls().to_numpy()), _ranks(~by.is_null().to_numpy()))
     distinct = by.unique().drop_nulls().sort()
     labels = by.replace_strict(distinct, np.arange(len(distinct)), default=-1)

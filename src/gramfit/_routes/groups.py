@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from gramfit._core.merge.subsets import fit_none, padded
-from gramfit._core.records import Array, Options, Problem, Solution
+from gramfit._core.records import Array, Options, Problem, Solution, Status
 from gramfit._core.seam import Backend, each
 from gramfit._core.solve import tolerances
 from gramfit._core.solve.fitting import with_one_batch_axis, with_prior
+from gramfit._core.solve.minimum_norm import has_plain_relations
 from gramfit._inputs import ragged
 
 
@@ -29,11 +32,33 @@ def fit_groups(
         else:
             solution = tuned
         solution = each(lambda a: backend.xp.reshape(a, (series, count, *a.shape[1:])), solution)
-        if problem.ridge is None or backend.all_ok(solution.status):
+        if series * count == 0 or backend.all_ok(solution.status):
+            return solution
+        solution = _audited(backend, problem, labels, solution, options)
+        if problem.ridge is None:
             return solution
         return with_prior(backend, solution, problem.ridge[:, None], options)
 
     return with_one_batch_axis(backend, flat, problem, problem.X.shape[:-2])
+
+
+def _audited(
+    backend: Backend, problem: Problem, labels: Array, solution: Solution, options: Options
+) -> Solution:
+    """A kernel does not ask whether aliasing has cost a fit, as `in_order.audited` does."""
+    xp, (series, count) = backend.xp, solution.nobs.shape
+    flat = each(lambda a: xp.reshape(a, (series * count, *a.shape[2:])), solution)
+    deficient = xp.any(flat.status == int(Status.RANK_DEFICIENT), axis=-1)
+    needed = backend.to_host(deficient & ~has_plain_relations(xp, flat))
+    chosen = needed.reshape(series, count).any(axis=0)
+    if not chosen.any():
+        return solution
+    numbers = np.where(chosen, np.cumsum(chosen) - 1, -1)
+    again = _in_batches(backend, problem, np.append(numbers, -1)[labels], options)
+    index = xp.asarray(numbers, device=backend.device(problem.X))
+    status = xp.take(again.status, xp.clip(index, min=0), axis=1)
+    costly = (index >= 0)[:, None] & (status == int(Status.ILL_CONDITIONED))
+    return solution._replace(status=xp.where(costly, status, solution.status))
 
 
 def _in_batches(backend: Backend, problem: Problem, labels: Array, options: Options) -> Solution:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
+from gramfit._backends import NUMPY
 from gramfit._core.merge.stream import solve_triple
 from gramfit._core.merge.subsets import fit_none, gathered, only
 from gramfit._core.merge.weights import for_weights
-from gramfit._core.records import Array, Options, Problem, Solution, Windows
+from gramfit._core.precision import split
+from gramfit._core.records import Array, Options, Problem, Solution, Status, Windows
 from gramfit._core.seam import Backend, each
 from gramfit._core.solve import scaling, tolerances
 from gramfit._core.solve.fitting import with_one_batch_axis
@@ -40,13 +42,47 @@ def for_windows(backend: Backend, problem: Problem, windows: Windows, options: O
 
 
 def _by_sums(backend: Backend, problem: Problem, settings: tuple[Windows, Options]) -> Solution:
-    solution = backend.rolling(problem, *settings) or _generic(backend, problem, *settings)
-    return solution._replace(null=None)
+    if (tuned := backend.rolling(problem, *settings)) is not None:
+        return _audited(backend, problem, tuned, *settings)
+    return _generic(backend, problem, np.arange(problem.X.shape[1]), *settings)._replace(null=None)
 
 
-def _generic(backend: Backend, problem: Problem, windows: Windows, options: Options) -> Solution:
-    xp, (series, n, _) = backend.xp, problem.X.shape
-    sums = WindowSums(backend, problem, windows, np.arange(n), options.dtype)
+def _audited(
+    backend: Backend, problem: Problem, tuned: Solution, windows: Windows, options: Options
+) -> Solution:
+    """The CPU kernel does not ask whether aliasing has cost a fit, as `in_order.audited` does."""
+    series, n, _ = problem.X.shape
+    if not backend.concrete(tuned.status) or not len(rows := _suspects(backend, tuned, n, options)):
+        return tuned
+    on_host = each(lambda a: split.rounded(np, backend.to_host(a), np.float64), problem)
+    audited = _generic(NUMPY, on_host, rows, windows, options._replace(dtype=np.float64)).status
+    status = np.array(backend.to_host(tuned.status))
+    fits = (n * np.arange(series)[:, None] + rows).ravel()
+    status[fits] = np.where(audited == Status.ILL_CONDITIONED, audited, status[fits])
+    return tuned._replace(status=backend.xp.asarray(status, device=backend.device(tuned.status)))
+
+
+def _suspects(backend: Backend, solution: Solution, n: int, options: Options) -> Array:
+    """The rows whose windows alias some columns, and keep others that are nearly dependent.
+
+    The columns' lengths are not kept. But a row of the triangular root over its diagonal entry
+    shows how far the later columns inflate that one's standard error.
+    """
+    deficient = backend.to_host(solution.status) == int(Status.RANK_DEFICIENT)
+    if not deficient.any():
+        return np.arange(0)
+    fits, first = np.flatnonzero(deficient.any(axis=-1)), int(options.intercept)
+    root = np.abs(backend.to_host(solution.root)[fits, first:, first:])
+    multiple, growth, _ = tolerances.plain_margins(options.limits)
+    inflated = root.max(axis=-1, initial=0) > growth / multiple * root.diagonal(0, 1, 2)
+    return np.unique(fits[inflated.any(axis=-1)] % n)
+
+
+def _generic(
+    backend: Backend, problem: Problem, rows: Array, windows: Windows, options: Options
+) -> Solution:
+    """The fits to these rows' windows, series by series."""
+    xp, sums = backend.xp, WindowSums(backend, problem, windows, rows, options.dtype)
 
     def solve(numbers: Array) -> Solution:
         triples, ridge, growth = sums.chosen(numbers)
@@ -61,7 +97,7 @@ def _generic(backend: Backend, problem: Problem, windows: Windows, options: Opti
             total=solution.total / root,
         )
 
-    return sums.in_slabs(solve, series * n)
+    return sums.in_slabs(solve, problem.X.shape[0] * len(rows))
 
 
 def _one_by_one(backend: Backend, problem: Problem, settings: tuple[Windows, Options]) -> Solution:

@@ -142,12 +142,20 @@ def _starts(ticks: Array, heads: Array | None, span: Fraction) -> Array:
     if heads is not None:  # as one ascending integer: the series, then the rank of the time
         distinct, ranks = factorise(ticks, len(ticks))
         series = heads * len(distinct)
-        return np.searchsorted(series + ranks, series + _starts(distinct, None, span)[ranks])
+        return _below(series + ranks, series + _starts(distinct, None, span)[ranks])
     if ticks.dtype.kind == "u":
         reach = np.uint64(min(math.ceil(span) - 1, 2**64 - 1))
-        return np.searchsorted(ticks, ticks - np.minimum(ticks, reach))
+        return _below(ticks, ticks - np.minimum(ticks, reach))
     edge = ticks - float(min(span, Fraction(sys.float_info.max)))
     return np.searchsorted(ticks, np.minimum(np.nextafter(edge, np.inf), ticks))
+
+
+def _below(ascending: Array, edges: Array) -> Array:
+    """How many of these integers are below each edge. Dense ones are quicker to count."""
+    if ascending[-1] > 4 * len(ascending):
+        return np.searchsorted(ascending, edges)
+    counts = np.bincount(ascending.view(np.int64))
+    return (np.cumsum(counts) - counts)[edges.view(np.int64)]
 
 
 def _last_ties(ticks: Array, heads: Array | None) -> Array | None:
@@ -165,6 +173,7 @@ def _decaying(windows: Windows, ticks: Array, halflife: Fraction) -> Windows:
 
     The remainder of t is exact, so every row's weight is rounded once, however late it comes.
     """
+    halflife = min(halflife, Fraction(2**1000))
     period = 2 * halflife
     if max(abs(float(ticks.min())), float(ticks.max())) >= 2**51 * period:
         raise ValueError(

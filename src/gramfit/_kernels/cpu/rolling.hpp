@@ -12,25 +12,28 @@ inline namespace GF_TARGET {
 
 // The small solve's workers. Each lane's fit goes to its own row, if it is one of those `chosen`.
 struct WindowLanes : OneWorker {
-    Index rows[LANES];
+    const Index* rows;
     unsigned chosen;
-
-    WindowLanes(Items found, unsigned chosen) : chosen(chosen) {
-        GF_UNROLL for (int l = 0; l < LANES; ++l) rows[l] = found[l];
-    }
 
     GF_INLINE bool any(VecMask mask) const { return bits_of(mask) != 0; }
 
     template <class T, class Value>
     GF_INLINE void store(T* to, Index stride, Value value) const {
-        if (chosen != Lanes::ALL) return store_some(to, stride, value);
-        GF_UNROLL for (int l = 0; l < LANES; ++l) to[rows[l] * stride] = T(value[l]);
+        if (chosen != Lanes::ALL) return store_some(to, rows, stride, value, chosen);
+        GF_UNROLL for (int l = 0; l < LANES; ++l) to[own[l] * stride] = T(value[l]);
+    }
+
+    WindowLanes(const Index* rows, unsigned chosen) : rows(rows), chosen(chosen) {
+        GF_UNROLL for (int l = 0; l < LANES; ++l) own[l] = rows[l];
     }
 
   private:
+    Index own[LANES];  // a copy that no store can alias, so that its products are formed once
+
     template <class T, class Value>
-    GF_OUTLINE void store_some(T* to, Index stride, Value value) const {
-        for (unsigned lanes = chosen; lanes; lanes &= lanes - 1) {
+    GF_OUTLINE static void store_some(T* to, const Index* rows, Index stride, Value value,
+                                      unsigned lanes) {
+        for (; lanes; lanes &= lanes - 1) {
             const int l = __builtin_ctz(lanes);
             to[rows[l] * stride] = T(value[l]);
         }
@@ -84,10 +87,38 @@ class Roller {
             sweep_running(summer_, series_, tiling_, strip_, running_,
                           [&](Index step) { return pending_[step] != 0; },
                           [&](Index step, Vec* sums) { solve_exactly(step, sums); });
+        if (tiling_.windows.ends) copy_to_ties();
         return left;
     }
 
   private:
+    // The last row of a time gives its results to the others, while they are in the cache.
+    GF_OUTLINE void copy_to_ties() const {
+        const Index *const ends = tiling_.windows.ends, *const order = tiling_.windows.order;
+        const auto fit = [&](Index item) GF_LAMBDA { return offset_ + (order ? order[item] : item); };
+        for (int l = 0; l < LANES; ++l)
+            for (Index item = strip_.end[l] - 1; item >= 0 && ends[item] >= strip_.top[l]; --item) {
+                if (ends[item] >= strip_.end[l] && item < strip_.top[l]) break;
+                if (ends[item] == item || ends[item] >= strip_.end[l]) continue;
+                const Index to = fit(item), from = fit(ends[item]);
+                each_result(spec_, out_, [&](auto* array, Index each) GF_LAMBDA {
+                    for (Index i = 0; i < each; ++i) array[to * each + i] = array[from * each + i];
+                });
+            }
+    }
+
+    // The lanes with a window to report. One whose time ends in a later tile is left to that tile.
+    GF_INLINE unsigned reported(Items item) const {
+        const Index* const ends = tiling_.windows.ends;
+        return bits_of(item >= 0) & (ends ? bits_of(entries_at(ends, item) < strip_.end) : ~0u);
+    }
+
+    GF_INLINE const Index* rows_of(Items item) {
+        const Items rows = tiling_.rows(item);
+        __builtin_memcpy(rows_, &rows, sizeof rows);
+        return rows_;
+    }
+
     // Sums in the scaling of `s`, whose matrix is yet to be filled.
     Sums<Vec> in_scaling_of(const Running& s) const {
         const Index m = entries_.m;
@@ -176,11 +207,11 @@ class Roller {
         }
         VecMask settled = ~VecMask{};
         for (Index j = 0; j < entries_.m; ++j) settled &= in_range(spec_, sums, ridge, j);
-        const unsigned present = bits_of(item >= 0);
+        const unsigned present = reported(item);
         pending_[step] = present;
-        if (!any(settled | empty)) return;
+        if (!(present & bits_of(settled | empty))) return;
         Estimate<Vec> e(spec_, state_);
-        WindowLanes workers(tiling_.rows(item), 0);
+        WindowLanes workers(rows_of(item), 0);
         estimate(workers, spec_, sums, ridge, e);
         workers.chosen = present & bits_of((settled & is_settled(sums, e)) | empty);
         pending_[step] = present & ~workers.chosen;
@@ -199,7 +230,7 @@ class Roller {
             sums.hi[place] = s.sums[at].hi, sums.lo[place] = s.sums[at].lo;
         });
         Estimate<DoubleDouble<Vec>> e(spec_, state_);
-        const WindowLanes workers(tiling_.rows(item), pending_[step]);
+        const WindowLanes workers(rows_of(item), pending_[step]);
         estimate(workers, spec_, sums, splat(ridge_), e);
         for (int round = 0; round < spec_.limits.refinements; ++round) {
             const VecMask needed = ~is_settled(sums, e) & is_refinable(spec_, e);
@@ -249,28 +280,13 @@ class Roller {
     const Buffer<Vec, 1> plain_, running_, state_, matrices_, scaling_;
     Strip strip_{}, next_{};
     Vec epoch_{};
+    Index rows_[LANES];
     unsigned pending_[LONGEST_TILE];  // by step: the lanes whose window is not yet reported
 };
 
 // Roughly, in multiply-adds.
 GF_INLINE double window_work(const Spec& spec) {
     return running_work(spec) * (2 + double(spec.p) / 32) + 600;
-}
-
-// Give each row whose window ends at a later one, of the same time, that one's results.
-inline void copy_to_ties(const Spec& spec, const Tiling& tiling, const Solutions& out, Index offset,
-                         int threads) {
-    const Index *const ends = tiling.windows.ends, *const order = tiling.windows.order;
-    const auto fit = [&](Index item) GF_LAMBDA { return offset + (order ? order[item] : item); };
-    parallel_ranges(tiling.items, running_work(spec), threads, [&](Index begin, Index end) {
-        for (Index item = begin; item < end; ++item) {
-            if (ends[item] == item) continue;
-            const Index to = fit(item), from = fit(ends[item]);
-            each_result(spec, out, [&](auto* array, Index each) GF_LAMBDA {
-                for (Index i = 0; i < each; ++i) array[to * each + i] = array[from * each + i];
-            });
-        }
-    });
 }
 
 // Fit the windows of one series. Returns how many needed Running sums.
@@ -285,7 +301,6 @@ inline Index roll_series(const Series& series, double ridge, const Solutions& ou
         for (Index turn = begin; turn < end; turn += LANES) own += roller.roll(cores, turn);
         __atomic_fetch_add(&exact, own, __ATOMIC_RELAXED);
     });
-    if (tiling.windows.ends) copy_to_ties(series.spec, tiling, out, offset, threads);
     return exact;
 }
 

@@ -29,7 +29,7 @@ GF_INLINE void sweep(const Tiling& tiling, const Strip& strip, Vec* states, Inde
     }
     Vec* const prefix = states + strip.length * size;
     for (Index step = 0; step < strip.length; ++step) {
-        checkpoint(20.0 * double(LANES * size));
+        if (step % 8 == 0) checkpoint(160.0 * double(LANES * size));
         add(prefix, strip.item(step));
         visit(step, states + step * size, prefix);
     }
@@ -40,6 +40,23 @@ GF_INLINE void fetch(const void* start, Index bytes) {
     for (Index at = 0; at < bytes; at += 64)
         __builtin_prefetch(static_cast<const char*>(start) + at, 0, 2);
     __asm__ volatile("");  // or GCC drops the call of a function that does nothing else
+}
+
+// The first `width` columns of a row in each lane, or zeros where it is not `live`.
+GF_INLINE void read_lanes(Vec* to, const View& view, Items rows, Index width, VecMask live) {
+    Index offsets[LANES];
+    GF_UNROLL for (int l = 0; l < LANES; ++l) offsets[l] = rows[l] * view.row_stride;
+    const auto as = [&](auto zero) GF_LAMBDA {
+        for (Index j = 0; j < width; ++j) {
+            const char* const column = view.data + j * view.column_stride;
+            const auto lane = [&](int l) GF_LAMBDA {
+                return double(read<decltype(zero)>(column + offsets[l]));
+            };
+            const Vec values = from_lanes(lane);
+            to[j] = live ? values : Vec{};
+        }
+    };
+    view.single ? as(0.0f) : as(0.0);
 }
 
 // The rows of one series, as items.
@@ -55,21 +72,17 @@ struct Series {
     // Fill row[1 .. m - 1] and return the weights, each in its own epoch: NaN if negative, and 0
     // with zeros for no row.
     GF_OUTLINE Vec read(Vec* row, Items items) const {
-        const Items found = tiling.rows(items);
-        Index at[LANES];
-        GF_UNROLL for (int l = 0; l < LANES; ++l) at[l] = found[l];
-        const auto column = [&](const View& view, Index j) GF_LAMBDA {
-            return from_lanes([&](int l) GF_LAMBDA { return value_at(view, at[l], j); });
-        };
-        Vec weight = items < 0 ? Vec{} : splat(1);
+        const Items at = tiling.rows(items);
+        const VecMask present = items >= 0;
+        Vec weight = present ? splat(1) : Vec{};
         if (rows.weights.data) {
-            weight = weight != 0.0 ? column(rows.weights, 0) : Vec{};
+            read_lanes(&weight, rows.weights, at, 1, present);
             weight = weight < 0.0 ? splat(not_a_number()) : weight;
         }
         if (decays()) weight *= growth(items);
         const VecMask live = weight != 0.0;
-        for (Index j = 0; j < spec.p; ++j) row[1 + j] = live ? column(rows.X, j) : Vec{};
-        for (Index j = 0; j < spec.k; ++j) row[1 + spec.p + j] = live ? column(rows.Y, j) : Vec{};
+        read_lanes(row + 1, rows.X, at, spec.p, live);
+        read_lanes(row + 1 + spec.p, rows.Y, at, spec.k, live);
         return weight;
     }
 
@@ -100,17 +113,22 @@ class Table {
         : size_(Running::size(Entries(spec))), data_(count * size_) {}
 
     GF_OUTLINE void put(const Vec* state, Items items) {
-        for (int l = 0; l < LANES; ++l)
-            for (Index i = 0; items[l] >= 0 && i < size_; ++i)
-                data_[items[l] * size_ + i] = state[i][l];
+        for (int l = 0; l < LANES; ++l) {
+            if (items[l] < 0) continue;
+            double* const to = data_ + items[l] * size_;
+            for (Index i = 0; i < size_; ++i) to[i] = state[i][l];
+        }
     }
 
     GF_OUTLINE void get(const Summer& summer, Vec* state, Items items) const {
         summer.clear(state);
-        for (int l = 0; l < LANES; ++l)
-            for (Index i = 0; items[l] >= 0 && i < size_; ++i)
-                state[i][l] = data_[items[l] * size_ + i];
+        if (!bits_of(items >= 0)) return;
+        const Items at = later(items, Items{}) * size_;
+        for (Index i = 0; i < size_; ++i)
+            state[i] = items >= 0 ? entries_at<double>(data_ + i, at) : state[i];
     }
+
+    void look_ahead(Index, Index) const {}
 
     void add(Summer& summer, Vec* state, Vec* spare, Items items) const {
         get(summer, spare, items);
@@ -161,8 +179,11 @@ class Cores {
   private:
     GF_OUTLINE void sum(Summer& summer, Vec* state, Vec* spare, Items item, Items end) const {
         summer.clear(state);
-        for (; bits_of(item < end); item += 1)
+        for (Index next = end[LANES - 1]; bits_of(item < end); item += 1, next += LANES) {
+            if (!tiling_.windows.order && next + LANES <= tiling_.items)
+                items_.look_ahead(next, LANES);
             items_.add(summer, state, spare, item < end ? item : NONE);
+        }
     }
 
     const Sequence& items_;
