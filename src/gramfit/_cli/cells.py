@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -129,6 +130,10 @@ def read(cells: pa.StringArray, notation: Notation | None, missing: Collection[s
     if notation.only_gaps:
         return pc.if_else(cells.is_valid(), 0.0, None)
     values = _numbers(_without(notation.unit, cells), notation)
+    for marker in filter(is_number, missing):  # -999 stands for -999.0 too
+        with suppress(BadCell):
+            code = _numbers(pa.array([marker]), notation)[0]
+            values = pc.if_else(pc.equal(values, code), None, values)
     return pc.divide(values, 100.0) if notation.unit == "%" else values
 
 

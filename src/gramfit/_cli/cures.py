@@ -12,6 +12,19 @@ from gramfit._cli.options import ReadOptions
 NEARBY = 12  # lines on either side of a fault that may show what it is
 
 
+def of_bytes(found: bytes, options: ReadOptions) -> str:
+    """For bytes that do not decode. No encoding helps those that hold control codes."""
+    if re.match(rb"(?s)(?!\xff\xfe|\xfe\xff).{0,1000}[\x01-\x08\x0e-\x19]", found):
+        return (
+            "is neither text nor Parquet, Feather, Stata or Excel; if it is compressed, unpack it, "
+            "or else save the table in one of those forms"
+        )
+    return (
+        f"is not {options.encoding.removesuffix('-sig')} text; name its encoding, as in "
+        "--encoding cp1252 or --encoding utf-16"
+    )
+
+
 def of_line(fault: BadLine, header: Header, options: ReadOptions) -> str:
     line, skip = fault.line, options.skip_advice(fault.line)
     if fault.width is None:

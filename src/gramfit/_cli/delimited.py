@@ -26,6 +26,7 @@ LONGEST_ROW = 1 << 20  # in characters; past it, an open quote is taken for a st
 
 _COMPRESSION = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
 _STAND_IN = "\x1f"  # ASCII's unit separator, for one that is not a single byte
+_ERROR_CELL = r"^(#[A-Z/0]+[!?]|#N/A|#{3,})$"  # as a spreadsheet writes them
 _QUOTED = '"[^"]*(?:""[^"]*)*"'
 
 
@@ -104,6 +105,15 @@ class Block:
     separator: str
     width: int
     first_line: int
+    starts_with_digits: bool = False
+    """Whether the first column holds numbers or dates, so that a `#` there is no label."""
+
+    @property
+    def may_hide_comments(self) -> bool:
+        """Whether a comment could pass for a row, by having as many cells."""
+        if not self.starts_with_digits or b"#" not in self.text:
+            return False
+        return bool(pc.match_substring_regex(self.text, r"(?m)^ *#").as_py())
 
     @cached_property
     def line_count(self) -> int:
@@ -154,6 +164,11 @@ class Block:
         filled = np.zeros(len(table), bool)
         for column in columns:
             filled |= pc.binary_length(column).to_numpy() > 0
+        if self.may_hide_comments:
+            comment = pc.and_not(
+                pc.starts_with(columns[0], "#"), pc.match_substring_regex(columns[0], _ERROR_CELL)
+            )
+            filled &= ~comment.to_numpy(zero_copy_only=False)
         lines = np.delete(self.starts(len(table) + len(passed)), passed)
         table = pa.table(columns, table.column_names)
         return Cells(table if filled.all() else table.filter(filled), lines[filled])

@@ -37,7 +37,7 @@ def open_source(path: Path, words: Collection[str], options: ReadOptions) -> Ite
         if read:
             yield typed.TypedSource(read, path, label, words)
         elif start.startswith(_WORKBOOKS):
-            workbook.save_sheet(path, label, options.sheet, words, copy := Path(scratch, "sheet"))
+            workbook.save_sheet(path, label, options, words, copy := Path(scratch, "sheet"))
             yield TextSource(copy, label, words, replace(options, separator=",", encoding="utf-8"))
         else:
             yield TextSource(path, label, words, options)

@@ -47,6 +47,8 @@ class Header:
     """One for each cell of a row; empty for row names and other unnamed columns."""
     spare_cell: bool = False
     """Whether the rows end with a separator that the header lacks."""
+    starts_with_digits: bool = False
+    """Whether the first column holds numbers or dates."""
 
 
 def formula_words(formula: str) -> list[str]:
@@ -103,7 +105,9 @@ def find(lines: dict[int, str], words: Collection[str], options: ReadOptions) ->
     separator, table = max(candidates, key=lambda c: _score(c[1], c[0], folded))
     named = folded & _folded(_uncommented(table[0], separator, folded))
     numbered = {word for word in folded if re.fullmatch(r"v\d+", word)}
-    if (not named or not numbered <= named) and (bare := _without_header(samples, options)):
+    if (not named or not numbered <= named) and (
+        bare := _without_header(samples, options, asked=bool(numbered))
+    ):
         return bare
     header, body = table[0], [row for row in table[1:] if not row.is_comment] or table[1:]
     cells = _uncommented(header, separator, folded)
@@ -111,7 +115,12 @@ def find(lines: dict[int, str], words: Collection[str], options: ReadOptions) ->
     _warn_of_unnamed(names, body)
     first_line = header.line + 1 + sum(cell.count("\n") for cell in cells)
     spare_cell = len(names) > len(cells) and not names[-1]
-    return Header(separator, header.line, first_line, names, spare_cell)
+    return Header(separator, header.line, first_line, names, spare_cell, _has_digits_first(body))
+
+
+def _has_digits_first(body: list[Row]) -> bool:
+    """In most rows, since titles and a second table may follow."""
+    return 2 * sum(bool(re.match(r"[-+.]*\d", row.cells[0])) for row in body) > len(body)
 
 
 def _folded(cells: Iterable[str]) -> set[str]:
@@ -133,30 +142,36 @@ def _usual_width(body: list[Row]) -> int:
     return Counter(len(row.cells) for row in rows).most_common(1)[0][0]
 
 
-def _score(table: list[Row], separator: str, words: set[str]) -> tuple[int, bool, bool]:
+def _score(table: list[Row], separator: str, words: set[str]) -> tuple[int, bool, bool, bool]:
     """How well the first row serves as the header: names found, then agreement in width."""
     header, body = _uncommented(table[0], separator, words), table[1:]
     found, plain = len(words & _folded(header)), not table[0].is_comment
     if not body:
-        return found, found > 0, plain
+        return found, found > 0, plain, True
+    last = found < 2 or len(words & _folded(body[0].cells)) < found  # else this is a title
     filled, width = sum(map(bool, header)), _usual_width(body)
     rows = [row for row in body if not row.is_comment] or body
     used = max(sum(map(bool, row.cells)) for row in rows[:20] + rows[-1:])
     if filled >= min(used, width) - 1 and filled <= width and (filled > 1 or found > 0):
-        return found, True, plain
+        return found, True, plain, last
     # A title may mention every name, so a line of the wrong width counts for little.
-    return min(found, 1), False, plain
+    return min(found, 1), False, plain, last
 
 
-def _without_header(samples: dict[str, list[Row]], options: ReadOptions) -> Header | None:
-    """R's names, if the table's first row has numbers wherever the rows below it do."""
+def _without_header(
+    samples: dict[str, list[Row]], options: ReadOptions, *, asked: bool
+) -> Header | None:
+    """R's names, if the table's first row has numbers wherever the rows below it do.
+
+    If the formula has `asked` for such names, one number will do.
+    """
     tables = {}
     for separator, sample in samples.items():
         if sample := [row for row in sample if not row.is_comment]:
             width = _usual_width(sample)
             start = next(i for i, row in enumerate(sample) if len(row.cells) == width)
-            if start and len(sample[start - 1].cells) == width - 1 > 1:  # as above R's row names
-                return None
+            if not asked and start and len(sample[start - 1].cells) == width - 1 > 1:
+                return None  # as above R's row names
             tables[separator] = [row for row in sample if len(row.cells) == width]
     if not tables:
         return None
@@ -165,19 +180,32 @@ def _without_header(samples: dict[str, list[Row]], options: ReadOptions) -> Head
     columns = zip(*(row.cells for row in others or [first]), strict=True)
     numeric = [any(map(is_number, column)) for column in columns]
     own = list(itertools.compress(first.cells, numeric))
-    if not any(map(is_number, own)) or not all(is_number(cell, missing=True) for cell in own):
+    if not any(map(is_number, own)) or not (asked or all(is_number(c, missing=True) for c in own)):
         return None
+    _warn_of_doubtful_rows(samples.get(separator, []), first, options)
+    names = [f"V{j + 1}" for j in range(len(first.cells))]
+    names = ["", *names[1:]] if options.row_names else names
+    while not any(row.cells[len(names) - 1] for row in (first, *others)):  # trailing separators
+        names.pop()
+    names += [""] * (len(first.cells) - len(names))
+    digits = _has_digits_first([first, *others])
+    return Header(separator, None, first.line, tuple(names), starts_with_digits=digits)
+
+
+def _warn_of_doubtful_rows(rows: list[Row], first: Row, options: ReadOptions) -> None:
+    for row in rows:
+        if row.line < first.line and all(map(is_number, row.cells)):
+            warnings.warn(
+                f"line {row.line} has {len(row.cells)} cells where the table has "
+                f"{len(first.cells)}, and is left out",
+                stacklevel=1,
+            )
     if first.cells == list(map(str, range(max(3, len(first.cells))))):
         warnings.warn(
             f"line {first.line} is read as data; if it numbers the columns, as pandas does, pass "
             f"{options.skip_advice(first.line)}",
             stacklevel=1,
         )
-    names = [f"V{j + 1}" for j in range(len(first.cells))]
-    names = ["", *names[1:]] if options.row_names else names
-    while not any(row.cells[len(names) - 1] for row in (first, *others)):  # trailing separators
-        names.pop()
-    return Header(separator, None, first.line, (*names, *[""] * (len(first.cells) - len(names))))
 
 
 def _names(

@@ -4,6 +4,7 @@ import itertools
 import warnings
 from collections.abc import Collection, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
@@ -87,10 +88,12 @@ class TextSource:
             width, skip = len(self._names), self._options.skip
             for block in delimited.blocks(text, separator, width, first_line, skip):
                 progress(file.tell() / max(1, self.size))
-                yield block
+                yield replace(block, starts_with_digits=self._header.starts_with_digits)
 
     def _quickly(self, block: Block, readings: Sequence[_Reading]) -> list[pa.Array] | None:
         """By pyarrow's conversion to numbers, unless anything in the block needs a closer look."""
+        if block.may_hide_comments:
+            return None
         missing = self._options.missing
         plain = [notation.mark for _, notation in readings if notation and notation.is_plain]
         mark = plain[0] if plain and not any(map(cells.is_number, missing)) else None
@@ -159,11 +162,8 @@ class TextSource:
             raise
         except BadLine as fault:
             self._refuse(fault.line, cures.of_line(fault, self._header, self._options))
-        except UnicodeError:
-            encoding = self._options.encoding.removesuffix("-sig")
-            raise FileError(
-                f"{self.label} is not {encoding} text; name its encoding, as in --encoding cp1252 "
-                "or --encoding utf-16"
-            ) from None
+        except UnicodeError as error:
+            found = getattr(error, "object", b"")
+            raise FileError(f"{self.label} {cures.of_bytes(found, self._options)}") from None
         except (ValueError, OSError) as error:
             raise FileError(f"{self.label}: {error}") from None

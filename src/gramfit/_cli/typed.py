@@ -1,6 +1,7 @@
 """Files whose columns carry their types: Parquet, Feather and Stata."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -33,7 +34,16 @@ def parquet(path: Path) -> ds.Dataset:
     options = {"format": kind, "partitioning": "hive", "partition_base_dir": str(path)}
     found = ds.dataset(files, **options)
     schemas = [found.schema, *(part.physical_schema for part in found.get_fragments())]
-    return ds.dataset(files, pa.unify_schemas(schemas, promote_options="permissive"), **options)
+    # pandas stores an index of row numbers only where they have gaps or are out of order.
+    own = max(schemas[1:], key=lambda schema: len(_index_names(schema)))
+    schema = pa.unify_schemas(schemas, promote_options="permissive")
+    return ds.dataset(files, schema.with_metadata(own.metadata or {}), **options)
+
+
+def _index_names(schema: pa.Schema) -> list[str]:
+    """The columns that hold a pandas index."""
+    index = (schema.pandas_metadata or {}).get("index_columns", ())
+    return [name for name in index if isinstance(name, str)]
 
 
 def feather(path: Path) -> ds.Dataset:
@@ -42,7 +52,11 @@ def feather(path: Path) -> ds.Dataset:
 
 def stata(path: Path) -> ds.Dataset:
     """As in R, a column is a factor only if all its values have labels. Empty text is missing."""
-    frame = pd.read_stata(path, order_categoricals=False).replace("", None)
+    with pd.read_stata(path, order_categoricals=False, iterator=True) as reader:
+        for labels in reader.value_labels().values():  # pandas refuses codes that share a label
+            uses = Counter(labels.values())
+            labels |= {code: f"{text} ({code})" for code, text in labels.items() if uses[text] > 1}
+        frame = reader.read().replace("", None)
     mixed = [
         name
         for name, column in frame.select_dtypes("category").items()
@@ -65,7 +79,7 @@ class TypedSource:
         self.size = sum(part.stat().st_size for part in (path, *path.rglob("*")))
         schema = self._data.schema
         # An index that pandas stored is a regressor only for a formula that names it.
-        index = (schema.pandas_metadata or {}).get("index_columns", ())
+        index = _index_names(schema)
         named = {word.casefold() for word in words}
         self._stored = [
             name

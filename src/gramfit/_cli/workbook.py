@@ -10,6 +10,7 @@ from typing import Any
 import pandas as pd
 
 from gramfit._cli.cells import canonical
+from gramfit._cli.options import ReadOptions
 from gramfit._cli.source import FileError
 from gramfit._inputs.labels import listed
 
@@ -17,12 +18,12 @@ _HEAD_ROWS = 100
 
 
 def save_sheet(
-    path: Path, label: str, sheet: str | None, words: Collection[str], copy: Path
+    path: Path, label: str, options: ReadOptions, words: Collection[str], copy: Path
 ) -> None:
     """Write the sheet so named, or the only one that has the formula's names, a row to a line."""
     try:
         with path.open("rb") as file, pd.ExcelFile(file) as book:
-            sheet = _chosen(book, sheet, {word.casefold() for word in words})
+            sheet = _chosen(book, options.sheet, {word.casefold() for word in words})
             cells = pd.read_excel(book, sheet, header=None, dtype=object, na_filter=False)
     except (KeyError, OSError, zipfile.BadZipFile, pd.errors.OptionError):
         raise FileError(
@@ -30,7 +31,7 @@ def save_sheet(
         ) from None
     except ValueError as error:
         raise FileError(f"{label}: {error}") from None
-    cells.map(_as_text).to_csv(copy, header=False, index=False)
+    cells.map(_as_text, mark=options.decimal or ".").to_csv(copy, header=False, index=False)
 
 
 def _chosen(book: pd.ExcelFile, sheet: str | None, words: set[str]) -> str:
@@ -52,9 +53,9 @@ def _chosen(book: pd.ExcelFile, sheet: str | None, words: set[str]) -> str:
     return best[0]
 
 
-def _as_text(cell: Any) -> Any:
+def _as_text(cell: Any, mark: str) -> Any:
     if isinstance(cell, datetime.datetime):
         return cell.isoformat(" ").removesuffix(" 00:00:00")
-    if isinstance(cell, float) and re.fullmatch(r"-?\d+\.\d{3}", repr(cell)):
-        return f"{cell!r}0"  # which no one can take for a thousand
+    if isinstance(cell, float):  # with a fourth decimal, no one can take it for a thousand
+        return re.sub(r"\.\d{3}$", r"\g<0>0", repr(cell)).replace(".", mark)
     return " ".join(cell.splitlines()) if isinstance(cell, str) else cell
