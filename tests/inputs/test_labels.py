@@ -1,5 +1,7 @@
 """Indexes and names are respected, or the call is refused."""
 
+import pickle
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -201,3 +203,24 @@ def test_sparse_tensors_get_the_documented_error():
     for A, cure in ((torch.eye(3).to_sparse(), "to_dense"), (sparse.eye(3), "todense")):
         with pytest.raises(TypeError, match=rf"X is a sparse matrix; pass X\.{cure}"):
             gf.solve(A, [1, 2, 3])
+
+
+def test_an_index_is_respected_wherever_it_came_from():
+    x, y, other = D.x.to_numpy(), D.y.to_numpy() + np.array([0, 1, 0, 0]), D[::-1]
+    stored = pickle.loads(pickle.dumps(gf.lm("w ~ x + I(x^2)", D)))
+    assert stored.robust(cluster=D.g).df == 1
+    calls = [
+        lambda: gf.ols(x, y).diagnose(x, y).robust(cluster=[D.g, other.w]),
+        lambda: gf.lm("y ~ x", nw.from_native(D), weights=other.w),
+        lambda: gf.factorize(x, weights=D.w).solve(other.y),
+        lambda: stored.robust(cluster=other.g),
+    ]
+    for call in calls:
+        with pytest.raises(ValueError, match="index in another order"):
+            call()
+
+
+def test_a_penalty_in_a_table_without_an_index_is_matched_by_its_columns():
+    P = pl.DataFrame({"b": [30.0, 0.5], "a": [0.5, 1]})
+    expected = gf.solve(X, Y, penalty=[[1, 0.5], [0.5, 30]])
+    assert_allclose(gf.solve(pl.DataFrame(COLUMNS), Y, penalty=P), expected)

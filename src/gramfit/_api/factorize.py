@@ -35,7 +35,7 @@ class FactorizedCall(NamedTuple):
     axes: int  # how many X had as given, which decides whether y holds several responses
     intercept: bool
     columns: tuple[str, ...] | None
-    labels: bytes | None  # X's labelled axes, pickled
+    labels: bytes | None  # X's labelled axes, or else the weights' rows, pickled
 
 
 @compilable_members
@@ -203,8 +203,9 @@ def factorize(
     factors, finite = factorized.factorize(backend, flat, options)
     if not batch and backend.concrete(finite) and not backend.to_host(finite).all():
         _refuse(backend, problem)
-    container, value = opened(X)
-    labels = pickle.dumps([*map(tuple, axes)]) if (axes := container.axes(value)) else None
+    axes, of_weights = (container.axes(value) for container, value in map(opened, (X, weights)))
+    axes = axes or of_weights[-1:]
+    labels = pickle.dumps([*map(tuple, axes)]) if axes else None
     call = FactorizedCall(shape, design.ndim, bool(intercept), column_names(X), labels)
     return Factorization(factors, call)
 

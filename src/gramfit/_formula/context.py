@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from gramfit._backends.numbering import Keys
 from gramfit._core.seam import each
@@ -34,6 +35,7 @@ class Context:
     table: Table | None = None  # for columns that are named later; not pickled
     states: tuple[State, ...] = ()  # of each group, if they absorb effects
     first_row: int = 0
+    index: Any = None  # what a pickle keeps of the table: its rows' labels
 
     @property
     def training(self) -> DesignRows:
@@ -69,14 +71,22 @@ class Context:
                 return self.training.absorbed[self.design.absorbed.index(given)]
             keys = self._table(name, given).keys(given)
         elif len(given) == len(kept):
-            if self.table is not None:
-                self.table.require_aligned(name, given)
+            self._indexed().require_aligned(name, given)
             keys = factorise(given, len(kept), name)
         else:
-            if self.table is not None:
-                self.table.require_aligned_part(name, given, kept)
+            self._indexed().require_aligned_part(name, given, kept)
             return given
         return keys if kept.all() else without_unused(keys._replace(labels=keys.labels[kept]))
+
+    def pickled(self) -> Context:
+        index = self.index if self.table is None else self.table.index()
+        return replace(self, diagnostics=None, table=None, index=index)
+
+    def _indexed(self) -> Table:
+        """A table with the index of the model's, if that had one."""
+        if self.table is not None:
+            return self.table
+        return Table({} if self.index is None else pd.DataFrame(index=pd.Index(self.index)))
 
     def ways(self, cluster: Any) -> dict[str | int, Any]:
         """`estimators.ways`, of labels for the table's rows or for the kept ones."""

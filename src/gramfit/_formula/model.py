@@ -77,7 +77,7 @@ class Model(Fit):
         return model
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return reduced(self, (self.state, replace(self.context, diagnostics=None, table=None)))
+        return reduced(self, (self.state, self.context.pickled()))
 
     def __setstate__(self, pickled: dict[str, Any]) -> None:
         state, context = restored(pickled)

@@ -88,6 +88,12 @@ class Table:
         }
         return table
 
+    def index(self) -> Any:
+        """The labels of the rows as a NumPy array, if they have any."""
+        container, holder = opened(next(iter(self._indexed.values()), None))
+        axes = container.axes(holder)
+        return axes[0].index.to_numpy() if axes else None
+
     def rows(self, names: Iterable[str]) -> int:
         """The row count. A dict's is set by the columns in use, and its scalars are repeated."""
         if self.size is not None:
@@ -235,7 +241,8 @@ def _shallow(value: Any) -> Any:
 
 def _eager(data: Any) -> Any:
     frame = nw.from_native(data, pass_through=True)
-    if frame is data and hasattr(data, "schema") and hasattr(data, "__arrow_c_stream__"):
+    streams = hasattr(frame, "schema") and hasattr(frame, "__arrow_c_stream__")
+    if streams and not isinstance(frame, nw.DataFrame):
         return nw.from_arrow(data, backend="pyarrow")  # record batches, and their readers
     if isinstance(frame, nw.LazyFrame):
         return frame.collect()

@@ -11,7 +11,7 @@ from gramfit._core.records import Array
 from gramfit._core.seam import Backend
 from gramfit._core.solve import tolerances
 from gramfit._inputs.arrays import as_floats, is_complex
-from gramfit._inputs.labels import match_columns
+from gramfit._inputs.labels import column_names, match_columns
 
 
 def checked_penalty(
@@ -30,7 +30,12 @@ def checked_penalty(
             f"({p},) for a diagonal, or ({p}, {p}); {cure}"
         )
     container, value = opened(penalty)
-    for axis, labelled in enumerate(container.axes(value)):
+    axes = container.axes(value)
+    columns = column_names(value) if P.ndim == 2 and not axes else None
+    if order := match_columns(columns, names, "penalty", "X"):  # its rows go with its columns
+        index = xp.asarray(order, device=backend.device(P))
+        P = xp.take(xp.take(P, index, axis=0), index, axis=1)
+    for axis, labelled in enumerate(axes):
         labels = [] if labelled.index is None else labelled.index.tolist()
         own = None if labels == list(range(len(labels))) else [*map(str, labels)]
         if order := match_columns(own, names, "penalty", "X"):

@@ -238,7 +238,9 @@ class Diagnostics:
         )
         n, nobs = self._problem.X.shape[-2], self.state.solution.nobs
         if cluster is not None:
-            return estimators.by_clusters(kind, estimators.ways(cluster, n), self._keys, absorbed)
+            ways = estimators.ways(cluster, n)
+            require_aligned({f"cluster[{name!r}]": labels for name, labels in ways.items()})
+            return estimators.by_clusters(kind, ways, self._keys, absorbed)
         if kind != "HAC":
             return estimators.by_rows(kind)
         count = int(host(nobs).max(initial=0)) if self.state.backend.concrete(nobs) else n
