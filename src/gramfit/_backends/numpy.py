@@ -93,7 +93,9 @@ class NumPy(PlainNumPy):
         margins = tolerances.plain_margins(options.limits)
         options = options._replace(limits=tolerances.for_minimum_norm(options.limits, n))
         whole: Solution | None = self.kernel.fit_aliased(problem, options, *margins, _BLANK)
-        return whole and at_detail(whole, options.detail)
+        if whole is None or whole.nobs <= p:  # then a small row may be lost: see `small_rows`
+            return None
+        return at_detail(whole, options.detail)
 
     def lstsq(self, problem: Problem, options: Options, spectrum: Spectrum) -> Spectral:
         cutoff, paired = spectrum

@@ -21,7 +21,7 @@ from gramfit._core.reuse.inverse import (
 )
 from gramfit._core.reuse.products import Direct, blockwise
 from gramfit._core.seam import Backend, each
-from gramfit._core.solve import minimum_norm, passes, tolerances
+from gramfit._core.solve import minimum_norm, passes, small_rows, tolerances
 from gramfit._core.solve.scaling import Scaling
 from gramfit._core.solve.tolerances import BLOCK_ROWS
 
@@ -107,6 +107,7 @@ def _prepare(
         )
         even = total * reciprocals <= limits.uneven_weights * count * count
         plain = plain & (even | ~xp.any(design.aliased, axis=-1))
+    plain = plain & ~small_rows.lacks_rank(xp, design)
     plain = plain & xp.all((scale >= smallest) & (scale <= 1 / smallest), axis=-1)
     usable = plain[:, None, None] & (inverse.growth <= tolerances.clearly_independent(limits))
     inverse = inverse._replace(growth=xp.where(usable, inverse.growth, xp.nan))
@@ -126,6 +127,13 @@ def _prepare(
     scaling = sums.shift[:, :q], scale, sums.row_scale
     prepared = Prepared(inverse, *scaling, sums.nobs, weights, direct, centred, relations)
     return prepared, design.status[:, 0] != int(Status.NONFINITE)
+
+
+def _for_rows(options: Options, n: int, p: int) -> Options:
+    """With no more rows than columns, the promise on the minimum norm is a bound in norm."""
+    if n > p or not options.minimum_norm:
+        return options
+    return options._replace(limits=tolerances.in_norm(options.limits))
 
 
 def _shortening(backend: Backend, design: Solution, options: Options) -> Array:
@@ -151,17 +159,18 @@ def _from_inverse(backend: Backend, inputs: tuple[KeptDesign, Array], options: O
     )
     if factors.weights is not None:
         counted = split.where(xp, prepared.weights != 0, counted, prepared.weights)
+    own = _for_rows(options, Y.shape[-2], X.shape[-1])
     plain = options.detail == Detail.COEF and prepared.relations is None
     if plain and prepared.direct and backend.concrete(counted) and backend.concrete(X):
         weighted = counted if factors.weights is None else factors.weights[..., None] * counted
-        coef = backend.solve_direct(prepared.direct, X, counted, weighted, options)
+        coef = backend.solve_direct(prepared.direct, X, counted, weighted, own)
         if coef is not None:
             return _BLANK._replace(coef=coef)
     inverse, y = prepared.inverse, _responses(backend, X, prepared, counted, options)
-    state = iterate.first(xp, inverse, y, inverse.times(xp, y.cross), options)
+    state = iterate.first(xp, inverse, y, inverse.times(xp, y.cross), own)
     if backend.concrete(state.settled):
-        state = iterate.refined(backend, factors.problem(Y), inverse, y, state, options)
-    solution = iterate.solution(backend, inverse, y, state, prepared.nobs, options)
+        state = iterate.refined(backend, factors.problem(Y), inverse, y, state, own)
+    solution = iterate.solution(backend, inverse, y, state, prepared.nobs, own)
     solution = each(lambda a: a[:, 0, ...], solution)
     unsettled = xp.any(solution.status != 0, axis=-1)
     if prepared.relations is not None:

@@ -17,7 +17,7 @@ from gramfit._core.records import (
     solution_layout,
 )
 from gramfit._core.seam import Backend, each
-from gramfit._core.solve import in_order, minimum_norm, nonnegative, tolerances, wide
+from gramfit._core.solve import in_order, minimum_norm, nonnegative, small_rows, tolerances, wide
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -66,8 +66,10 @@ def _by_columns(backend: Backend, problem: Problem, options: Options) -> Solutio
         best = wide.best_fit if n < p and problem.ridge is None else _best_by_sums(max(n, p))
         return in_order.audited(backend, problem, solution, options, best)
     if n > p:
-        return minimum_norm.shortest(backend, problem, solution, own)
-    return wide.where_independent(backend, problem, solution, (options, own))
+        solution = minimum_norm.shortest(backend, problem, solution, own)
+    else:
+        solution = wide.where_independent(backend, problem, solution, (options, own))
+    return small_rows.restored(backend, problem, solution, options)
 
 
 def reconsidered(
@@ -80,7 +82,10 @@ def reconsidered(
     rows = int(backend.to_host(sums.nobs).max()) if backend.concrete(sums.nobs) else p
     # A power of two, so that a growing stream is seldom compiled again.
     size = 2 ** (max(rows, p).bit_length() - 1)
-    return backend.stage(_reconsidered, ((sums, ridge), solution), (options, size))
+    solution = backend.stage(_reconsidered, ((sums, ridge), solution), (options, size))
+    if not options.minimum_norm:
+        return solution
+    return small_rows.audited(backend, (sums, ridge), solution, for_size(options, size, 0))
 
 
 def _reconsidered(
