@@ -9,8 +9,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import gramfit as gf
-from gramfit._api import dask_sums
 from gramfit._kernels import threads
+from gramfit._routes import dask_sums
 from tests import promise
 from tests.libraries import host
 

@@ -1,1 +1,1 @@
-"""The public functions, a file for each, and `Gram`."""
+"""The public functions, a file for each, and `Gram` with its file format."""

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from gramfit._api.gram_state import check_width, fault_in, refuse
 from gramfit._backends import NUMPY, backend_of
 from gramfit._backends.public_types import ArrayLike, ResultArray
 from gramfit._core.merge import triple_sums
@@ -22,6 +21,7 @@ from gramfit._inputs.columns import Columns, checked_columns, positions
 from gramfit._inputs.door import Missing, check_missing, checked_ridge, prepare
 from gramfit._inputs.missing import drop_missing
 from gramfit._results.faults import warn
+from gramfit._routes.gram_state import check_width, fault_in, refuse
 from gramfit._routes.partition import deal, fold_sums, moved
 
 _MOST_CELLS = 2**25  # in the sums of all folds; working on them then takes about 4 GB

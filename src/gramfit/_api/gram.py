@@ -7,9 +7,6 @@ from numbers import Real
 from typing import Any
 
 from gramfit._api import gram_file
-from gramfit._api.dask_sums import sum_blocks
-from gramfit._api.gram_fit import fit_sums, options_for
-from gramfit._api.gram_state import GramState, add, refuse, reweighted, sum_rows
 from gramfit._backends import is_dask, is_scipy_sparse
 from gramfit._backends.public_types import ArrayLike, ResultArray
 from gramfit._core.merge import sums as algebra
@@ -22,6 +19,9 @@ from gramfit._inputs.door import Missing, check_missing
 from gramfit._results.faults import SHORTEST, Fault, announce
 from gramfit._results.fit import Fit
 from gramfit._results.state import Layout
+from gramfit._routes.dask_sums import sum_blocks
+from gramfit._routes.gram_fit import fit_sums, options_for
+from gramfit._routes.gram_state import GramState, add, refuse, reweighted, sum_rows
 
 _STATISTICS = Detail.STATISTICS  # looking a member up would be a hundredth of a small fit
 
@@ -288,7 +288,7 @@ def summed(
 ) -> tuple[GramState, Fault | None]:
     """The sums of rows in any form. Dask checks the fit's arguments before its long read."""
     if is_scipy_sparse(X):
-        from gramfit._api.sparse_sums import sum_sparse  # loads scipy.sparse
+        from gramfit._routes.sparse_sums import sum_sparse  # loads scipy.sparse
 
         return sum_sparse(X, y, weights, missing, allow_complex)
     if is_dask(X, y, weights):

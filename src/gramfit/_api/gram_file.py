@@ -13,11 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from gramfit._api.gram_state import GramState
 from gramfit._core.merge.weights import WeightTotals
 from gramfit._core.records import Sums, TripleSums
 from gramfit._inputs.labels import Names
 from gramfit._results.fit import Layout
+from gramfit._routes.gram_state import GramState
 
 VERSION = 2
 _MARK = "gramfit_gram_version"

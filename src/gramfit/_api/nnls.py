@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from gramfit._api import gram_fit
 from gramfit._api.gram import summed
-from gramfit._api.gram_state import refuse
 from gramfit._backends import goes_by_sums
 from gramfit._backends.compilable import compilable
 from gramfit._backends.public_types import ArrayLike, ResultArray
@@ -14,6 +12,8 @@ from gramfit._core.records import Array, Detail
 from gramfit._inputs.door import prepare
 from gramfit._results.faults import announce
 from gramfit._results.state import Layout
+from gramfit._routes import gram_fit
+from gramfit._routes.gram_state import refuse
 
 
 @compilable

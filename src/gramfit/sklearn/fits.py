@@ -6,9 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gramfit._api import gram_fit
 from gramfit._api.gram import summed
-from gramfit._api.gram_state import GramState
 from gramfit._backends import backend_of, is_scipy_sparse
 from gramfit._core.records import Array, Detail, Options, Problem, Solution, Status, Sums
 from gramfit._core.seam import Backend, each
@@ -16,6 +14,8 @@ from gramfit._inputs.door import Inputs, prepare
 from gramfit._inputs.labels import Names
 from gramfit._inputs.sparse import dense_if_wide
 from gramfit._results.faults import Fault, announce, announce_nearly_constant, find_fault
+from gramfit._routes import gram_fit
+from gramfit._routes.gram_state import GramState
 from gramfit._routes.penalised import fit_penalised
 from gramfit.sklearn.base import Data
 

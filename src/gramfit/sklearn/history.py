@@ -6,8 +6,6 @@ the fast pass, which is several times quicker; and a wide X is smaller than its 
 
 from __future__ import annotations
 
-from gramfit._api import gram_fit
-from gramfit._api.gram_state import GramState
 from gramfit._backends import NUMPY
 from gramfit._core.merge import sums as algebra
 from gramfit._core.merge import triple_sums
@@ -18,6 +16,8 @@ from gramfit._core.solve import tolerances
 from gramfit._inputs.door import prepare
 from gramfit._inputs.labels import Names
 from gramfit._results.state import Layout
+from gramfit._routes import gram_fit
+from gramfit._routes.gram_state import GramState
 from gramfit.sklearn.base import Data
 
 

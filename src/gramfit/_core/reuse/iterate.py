@@ -26,6 +26,7 @@ from gramfit._core.reuse.inverse import Inverse, Responses, product
 from gramfit._core.reuse.residuals import Source, exact_product, residuals
 from gramfit._core.seam import Backend
 from gramfit._core.solve import tolerances
+from gramfit._core.solve.report import is_normal
 
 
 class Iterate(NamedTuple):
@@ -97,9 +98,9 @@ def solution(
         residual = xp.sqrt(xp.maximum(state.rss, xp.zeros_like(state.rss))) / row_unit / y_units
         spread = xp.broadcast_to(y.norms / row_unit / y_units, residual.shape)
         lengths = inverse.deviations[:, 1:, ...] * unit[:, 1:, :, None]
-        held = held & xp.all(_is_normal(lengths, limits), axis=1) & _is_normal(spread, limits)
+        held = held & xp.all(_is_held(lengths, limits), axis=1) & _is_held(spread, limits)
         exact = state.rss <= limits.exact_fit * y.norms * y.norms
-        held = held & (exact | _is_normal(residual, limits))
+        held = held & (exact | _is_held(residual, limits))
     device = backend.device(coef)
     return Solution(
         coef=xp.moveaxis(coef, 1, 2),
@@ -204,6 +205,5 @@ def _norm(xp: Any, values: Array) -> Array:
     return xp.sqrt(xp.sum(values * values, axis=1))
 
 
-def _is_normal(norm: Array, limits: Limits) -> Array:
-    smallest = limits.smallest_square**2
-    return (norm == 0) | ((norm >= smallest) & (norm <= 1 / smallest))
+def _is_held(norm: Array, limits: Limits) -> Array:
+    return (norm == 0) | is_normal(norm, limits)

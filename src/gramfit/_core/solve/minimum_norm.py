@@ -94,7 +94,7 @@ def has_plain_relations(xp: Any, solution: Solution) -> Array:
 
 def _are_plain(xp: Any, relations: Array) -> Array:
     terms = xp.abs(relations)
-    whole = xp.abs(terms - xp.round(terms)) <= 4 * xp.finfo(terms.dtype).eps
+    whole = xp.abs(terms - xp.round(terms)) <= tolerances.few_roundings(xp.finfo(terms.dtype).eps)
     return xp.all(whole & (terms <= tolerances.PLAIN_MULTIPLE), axis=(-2, -1))
 
 
@@ -146,17 +146,16 @@ def through_rows(backend: Backend, K: Array, targets: Array) -> tuple[Array, Arr
     K's rows are zero, and then passed over, or else far from dependent.
     """
     xp = backend.xp
-    G = K @ K.mT
+    G, eps = K @ K.mT, xp.finfo(K.dtype).eps
     identity = xp.eye(G.shape[-1], dtype=G.dtype, device=backend.device(G))
     G = xp.where(xp.all(xp.isfinite(G), axis=(-2, -1), keepdims=True), G, identity)
     # A few roundings more on the diagonal keep it invertible whatever K is.
-    lift = xp.where(G == 0, xp.ones_like(G), G * (4 * xp.finfo(G.dtype).eps))
+    lift = xp.where(G == 0, xp.ones_like(G), G * tolerances.few_roundings(eps))
     inverse = xp.linalg.inv(G + identity * lift)
     z = K.mT @ (inverse @ targets)
     step = K.mT @ (inverse @ (targets - K @ z))
-    # The step leaves an error of about its own square.
     moved, size = (xp.max(xp.abs(a), axis=-2) for a in (step, z))
-    return z + step, ~xp.any(moved > xp.finfo(G.dtype).eps ** 0.4 * size, axis=-1)
+    return z + step, ~xp.any(moved > tolerances.converged_step(eps) * size, axis=-1)
 
 
 def at_least(xp: Any, status: Array, condition: Array, value: Status) -> Array:

@@ -33,7 +33,7 @@ def report(xp: Any, state: Estimate, options: Options) -> Solution:
     if options.detail >= Detail.STATISTICS:
         root, intercept_root = _roots(xp, ldl, options)
         lengths = xp.sqrt(xp.sum(root * root, axis=-1))[:, 1:]
-        normal = _is_normal(lengths * weight_unit * scale[:, 1:q], limits) | (lengths == 0)
+        normal = is_normal(lengths * weight_unit * scale[:, 1:q], limits) | (lengths == 0)
         root = per_design(root * weight_unit[..., None] * units)
         intercept_root = blank(xp, ~usable[:, None], intercept_root * weight_unit)[:, first:]
         rss, norms = xp.where(state.rss < 0, xp.zeros_like(state.rss), state.rss), ldl.norms[:, q:]
@@ -41,8 +41,8 @@ def report(xp: Any, state: Estimate, options: Options) -> Solution:
             blank(xp, ~good, a / weight_unit / y_units) for a in (xp.sqrt(rss), norms)
         )
         held = held & xp.all(normal, axis=-1, keepdims=True)
-        held = held & (_is_normal(total, limits) | (norms == 0))
-        held = held & (_is_normal(residual, limits) | (rss <= limits.exact_fit * norms * norms))
+        held = held & (is_normal(total, limits) | (norms == 0))
+        held = held & (is_normal(residual, limits) | (rss <= limits.exact_fit * norms * norms))
     if options.detail >= Detail.FACTOR:
         factor = per_design(_factor(xp, ldl, options) / weight_unit[..., None] / units.mT)
     aliased = (ldl.aliased & ~ldl.anchor)[:, first:] & usable[:, None]
@@ -97,7 +97,7 @@ def _status(xp: Any, ldl: Decomposition, aliased: Array, vouched: Array) -> Arra
     return status
 
 
-def _is_normal(norm: Array, limits: Limits) -> Array:
+def is_normal(norm: Array, limits: Limits) -> Array:
     smallest = limits.smallest_square**2
     return (norm >= smallest) & (norm <= 1 / smallest)
 

@@ -171,8 +171,21 @@ def least_effect(limits: Limits) -> float:
 # the minimum norm.
 PLAIN_MULTIPLE = 16
 
-# A product of matrices is within this many roundings of the root sum of squares of its terms.
-PRODUCT_ROUNDINGS = 4
+
+def few_roundings(eps: Any) -> Any:
+    """The share by which a few operations move a number. A multiple so near a whole one is that
+    one, and a diagonal raised by so much outweighs the rounding of its matrix."""
+    return 4 * eps
+
+
+def product_noise(eps: Any) -> Any:
+    """A product of matrices is within four roundings of the root sum of squares of its terms."""
+    return 4 * eps / 2
+
+
+def converged_step(eps: Any) -> Any:
+    """The largest relative step of refinement that is the last. It leaves about its own square."""
+    return eps**0.4
 
 
 # How far a slope may exceed ‖y‖ over the smallest pivot, through the substitution.

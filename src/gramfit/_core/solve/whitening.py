@@ -46,7 +46,7 @@ def by_whitening(
     # which is small if the ridge outweighs X.
     reach = xp.linalg.vector_norm(A[..., :p], axis=-1) * xp.linalg.vector_norm(S, axis=-1)
     share = xp.minimum(xp.linalg.vector_norm(reach, axis=-1), xp.ones_like(growth))
-    noise = tolerances.PRODUCT_ROUNDINGS * xp.finfo(z.dtype).eps / 2
+    noise = tolerances.product_noise(xp.finfo(z.dtype).eps)
     error = (noise * share * growth)[:, None] * norms(xp, z)
     vouched = error <= limits.relative * norms(xp, z[:, :p, :])
     rough = independent & ~xp.all(vouched[:, :k], axis=-1)
@@ -103,4 +103,4 @@ def _rounding(xp: Any, Q: Array, z: Array, sizes: Sizes) -> Array:
     size = xp.where(size > 0, size, xp.ones_like(size))
     squares = xp.square(Q[..., m:] / size) + xp.square(Q[..., :m]) @ xp.square(z / size)
     moved = norms(xp, row_norms(xp, Q[..., :p])[..., None] * xp.sqrt(squares))
-    return moved * size[:, 0, :] * (tolerances.PRODUCT_ROUNDINGS * xp.finfo(z.dtype).eps / 2)
+    return moved * size[:, 0, :] * tolerances.product_noise(xp.finfo(z.dtype).eps)

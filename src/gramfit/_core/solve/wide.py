@@ -124,7 +124,7 @@ def _decomposed(
 
     # K loses the kept columns' condition number. A ridge should have left nothing to rounding.
     pivots = xp.where(kept, found.sizes, xp.ones_like(units))
-    loss = tolerances.PRODUCT_ROUNDINGS * xp.finfo(w.dtype).eps / 2 / xp.min(pivots, axis=-1)
+    loss = tolerances.product_noise(xp.finfo(w.dtype).eps) / xp.min(pivots, axis=-1)
     swamps = found.floors * lengths >= xp.min(pivots * units, axis=-1, keepdims=True)
     short = rank < system.equations
     lost = system.penalised & (short | xp.any(swamps & (xp.count_nonzero(K, axis=-2) > 1), axis=-1))

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from gramfit._api.gram_state import GramState
 from gramfit._backends import NUMPY, scipy_sparse
 from gramfit._core.merge.weights import WeightTotals
 from gramfit._core.records import Array, Options, Problem, SparseRows, TripleSums
@@ -16,6 +15,7 @@ from gramfit._inputs import complexes, sparse
 from gramfit._inputs.missing import drop_missing
 from gramfit._results.faults import Fault, find_fault
 from gramfit._results.state import Layout
+from gramfit._routes.gram_state import GramState
 
 _MATRICES = 10  # the size of the sums, alive at once while they are solved
 

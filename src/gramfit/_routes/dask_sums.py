@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gramfit._api.gram_state import GramState, add, check_width, sum_rows
 from gramfit._backends import NUMPY, backend_of, is_dask
 from gramfit._backends.containers import cells, opened
 from gramfit._core.records import Array, Detail
@@ -18,6 +17,7 @@ from gramfit._inputs.labels import Names, column_names, match_columns, require_a
 from gramfit._inputs.penalty import checked_penalty
 from gramfit._kernels import threads
 from gramfit._results.faults import Fault
+from gramfit._routes.gram_state import GramState, add, check_width, sum_rows
 
 
 class _Part(NamedTuple):

@@ -5,7 +5,6 @@ from __future__ import annotations
 from functools import cache
 from typing import Any, NamedTuple
 
-from gramfit._api.gram_state import GramState
 from gramfit._core.merge import sums as algebra
 from gramfit._core.merge import triple_sums
 from gramfit._core.merge.stream import solve_path, solve_penalised, solve_triple
@@ -18,6 +17,7 @@ from gramfit._inputs.columns import checked_columns, positions
 from gramfit._inputs.door import check_intercept, checked_ridge
 from gramfit._inputs.penalty import checked_penalty
 from gramfit._results.state import Layout
+from gramfit._routes.gram_state import GramState
 
 
 class Fitted(NamedTuple):
