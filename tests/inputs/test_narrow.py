@@ -97,8 +97,10 @@ def test_the_promise(narrow, seed):
 @pytest.mark.parametrize("tick", [60, 1])
 def test_a_column_of_ones(narrow, tick):
     X = np.column_stack([np.ones(60, np.int32), stamps(tick)])
-    expected = gf.solve(X, NOISY)
+    fit = gf.ols(X, NOISY, intercept=False)
+    expected, predicted = fit.coef, fit.predict(X)
     X, y = narrow.array(X), narrow.array(NOISY)
+    close(fit.predict(X), predicted, 1e-5)
     close(gf.solve(X, y), expected)
     close(gf.lstsq(X, y)[0], expected)
 

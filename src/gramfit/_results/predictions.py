@@ -8,12 +8,14 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from gramfit._backends import is_scipy_sparse
+from gramfit._core.precision import split
 from gramfit._core.records import Array, Problem, SparseRows, Status
 from gramfit._core.row_records import Plane, Wanted
-from gramfit._core.seam import each
+from gramfit._core.seam import Backend, each
 from gramfit._core.stats import inference, row_pass, rowwise
 from gramfit._inputs.door import common_shape
 from gramfit._inputs.labels import require_aligned
+from gramfit._inputs.narrow import as_data
 from gramfit._results import rows
 from gramfit._results.state import Layout, State
 
@@ -30,6 +32,7 @@ def predict(
     """`Fit.predict`."""
     if interval not in (None, "confidence", "prediction"):
         raise ValueError(f'interval must be "confidence" or "prediction", not {interval!r}')
+    original = state
     if is_scipy_sparse(given):
         state, X = state.on_host(), rows.sparse_design(state, given)
     else:
@@ -39,6 +42,9 @@ def predict(
     xp = backend.xp
     with backend.scope():
         fitted, spread = values(state, X, spread=interval is not None)
+        narrowed = state.bits < original.bits and split.is_split(xp, X)
+        if narrowed and not inference.has_intercept(state.solution):
+            fitted = _in_two_words(state, original.solution.coef, X)
         if spread is None:
             return state.shown(fitted, 1)
         if interval == "prediction":
@@ -72,6 +78,23 @@ def values(state: State, X: Array, *, spread: bool = False) -> tuple[Array, Arra
     wanted = Wanted(values=True, spread=spread, single=state.bits == 32 and not spread)
     results = row_pass.run(backend, Problem(X, None, None, None), plane, wanted)
     return results.values, results.spread
+
+
+def _in_two_words(state: State, coef: Array, X: Array) -> Array:
+    """Fitted values from float64 `coef` on the host, whose terms cancel if X has an offset."""
+    backend, xp = state.backend, state.backend.xp
+    words = as_data(backend, X, coef)
+    batch = _common_axes(tuple(coef.shape[:-2]), tuple(X.shape[:-2]))
+    both = each(lambda a: xp.broadcast_to(a, (*batch, *a.shape[-2:])), (X, words))
+    return backend.stage(_product, both, None)
+
+
+def _product(backend: Backend, inputs: tuple[Array, Array], _: None) -> Array:
+    xp, (X, words) = backend.xp, inputs
+    hi = split.rounded(xp, words, xp.float32)
+    plane = Plane(xp.zeros_like(hi[..., 0]), xp.sum(hi[..., :0, :], axis=-2), hi)
+    exact = row_pass.run(backend, Problem(X, None, None, None), plane, Wanted(True, exact=True))
+    return exact.values + split.rounded(xp, X, xp.float32) @ split.low(xp, words)
 
 
 def _of_sparse(plane: Plane, X: SparseRows) -> tuple[Array, Array | None]:
