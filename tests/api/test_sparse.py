@@ -18,6 +18,7 @@ KINDS = [
     for form in ("csr", "csc", "coo", "lil", "dok", "dia", "bsr")
     for kind in ("array", "matrix")
 ]
+in_the_kernel = pytest.mark.skipif(numpy_backend.KERNEL is None, reason="blocks are made dense")
 
 
 def sample(n=40, p=5, k=()):
@@ -116,6 +117,7 @@ def test_dependent_indicators_get_the_minimum_norm(n):
         assert_allclose(gf.solve(sparse.csr_array(X), y), np.linalg.pinv(X, 1e-10) @ y, atol=1e-13)
 
 
+@in_the_kernel
 def test_long_sums_of_one_value_are_exact():
     n, tenth = 30_000, Fraction(0.1)
     X = sparse.csr_array((np.full(n, 0.1), np.arange(n) % 3, np.arange(n + 1)))
@@ -146,6 +148,7 @@ def test_without_the_kernel():
     assert_promise(coef, X, y, w, intercept=True)
 
 
+@in_the_kernel
 def test_x_is_never_made_dense():
     n, p = 40_000, 520
     rng = np.random.default_rng(0)
