@@ -160,6 +160,13 @@ def test_names_are_matched_or_refused():
         match_columns(("a", "b", "a"), ("a", "a", "b"))
 
 
+def test_a_lone_series_may_have_any_name():
+    assert_allclose(gf.ols(D.x, D.y).predict(D.w), 7 - 2 * D.w)
+    assert (gf.Gram.of(D[["x"]], D.y) + gf.Gram.of(D[["x"]], D.y.rename("later"))).nobs == 8
+    with pytest.raises(ValueError, match="lacks 'x'"):
+        gf.ols(D.x, D.y).predict(D[["w"]])
+
+
 def test_a_mask_is_never_dropped():
     rows = list(np.ma.array(X, mask=X[0, 0] == X))
     for masked in (rows, [list(row) for row in rows], tuple(rows)):

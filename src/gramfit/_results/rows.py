@@ -57,7 +57,7 @@ def design(state: State, given: Any) -> Array:
     shape = tuple(X.shape)
     if X.ndim == 1:
         X = X[:, None]
-    if state.columns is not None and X.ndim and (len(shape) > 1 or p == 1):
+    if state.columns is not None and len(shape) > 1:  # a lone series may have any name
         X = _by_name(state, X, match_columns(column_names(given), state.columns))
     if X.ndim == 0 or X.shape[-1] != p:
         raise ValueError(f"X has shape {shape}, but the fit has {p} columns; pass (..., n, {p})")

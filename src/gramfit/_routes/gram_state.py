@@ -161,17 +161,16 @@ def _checked_factor(state: GramState, given: Any) -> Array:
 def _matched(state: GramState, names: Names) -> GramState:
     """`state` with its columns and responses in the order of these names, and with either's."""
     order = match_columns(state.names.columns, names.columns, "the second Gram's X", "the first's")
-    turn = match_columns(
-        state.names.responses, names.responses, "the second Gram's y", "the first's"
-    )
+    responses = None if state.layout is Layout.ONE else state.names.responses  # not a series'
+    turn = match_columns(responses, names.responses, "the second Gram's y", "the first's")
     backend, triple, p = state.backend, state.triple, state.p
     xp, device = backend.xp, backend.device(triple.guard)
     if turn and state.layout is Layout.SEPARATE:
         index, axis, turn = xp.asarray(turn, device=device), len(state.batch), None
         triple = each(lambda a: xp.take(a, index, axis=axis), triple)
     if order or turn:
-        responses = turn or range(triple.guard.shape[-1] - 1 - p)
-        kept = [0, *(1 + j for j in order or range(p)), *(1 + p + r for r in responses)]
+        k = triple.guard.shape[-1] - 1 - p
+        kept = [0, *(1 + j for j in order or range(p)), *(1 + p + r for r in turn or range(k))]
         triple = triple_sums.select(xp, triple, xp.asarray(kept, device=device))
     either = Names(*(first or second for first, second in zip(names, state.names, strict=True)))
     return state._replace(triple=triple, names=either)
