@@ -162,7 +162,6 @@ def test_names_are_matched_or_refused():
 
 def test_a_lone_series_may_have_any_name():
     assert_allclose(gf.ols(D.x, D.y).predict(D.w), 7 - 2 * D.w)
-    assert (gf.Gram.of(D[["x"]], D.y) + gf.Gram.of(D[["x"]], D.y.rename("later"))).nobs == 8
     with pytest.raises(ValueError, match="lacks 'x'"):
         gf.ols(D.x, D.y).predict(D[["w"]])
 

@@ -161,7 +161,7 @@ def _checked_factor(state: GramState, given: Any) -> Array:
 def _matched(state: GramState, names: Names) -> GramState:
     """`state` with its columns and responses in the order of these names, and with either's."""
     order = match_columns(state.names.columns, names.columns, "the second Gram's X", "the first's")
-    responses = None if state.layout is Layout.ONE else state.names.responses  # not a series'
+    responses = state.names.responses
     turn = match_columns(responses, names.responses, "the second Gram's y", "the first's")
     backend, triple, p = state.backend, state.triple, state.p
     xp, device = backend.xp, backend.device(triple.guard)
