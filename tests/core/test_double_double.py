@@ -1,4 +1,4 @@
-"""Arithmetic in pairs of floats, against fractions."""
+"""Double-double arithmetic, against fractions."""
 
 from fractions import Fraction
 

@@ -12,7 +12,7 @@ from hypothesis.extra import numpy as arrays
 from numpy.testing import assert_array_equal
 
 import gramfit as gf
-from gramfit._inputs.keys import factorise
+from gramfit._inputs.keys import as_keys
 
 DAYS = [dt.date(2024, 3, 1), dt.date(1969, 1, 1)]
 TIMES = [dt.datetime(2024, 3, 1, 12), dt.datetime(2024, 3, 1, 11)]
@@ -34,7 +34,7 @@ PAIRS = {
 
 def assert_groups(by, larger, smaller):
     """`by` holds: larger, smaller, missing, larger."""
-    distinct, labels = factorise(by, 4)
+    distinct, labels = as_keys(by, 4)
     assert labels.tolist() == [1, 0, -1, 1]
     assert len(distinct) == 2
     if distinct.dtype.kind in "mM" and not isinstance(smaller, np.generic):
@@ -95,7 +95,7 @@ def test_ordered_categories_keep_their_order_and_unused_ones_make_no_group():
     ):
         assert_groups(by, "high", "low")
     for by in (pd.Categorical(values, levels), pl.Series(values, dtype=pl.Categorical)):
-        assert factorise(by, 4).distinct.tolist() == ["high", "low"]
+        assert as_keys(by, 4).distinct.tolist() == ["high", "low"]
 
 
 def test_several_columns_of_keys():
@@ -134,7 +134,7 @@ def test_time_zones_and_pandas_own_missing_values():
     )
 )
 def test_any_array(keys):
-    distinct, labels = factorise(keys, len(keys))
+    distinct, labels = as_keys(keys, len(keys))
     present = keys == keys
     assert distinct.tolist() == sorted(set(keys[present].tolist()))
     assert_array_equal(labels >= 0, present)
@@ -145,7 +145,7 @@ def test_any_array(keys):
 def test_enough_keys_to_collide(dtype):
     keys = (np.random.default_rng(0).integers(0, 30_000, 70_000) << 20).astype(dtype)[::-1]
     for got, want in zip(
-        factorise(keys, len(keys)), np.unique(keys, return_inverse=True), strict=True
+        as_keys(keys, len(keys)), np.unique(keys, return_inverse=True), strict=True
     ):
         assert_array_equal(got, want)
 

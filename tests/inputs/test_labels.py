@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import gramfit as gf
-from gramfit._inputs.keys import factorise
+from gramfit._inputs.keys import as_keys
 from gramfit._inputs.labels import column_names, match_columns
 from tests.libraries import host
 
@@ -173,14 +173,14 @@ def test_a_mask_is_never_dropped():
             gf.ols(masked, Y)
     keys = np.ma.array([5, 6, 7], mask=[0, 1, 0])
     for given_as in (keys, list(keys), [(key, 1) for key in keys]):
-        assert factorise(given_as, 3).labels.tolist() == [0, -1, 1]
+        assert as_keys(given_as, 3).labels.tolist() == [0, -1, 1]
 
 
 def test_huge_ids_stay_distinct():
     ids = [2**60, None, 2**60 + 1]
     for keys in (pd.Series(ids, dtype="Int64"), pl.Series(ids), pa.array(ids), ids):
-        assert factorise(keys, 3).distinct.tolist() == [2**60, 2**60 + 1]
-    assert factorise([2**63 + 1, -1, 2**63], 3).labels.tolist() == [2, 0, 1]
+        assert as_keys(keys, 3).distinct.tolist() == [2**60, 2**60 + 1]
+    assert as_keys([2**63 + 1, -1, 2**63], 3).labels.tolist() == [2, 0, 1]
 
 
 def test_keys_keep_their_zone_and_order():
@@ -188,12 +188,12 @@ def test_keys_keep_their_zone_and_order():
         "Asia/Tokyo"
     )
     for keys in (times, pl.from_pandas(times), pa.array(times)):
-        distinct, labels = factorise(keys, 4)
+        distinct, labels = as_keys(keys, 4)
         assert [key.hour for key in distinct] == [9, 10]
         assert labels.tolist() == [1, 0, -1, 1]
     sizes = pd.Series(pd.Categorical(["s", "l", "s"], ["s", "m", "l"], ordered=True))
     for keys in (sizes, pa.array(sizes)):
-        assert factorise(keys, 3).distinct.tolist() == ["s", "l"]
+        assert as_keys(keys, 3).distinct.tolist() == ["s", "l"]
 
 
 def test_weights_and_ridge_add_leading_axes(lib):

@@ -48,7 +48,7 @@ def test_the_kernel_gives_what_the_core_does(kernel):
             (new_rows, Wanted(values=True, exact=True), None),
             (problem, Wanted(values=True), None),
             (problem, Wanted(values=True, exact=True), None),
-            (problem, Wanted(survey=True, spread=True), None),
+            (problem, Wanted(lengths=True, spread=True), None),
             (problem, Wanted(meat=True, power=rng.choice([0, 0.5, 1])), None),
             (problem, Wanted(clusters=6), labels),
             (problem, Wanted(clusters=int(n)), None),
@@ -65,7 +65,7 @@ def test_the_kernel_gives_what_the_core_does(kernel):
 
 def test_sums_do_not_depend_on_the_threads(monkeypatch):
     problem, plane = drawn(np.random.default_rng(1), 300_000, 4, 1, fits=1)
-    labels, wanted = np.arange(300_000) % 77, Wanted(survey=True, meat=True, clusters=77)
+    labels, wanted = np.arange(300_000) % 77, Wanted(lengths=True, meat=True, clusters=77)
     core = PlainNumPy("numpy", np).row_pass(problem, plane, labels, wanted)
     for kernel in list(KERNELS.values())[:1]:
         found = []

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from gramfit._absorb.demean import Factors
 from gramfit._backends.containers import opened
 from gramfit._backends.numbering import Keys
-from gramfit._inputs.keys import factorise
+from gramfit._inputs.keys import as_keys
 from gramfit._inputs.labels import column_names, listed, match_columns
 
 Named = dict[str | int, Any]  # by each factor's name, or by its position if it has none
@@ -53,7 +53,7 @@ def title(name: str | int) -> str:
 
 
 def numbered(factors: Named, n: int) -> dict[str | int, Keys]:
-    return {name: factorise(keys, n, title(name)) for name, keys in factors.items()}
+    return {name: as_keys(keys, n, title(name)) for name, keys in factors.items()}
 
 
 def packed(codes: Sequence[NDArray[Any]], sizes: Sequence[int]) -> Factors:

@@ -6,7 +6,7 @@ from gramfit._backends.public_types import ArrayLike
 from gramfit._core.records import Detail
 from gramfit._core.solve import tolerances
 from gramfit._inputs.door import Missing, check_missing, prepare
-from gramfit._inputs.keys import factorise
+from gramfit._inputs.keys import as_keys
 from gramfit._results.faults import announce
 from gramfit._results.fit import Fit
 from gramfit._routes.groups import fit_groups
@@ -57,7 +57,7 @@ def grouped(
         X, y, weights, ridge, intercept, Detail.STATISTICS, labelled={"by": by}, in_parts=True
     )
     backend, options, (n, p) = inputs.backend, inputs.options, inputs.problem.X.shape[-2:]
-    groups, labels = factorise(by, n)
+    groups, labels = as_keys(by, n)
     if missing == "raise" and labels.min(initial=0) < 0:
         refuse_missing(inputs, labels < 0, "by", "key")
     count = groups.shape[0]

@@ -10,13 +10,13 @@ from gramfit._core.merge.subsets import only
 from gramfit._core.records import Array, Detail, Problem, Solution, Status, Windows
 from gramfit._core.solve import tolerances
 from gramfit._inputs.door import Inputs, Missing, check_missing, prepare
-from gramfit._inputs.keys import factorise
+from gramfit._inputs.keys import as_keys
 from gramfit._results.faults import announce
 from gramfit._results.fit import Fit
 from gramfit._routes.many import fit_many, refuse_missing
 from gramfit._windows import schedule
 from gramfit._windows.every_window import fit_windows
-from gramfit._windows.times import Span, read_times
+from gramfit._windows.spans import Span, read_times
 
 _SCRATCH_FITS = 256  # SHORTEST_RANGE of _kernels/cpu/tiling.hpp
 
@@ -118,7 +118,7 @@ def _windows(
     """The windows; and which rows have both a key and a time, unless all do."""
     options, (n, p) = inputs.options, inputs.problem.X.shape[-2:]
     times = None if on is None else read_times(on, n)
-    labels = None if by is None else factorise(by, n).labels
+    labels = None if by is None else as_keys(by, n).labels
     window, halflife = schedule.extents(*sizes[:2], times)
     min_rows = schedule.row_count(sizes[2], "min_rows")
     windows = schedule.of_rows(window, min_rows, n, p + options.intercept)

@@ -15,9 +15,9 @@ import pyarrow.compute as pc
 from gramfit._cli import cells, cures, delimited, header
 from gramfit._cli.cells import Notation
 from gramfit._cli.delimited import BadLine, Block, opened_text
+from gramfit._cli.notations import NotationFinder
 from gramfit._cli.options import ReadOptions
 from gramfit._cli.source import PLACES, FileError, Progress, Request, positions, respell
-from gramfit._cli.survey import Survey
 from gramfit._cli.totals import Totals
 
 _Reading = tuple[int, Notation | None]  # a column's place, and None if it holds text
@@ -41,7 +41,7 @@ class TextSource:
         with self._blamed():
             key = tuple(request.columns)
             if key not in self._readings:
-                self._readings[key] = self._survey(request, progress)
+                self._readings[key] = self._find_readings(request, progress)
             readings, totals = self._readings[key], Totals()
             for block in self._blocks(progress):
                 columns = self._quickly(block, readings)
@@ -61,15 +61,15 @@ class TextSource:
                     "is data"
                 )
 
-    def _survey(self, request: Request, progress: Progress) -> list[_Reading]:
+    def _find_readings(self, request: Request, progress: Progress) -> list[_Reading]:
         """Reads no further than it must."""
         places = positions(self._names, request.columns)
-        survey = Survey(request, places, self._header.separator, self._options)
+        finder = NotationFinder(request, places, self._header.separator, self._options)
         with closing(self._blocks(progress)) as blocks:
             for block in blocks:
-                if len(block.cells.lines) and survey.add(block.cells):
+                if len(block.cells.lines) and finder.add(block.cells):
                     break
-        notations = survey.notations()
+        notations = finder.notations()
         for name, notation in zip(request.columns, notations, strict=True):
             if notation and notation.unit:
                 how = (

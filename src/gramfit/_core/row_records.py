@@ -18,7 +18,7 @@ class Plane(NamedTuple):
     slopes: Array  # (..., p, k)
     units: Array = None  # (..., k): powers of two that multiply the residuals in every sum
     basis: Array = None  # (..., 1 + p, r): the root, with a row for the ones even if it is 0
-    scales: Array = None  # (..., 1 + p): they multiply the columns in a survey
+    scales: Array = None  # (..., 1 + p): they multiply the columns, for `lengths`
 
 
 class Wanted(NamedTuple):
@@ -28,7 +28,7 @@ class Wanted(NamedTuple):
     exact: bool = False  # the values alone, in double-double and rounded once
     single: bool = False  # the values as float32
     spread: bool = False
-    survey: bool = False
+    lengths: bool = False  # and the gradient, which together tell how accurate a fit is
     meat: bool = False
     clusters: int = 0  # how many `totals`: without labels, one for each row
     power: float = 0  # of 1 - h, in the scores: 0, ½ or 1
@@ -42,7 +42,7 @@ class RowResults(NamedTuple):
     count: Array  # (...): the rows that count
     highest: Array  # (...): the largest leverage, if any z was formed
     squares: Array  # (..., k): of the residuals
-    lengths: Array  # (..., 1 + p): a survey's sums of squares of the scaled columns
+    lengths: Array  # (..., 1 + p): the sums of squares of the scaled columns
     gradient: Array  # (..., 1 + p, k): and their products with the residuals
     meat: Array  # (..., k, r, r): Σ score scoreᵀ
     totals: Array  # (..., clusters, k·r + 1): each one's scores, and its count of rows

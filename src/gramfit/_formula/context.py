@@ -17,7 +17,7 @@ from gramfit._formula.design_rows import DesignRows, without_unused
 from gramfit._formula.plot_inputs import PlotInputs
 from gramfit._formula.table import Table
 from gramfit._formula.values import Floats, Indices, numbers
-from gramfit._inputs.keys import factorise, located
+from gramfit._inputs.keys import as_keys, located
 from gramfit._results.diagnostics import Diagnostics
 from gramfit._results.estimators import ways
 from gramfit._results.state import State
@@ -72,7 +72,7 @@ class Context:
             keys = self._table(name, given).keys(given)
         elif len(given) == len(kept):
             self._indexed().require_aligned(name, given)
-            keys = factorise(given, len(kept), name)
+            keys = as_keys(given, len(kept), name)
         else:
             self._indexed().require_aligned_part(name, given, kept)
             return given

@@ -12,7 +12,7 @@ import numpy as np
 from gramfit._backends.numbering import Keys
 from gramfit._core.stored import stored
 from gramfit._formula.values import Floats, Indices, Mask
-from gramfit._inputs.keys import factorise
+from gramfit._inputs.keys import as_keys
 from gramfit._results.display import printable
 
 
@@ -87,7 +87,7 @@ class DesignRows:
 
 
 def without_unused(keys: Keys) -> Keys:
-    used, labels = factorise(keys.labels, len(keys.labels))
+    used, labels = as_keys(keys.labels, len(keys.labels))
     lacking = int(len(used) > 0 and used[0] < 0)
     return Keys(keys.distinct[used[lacking:]], labels - lacking)
 

@@ -21,7 +21,7 @@ from gramfit._formula.design import Design
 from gramfit._formula.design_rows import DesignRows
 from gramfit._formula.table import Data
 from gramfit._formula.values import Floats, Mask
-from gramfit._inputs.keys import factorise, located
+from gramfit._inputs.keys import as_keys, located
 from gramfit._inputs.labels import listed
 from gramfit._migrate import old_names
 from gramfit._results import effects
@@ -178,7 +178,7 @@ class Model(Fit):
         rows = context.training
         if rows.groups is None:
             raise ValueError("this model has no groups; fit it with by=")
-        if (g := located(factorise([key], 1, "key"), state.groups)[0]) < 0:
+        if (g := located(as_keys([key], 1, "key"), state.groups)[0]) < 0:
             raise KeyError(f"there is no group {key!r}; they are {listed(state.groups.tolist())}")
         own = rows.take(np.flatnonzero(rows.groups.labels == g))
         kept = rows.spread(rows.groups.labels == g, False)

@@ -17,7 +17,7 @@ from gramfit._formula.table import Table, unknown_column
 from gramfit._formula.terms import Terms
 from gramfit._formula.times import Unit
 from gramfit._formula.values import Factor, Floats, Mask, Value, as_factor, is_missing, numbers
-from gramfit._inputs.keys import factorise
+from gramfit._inputs.keys import as_keys
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ def _keys(scope: Scope, variable: Variable, table: Table) -> Keys:
     if isinstance(node, Name) and node.name in scope.columns:
         return table.keys(node.name)
     factor = as_factor(scope.categories(node, scope.value(variable, table), table))
-    levels, places = factorise(list(factor.levels), len(factor.levels), variable.label)
+    levels, places = as_keys(list(factor.levels), len(factor.levels), variable.label)
     return Keys(levels, np.append(places, -1)[factor.codes])
 
 
@@ -96,7 +96,7 @@ def _groups(by: Any, table: Table) -> Keys:
     if names := by_names(by, table):
         return combined([table.keys(name) for name in names])
     table.require_aligned("by", by)
-    return factorise(by, table.size or 0)
+    return as_keys(by, table.size or 0)
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ import pandas as pd
 
 from gramfit._formula.times import Times
 from gramfit._formula.values import Factor, Floats, Matrix, Value, factor_of_cells, logical
-from gramfit._inputs.keys import factorise
+from gramfit._inputs.keys import as_keys
 
 _NUMBERS = {"integer", "floating", "mixed-integer-float", "decimal", "empty"}
 _TIMES = {"datetime64", "datetime", "date", "timedelta64", "timedelta"}
@@ -121,7 +121,7 @@ def _dictionary(column: Any, name: str) -> Factor:
 
 
 def _text(series: Any, name: str) -> Factor:
-    found, codes = factorise(series, len(series), name)
+    found, codes = as_keys(series, len(series), name)
     factor = Factor(codes, tuple(found.tolist()), "text", column=name)
     if series.dtype != nw.Enum:
         return factor if series.dtype == nw.String else replace(factor, kind="factor")

@@ -19,7 +19,7 @@ from gramfit._backends.numbering import Keys
 from gramfit._formula.read import as_enum, is_scalar, read_column, repeated
 from gramfit._formula.times import Times, Unit
 from gramfit._formula.values import Factor, Mask, Matrix, Value, as_factor, length
-from gramfit._inputs.keys import factorise
+from gramfit._inputs.keys import as_keys
 from gramfit._inputs.labels import listed, require_aligned
 
 _NUMBER = Unit("number")
@@ -149,7 +149,7 @@ class Table:
         """`value` is what `column` was read as."""
         if isinstance(value, Factor | Matrix):
             return as_factor(value)
-        levels, codes = factorise(column, len(value), name)
+        levels, codes = as_keys(column, len(value), name)
         zone = self.units[name].zone if name in self.units else None
         if zone is not None:
             levels = pd.to_datetime(levels, utc=True).tz_convert(zone)
@@ -158,7 +158,7 @@ class Table:
         return Factor(codes, tuple(levels.tolist()), "factor")
 
     def keys(self, name: str) -> Keys:
-        return factorise(self.column(name), self.rows([name]), f"column {name!r}")
+        return as_keys(self.column(name), self.rows([name]), f"column {name!r}")
 
     def weights(self, weights: Any) -> Value:
         if not isinstance(weights, str):

@@ -15,7 +15,7 @@ from gramfit._backends.named import host
 from gramfit._backends.numbering import Keys, of_column
 
 
-def factorise(keys: Any, n: int, name: str = "by") -> Keys:
+def as_keys(keys: Any, n: int, name: str = "by") -> Keys:
     """Number the keys of `n` rows. None, NaN, NaT, NA, null and masked keys are missing.
 
     Groups, clusters, folds and absorbed factors are all read here. `name` is the argument's.

@@ -17,7 +17,7 @@ from gramfit._core.seam import Backend
 from gramfit._core.stats import inference, row_pass, rowwise, sandwich
 from gramfit._core.stats.own_rows import OwnRows
 from gramfit._inputs.door import common_shape
-from gramfit._inputs.keys import factorise
+from gramfit._inputs.keys import as_keys
 from gramfit._inputs.labels import require_aligned
 from gramfit._results import estimators, predictions, rows
 from gramfit._results.display import Part
@@ -252,7 +252,7 @@ class Diagnostics:
         """A row that counts for nothing may lack its label."""
         require_aligned(self._given | {name: labels}, self._axes)
         n = self._problem.X.shape[-2]
-        keys = factorise(labels, n, name)
+        keys = as_keys(labels, n, name)
         if keys.labels.min(initial=0) == 0:
             return keys
         absent, used = keys.labels < 0, self._used()

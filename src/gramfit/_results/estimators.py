@@ -15,7 +15,7 @@ from gramfit._backends.numbering import Keys
 from gramfit._core.records import Array
 from gramfit._core.stats import inference
 from gramfit._core.stats.meat import MeatSpec, Way
-from gramfit._inputs.keys import factorise
+from gramfit._inputs.keys import as_keys
 from gramfit._inputs.labels import column_names
 from gramfit._results.state import State
 
@@ -85,7 +85,7 @@ def by_clusters(
         raise ValueError("clustered errors need at least two clusters")
     if len(terms) == 2:
         n = len(keys[0].labels)
-        cells = factorise(keys[0].labels * terms[1].sets + keys[1].labels, n)
+        cells = as_keys(keys[0].labels * terms[1].sets + keys[1].labels, n)
         count = len(cells.distinct)
         terms.append(Way(sign=-1) if count == n else Way(cells.labels, count, -1))
     return clustered(kind, list(given), terms, absorbed)

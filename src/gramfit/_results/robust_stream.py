@@ -14,7 +14,7 @@ from gramfit._core.row_records import RowResults, Wanted
 from gramfit._core.stats import inference, own_rows, row_pass
 from gramfit._core.stats.meat import Meat, Way, split_totals
 from gramfit._core.stats.sandwich import Sandwich
-from gramfit._inputs.keys import factorise
+from gramfit._inputs.keys import as_keys
 from gramfit._results import estimators, rows
 from gramfit._results.display import Part
 from gramfit._results.faults import warn
@@ -95,7 +95,7 @@ class RobustStream:
         if not len(X):
             return
         problem, power = Problem(X, Y, w, None), estimators.by_rows(self._kind).spec.power
-        wanted = Wanted(survey=True, spread=True, meat=not self._ways, power=power)
+        wanted = Wanted(lengths=True, spread=True, meat=not self._ways, power=power)
         with NUMPY.scope():
             new, old = row_pass.run(NUMPY, problem, self._plane, wanted), self._sums
             self._add_clusters(problem, clusters, row_numbers)
@@ -112,9 +112,9 @@ class RobustStream:
         codes: list[Array] = []
         for way, totals in enumerate(self._ways):
             if way < len(self._names):
-                keys = factorise(clusters[self._names[way]], n, "cluster")
+                keys = as_keys(clusters[self._names[way]], n, "cluster")
             else:  # the cells in which the two ways cross
-                keys = factorise(codes[0] << 32 | codes[1], n)
+                keys = as_keys(codes[0] << 32 | codes[1], n)
             absent = (keys.labels < 0) & (True if problem.weights is None else problem.weights > 0)
             if absent.any():
                 name, row = self._names[way], numbers[absent.argmax()]

@@ -15,7 +15,7 @@ from gramfit._core.records import Array, Options, Problem, TripleSums
 from gramfit._core.seam import Backend, each
 from gramfit._core.solve import fitting
 from gramfit._inputs import ragged
-from gramfit._inputs.keys import factorise
+from gramfit._inputs.keys import as_keys
 
 T = TypeVar("T")
 
@@ -123,14 +123,14 @@ def _given(folds: Any, n: int, counted: Array | None) -> tuple[Array, int]:
         raise ValueError(
             f"folds must be a whole number, or a label for each of the {n} rows, not {folds!r}"
         )
-    labels = factorise(folds, n, "folds").labels
+    labels = as_keys(folds, n, "folds").labels
     absent = labels < 0 if counted is None else (labels < 0) & counted
     if absent.any():
         raise ValueError(
             f"folds has no label at row {absent.argmax()}; give it one, or a weight of 0"
         )
     if counted is not None:
-        labels = factorise(np.ma.masked_array(labels, ~counted), n).labels
+        labels = as_keys(np.ma.masked_array(labels, ~counted), n).labels
     if labels.max() == 0:
         raise ValueError("folds puts every row in one fold; give at least two different labels")
     return labels, int(labels.max()) + 1

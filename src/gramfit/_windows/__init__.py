@@ -1,6 +1,6 @@
 """Rolling fits. Which rows each window holds is worked out on the host; the sums are the core's.
 
-- `times` reads `on`, and spans of it.
+- `spans` reads `on`, and spans of it.
 - `schedule` turns `rolling`'s arguments into `Windows`.
 - `merges` has the sums of every window, for backends that have no kernel.
 - `every_window` has the fits, and their derivative.

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gramfit._core.records import Array, Windows
-from gramfit._inputs.keys import factorise
+from gramfit._inputs.keys import as_keys
 from gramfit._inputs.ragged import by_label
-from gramfit._windows.times import Span, Times
+from gramfit._windows.spans import Span, Times
 
 
 class Extent(NamedTuple):
@@ -140,7 +140,7 @@ def _ascends(values: Array, heads: Array | None = None) -> bool:
 def _starts(ticks: Array, heads: Array | None, span: Fraction) -> Array:
     """The first place of each series whose time is after `t - span`, for each time t."""
     if heads is not None:  # as one ascending integer: the series, then the rank of the time
-        distinct, ranks = factorise(ticks, len(ticks))
+        distinct, ranks = as_keys(ticks, len(ticks))
         series = heads * len(distinct)
         return _below(series + ranks, series + _starts(distinct, None, span)[ranks])
     if ticks.dtype.kind == "u":

@@ -44,7 +44,7 @@ def measured_plane(backend: Backend, solution: Solution, _: None = None) -> Plan
 def accuracy(
     backend: Backend, inputs: tuple[Solution, Plane, Penalty, RowResults], limits: Limits
 ) -> Accuracy:
-    """From the sums of a survey."""
+    """From the columns' lengths and the gradient."""
     xp, (solution, plane, penalty, sums) = backend.xp, each(backend.hold, inputs)
     units, basis, scales, lengths = plane.units, plane.basis, plane.scales, sums.lengths
     coef = xp.concat([plane.level[..., None, :], plane.slopes], axis=-2) * units[..., None, :]
@@ -101,15 +101,15 @@ class OwnRows:
         self.backend, self.solution, self.problem, self.limits = backend, solution, problem, limits
         self._penalty = penalty
         self.plane = backend.stage(measured_plane, solution, None)
-        self._survey = row_pass.run(backend, problem, self.plane, Wanted(survey=True))
+        self._measures = row_pass.run(backend, problem, self.plane, Wanted(lengths=True))
         self.accuracy = backend.stage(
-            accuracy, (solution, self.plane, penalty, self._survey), limits
+            accuracy, (solution, self.plane, penalty, self._measures), limits
         )
         self._stored: tuple[Array, Explicit] | None = None
 
     def _changed(self, results: RowResults) -> bool:
         """Whether a pass over all the rows is known to have found others than the first did."""
-        xp, first, now = self.backend.xp, self._survey.squares, results.squares
+        xp, first, now = self.backend.xp, self._measures.squares, results.squares
         if not self.backend.concrete(now):
             return False
         error = self.accuracy.error
@@ -167,4 +167,4 @@ class OwnRows:
     @cached_property
     def complete(self) -> bool:
         """Whether every row is known to count."""
-        return not possibly(self.backend, self._survey.count != self.problem.X.shape[-2])
+        return not possibly(self.backend, self._measures.count != self.problem.X.shape[-2])

@@ -171,7 +171,7 @@ def _summed(
     e = _residuals(xp, plane, X, Y) * units[:, None, :] * roots
     count = xp.count_nonzero(used, axis=(1, 2))
     results = results._replace(count=count, squares=xp.sum(e * e, axis=1))
-    if wanted.survey:
+    if wanted.lengths:
         scales: Array = plane.scales
         D = xp.concat([roots, shifted * roots], axis=-1) * scales[:, None, :]
         results = results._replace(lengths=xp.sum(D * D, axis=1), gradient=D.mT @ e)

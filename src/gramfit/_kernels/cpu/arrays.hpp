@@ -128,7 +128,7 @@ inline double number_of(PyObject* number) {
     return PyFloat_CheckExact(number) ? PyFloat_AS_DOUBLE(number) : PyFloat_AsDouble(number);
 }
 
-inline Spec model_of(Index p, Index k, bool intercept, int detail, nb::handle limits) {
+inline Spec spec_of(Index p, Index k, bool intercept, int detail, nb::handle limits) {
     constexpr Py_ssize_t COUNT = sizeof(Limits) / sizeof(double);
     if (!PyTuple_Check(limits.ptr()) || PyTuple_GET_SIZE(limits.ptr()) != COUNT)
         throw nb::type_error("the limits do not match this build of the kernel; rebuild it");
@@ -150,13 +150,13 @@ inline Problem problem_of(nb::tuple problem) {
 }
 
 // `options` is an Options of _core/records.py.
-inline Spec model_of(Index p, Index k, nb::tuple options) {
-    return model_of(p, k, nb::cast<bool>(options[0]),
-                    int(PyLong_AsLong(nb::object(options[1]).ptr())), options[2]);
+inline Spec spec_of(Index p, Index k, nb::tuple options) {
+    return spec_of(p, k, nb::cast<bool>(options[0]),
+                   int(PyLong_AsLong(nb::object(options[1]).ptr())), options[2]);
 }
 
-inline Spec model_of(nb::tuple problem, nb::tuple options) {
-    return model_of(extent(problem[0], 2), extent(problem[1], 2), options);
+inline Spec spec_of(nb::tuple problem, nb::tuple options) {
+    return spec_of(extent(problem[0], 2), extent(problem[1], 2), options);
 }
 
 }  // namespace gramfit

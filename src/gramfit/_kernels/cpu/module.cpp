@@ -13,7 +13,7 @@ namespace {
 
 nb::tuple fit(const Kernel& kernel, nb::tuple given, nb::tuple options, int threads) {
     const Problem problem = problem_of(given);
-    const Spec spec = model_of(given, options);
+    const Spec spec = spec_of(given, options);
     const SolutionArrays arrays(problem.fits, spec);
     Passes passes;
     {
@@ -29,7 +29,7 @@ nb::object fit_complex(const Kernel& kernel, nb::tuple given, nb::tuple options)
     const Problem problem = any_problem(given);
     const int last = plain_axes(item(given, 0)) - 1;
     const Spec spec =
-        model_of(extent(item(given, 0), last), extent(item(given, 1), last) / 2, options);
+        spec_of(extent(item(given, 0), last), extent(item(given, 1), last) / 2, options);
     if (spec.p % 2 || spec.intercept || spec.detail != COEF)
         throw nb::value_error("the kernel gives only the slopes of complex data");
     const SolutionArrays arrays(last == 2 ? problem.fits : -1, spec, false);
@@ -44,7 +44,7 @@ nb::object fit_complex(const Kernel& kernel, nb::tuple given, nb::tuple options)
 
 nb::object sums(const Kernel& kernel, nb::tuple given, nb::tuple options, bool exact, int threads) {
     const Problem problem = problem_of(given);
-    const Spec spec = model_of(given, options);
+    const Spec spec = spec_of(given, options);
     Results arrays(problem.fits, 6);
     const SumsBatch out = add_sums(arrays, spec);
     {
@@ -58,7 +58,7 @@ nb::object solve_sums(const Kernel& kernel, nb::tuple sums, nb::handle ridge, nb
                       int threads) {
     const SumsArrays given(sums);
     const Index fits = given.fits;
-    const Spec spec = model_of(given.rows - 2, given.m - given.rows + 1, options);
+    const Spec spec = spec_of(given.rows - 2, given.m - given.rows + 1, options);
     const View penalty = view_of(ridge, {fits});
     const SolutionArrays arrays(fits, spec);
     {
@@ -71,7 +71,7 @@ nb::object solve_sums(const Kernel& kernel, nb::tuple sums, nb::handle ridge, nb
 nb::object grouped(const Kernel& kernel, nb::tuple given, nb::handle labels, Index count,
                    nb::tuple options, int threads) {
     const Problem problem = problem_of(given);
-    const Spec spec = model_of(given, options);
+    const Spec spec = spec_of(given, options);
     if (count < 0 || count > problem.n)
         throw nb::value_error("there cannot be more groups than rows");
     const Groups groups{data_of<Index>(labels, {problem.n}), count};
@@ -87,7 +87,7 @@ nb::object grouped(const Kernel& kernel, nb::tuple given, nb::handle labels, Ind
 nb::tuple rolling(const Kernel& kernel, nb::tuple given, nb::tuple spans, nb::tuple options,
                   int threads) {
     const Problem problem = problem_of(given);
-    const Spec spec = model_of(given, options);
+    const Spec spec = spec_of(given, options);
     Windows windows{nb::cast<Index>(spans[0]), nb::cast<Index>(spans[1]),
                     nb::cast<Index>(spans[2])};
     if (windows.length < 1 || windows.min_rows < 1) throw nb::value_error("a window needs a row");
@@ -117,7 +117,7 @@ void with_subnormals(nb::callable function) {
 
 // What a compiled XLA program keeps of its Options.
 nb::bytes packed_spec(Index p, Index k, nb::tuple options) {
-    const Spec spec = model_of(p, k, options);
+    const Spec spec = spec_of(p, k, options);
     return nb::bytes(&spec, sizeof spec);
 }
 

@@ -31,7 +31,7 @@ inline nb::object fit_rows(const Kernel& kernel, nb::tuple given, nb::tuple opti
     if (axes != 2 && axes != 3) return nb::none();
     const Problem problem = any_problem(given);
     const Index p = extent(item(given, 0), axes - 1), k = extent(item(given, 1), axes - 1);
-    const Spec spec = model_of(p, k, options);
+    const Spec spec = spec_of(p, k, options);
     if (problem.n < 1 || problem.n >= p || k < 1 || problem.weights.data || spec.intercept ||
         spec.detail != COEF || item(options, 4).ptr() != Py_True)
         return nb::none();
@@ -57,7 +57,7 @@ inline nb::object lstsq(const Kernel& kernel, nb::tuple given, nb::tuple options
     const Index n = problem.n, p = extent(item(given, 0), 1), k = extent(item(given, 1), 1);
     const Index size = n < p ? n : p;
     if (size < 1 || k < 1 || (n >= p && !is_small(n, p, k))) return nb::none();
-    Spec spec = polished_if_square(model_of(p, k, options), n);
+    Spec spec = polished_if_square(spec_of(p, k, options), n);
     spec.detail = n > p ? FACTOR : COEF;
 
     Results arrays(-1, 5, Py_TYPE(blank.ptr()));
@@ -105,7 +105,7 @@ inline nb::object fit_aliased(const Kernel& kernel, nb::tuple given, nb::tuple o
                               double multiple, double growth, double share, nb::tuple blank) {
     if (plain_axes(item(given, 0)) != 2) return nb::none();
     const Problem problem = any_problem(given);
-    Spec spec = model_of(extent(item(given, 0), 1), extent(item(given, 1), 1), options);
+    Spec spec = spec_of(extent(item(given, 0), 1), extent(item(given, 1), 1), options);
     const bool shortest = item(options, 4).ptr() == Py_True;
     if (problem.n <= spec.p || spec.p < 1 || spec.k < 1 || !is_small(problem.n, spec.p, spec.k) ||
         (shortest && spec.intercept) || problem.ridge.data)

@@ -1,4 +1,4 @@
-// A fit to every window of one series, a window in each lane: _windows/fit.py.
+// A fit to every window of one series, a window in each lane: _windows/every_window.py.
 //
 // Plain sums in the scaling of a tile's core settle most windows. The others get Running sums, a
 // solve in double-double, and refinement against the third word, so no window's rows are read for

@@ -22,7 +22,7 @@ inline nb::object row_pass(const Kernel& kernel, nb::tuple problem, nb::tuple pl
     pass.clusters = nb::cast<Index>(wanted.attr("clusters"));
     pass.power = nb::cast<double>(wanted.attr("power"));
     pass.exact = asked("exact"), pass.single = asked("single");
-    const bool summed = pass.rows.Y.data && !pass.exact, survey = asked("survey");
+    const bool summed = pass.rows.Y.data && !pass.exact, lengths = asked("lengths");
     const bool scored = asked("meat") || pass.clusters, whitened = scored || asked("spread");
     const Index r = whitened ? extent(basis, 2) : 0;
     pass.p = p, pass.k = k, pass.r = r;
@@ -30,10 +30,10 @@ inline nb::object row_pass(const Kernel& kernel, nb::tuple problem, nb::tuple pl
     pass.slopes = view_of(slopes, {fits, p, k});
     if (summed) pass.units = view_of(plane[3], {fits, k});
     if (whitened) pass.basis = view_of(basis, {fits, p + 1, r});
-    if (survey) pass.scales = view_of(plane[5], {fits, p + 1});
+    if (lengths) pass.scales = view_of(plane[5], {fits, p + 1});
     if (!labels.is_none()) pass.labels = data_of<Index>(labels, {n});
     const bool complete = pass.origin.data && pass.level.data && (!summed || pass.units.data) &&
-                          (!survey || pass.scales.data) && (summed || !(scored || survey));
+                          (!lengths || pass.scales.data) && (summed || !(scored || lengths));
     if (!complete) throw nb::value_error("the kernel lacks an array for what is wanted");
 
     Results out(fits, 9);
@@ -43,8 +43,8 @@ inline nb::object row_pass(const Kernel& kernel, nb::tuple problem, nb::tuple pl
     pass.count = out.add<double>({}, summed);
     pass.highest = out.add<double>({}, whitened);
     pass.squares = out.add<double>({k}, summed);
-    pass.lengths = out.add<double>({p + 1}, survey);
-    pass.gradient = out.add<double>({p + 1, k}, survey);
+    pass.lengths = out.add<double>({p + 1}, lengths);
+    pass.gradient = out.add<double>({p + 1, k}, lengths);
     pass.meat = out.add<double>({k, r, r}, asked("meat"));
     pass.totals = out.add<double>({pass.clusters, k * r + 1}, pass.clusters > 0, true);
     {

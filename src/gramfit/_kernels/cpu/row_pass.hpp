@@ -110,7 +110,7 @@ class RowBlocks {
             if (rows_.Y.data) weigh(sums, ahead);
             if (pass_.r) whiten(sums, ahead);
             if (pass_.meat || pass_.totals) score(sums, totals);
-            if (pass_.lengths) survey(sums);
+            if (pass_.lengths) add_lengths(sums);
         }
     }
 
@@ -250,7 +250,7 @@ class RowBlocks {
         }
     }
 
-    void survey(double* sums) {
+    void add_lengths(double* sums) {
         for (Index j = 0; j <= pass_.p; ++j) {
             const double scale = plane_.scales[j];
             sums[layout_.lengths + j] += changed_squares(

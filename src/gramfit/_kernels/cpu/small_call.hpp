@@ -209,7 +209,7 @@ inline nb::object solve_small(const Kernel& kernel, nb::tuple given, nb::tuple o
     out.status = status, out.aliased = aliased, out.nobs = &nobs;
     out.origin = origin, out.level = level;
     const Problem problem = any_problem(given);
-    kernel.fit(problem, model_of(p, k, options), out, 1);
+    kernel.fit(problem, spec_of(p, k, options), out, 1);
     if (!all_ok(status, k)) return nb::none();
     const bool single = problem.X.single && problem.Y.single;
     return single ? checked(PyArray_Cast(as_array(coef), NPY_FLOAT)) : coef;
@@ -226,7 +226,7 @@ inline nb::object fit_small(const Kernel& kernel, nb::tuple given, nb::tuple opt
     const Index p = extent(X, batch + 1), k = extent(Y, batch + 1);
     if (fits < 1 || n < p + batch || p < 1 || k < 1 || !is_small(n, p, k, fits)) return nb::none();
     const Problem problem = any_problem(given);
-    const Spec spec = polished_if_square(model_of(p, k, options), n);
+    const Spec spec = polished_if_square(spec_of(p, k, options), n);
     const SolutionArrays arrays(batch ? fits : -1, spec, true, Py_TYPE(blank.ptr()));
     kernel.fit(problem, spec, arrays.out, 1);
     return all_ok(arrays.out.status, fits * k) ? arrays.tuple() : nb::none();

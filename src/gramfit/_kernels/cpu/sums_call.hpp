@@ -90,7 +90,7 @@ inline TripleSums add_triple_sums(Results& arrays, const Spec& spec) {
 
 inline nb::object triple_sums(const Kernel& kernel, nb::tuple given, nb::tuple options) {
     const Problem problem = problem_of(given);
-    const Spec spec = model_of(given, options);
+    const Spec spec = spec_of(given, options);
     Results arrays(problem.fits, 8);
     const TripleSums out = add_triple_sums(arrays, spec);
     {
@@ -129,7 +129,7 @@ inline nb::object solve_columns(const Kernel& kernel, nb::tuple given, nb::list 
     const Index count = Index(chosen.size());
     if (count > SMALL_COLUMNS || plain_axes(item(given, 0)) != 2) return nb::none();
     const SumsArrays a(given);
-    const Spec spec = model_of(count, a.m - a.rows + 1, options);
+    const Spec spec = spec_of(count, a.m - a.rows + 1, options);
     if (spec.k < 1 || spec.k > SMALL_COLUMNS) return nb::none();
     Index columns[SMALL_COLUMNS];
     for (Index j = 0; j < count; ++j) {
@@ -145,7 +145,7 @@ inline nb::object solve_columns(const Kernel& kernel, nb::tuple given, nb::list 
 inline nb::object grouped_sums(const Kernel& kernel, nb::tuple given, nb::handle labels,
                                Index count, nb::tuple options) {
     const Problem problem = problem_of(given);
-    const Spec spec = model_of(given, options);
+    const Spec spec = spec_of(given, options);
     if (count < 0 || count > problem.n)
         throw nb::value_error("there cannot be more groups than rows");
     const Groups groups{data_of<Index>(labels, {problem.n}), count};
@@ -160,7 +160,7 @@ inline nb::object grouped_sums(const Kernel& kernel, nb::tuple given, nb::handle
 
 inline nb::object solve_fast_sums(const Kernel& kernel, nb::tuple given, nb::tuple options) {
     const SumsArrays a(given);
-    const Spec spec = model_of(a.rows - 2, a.m - a.rows + 1, options);
+    const Spec spec = spec_of(a.rows - 2, a.m - a.rows + 1, options);
     const SolutionArrays arrays(a.fits, spec);
     {
         const Released released;
@@ -173,7 +173,7 @@ inline nb::object solve_fast_sums(const Kernel& kernel, nb::tuple given, nb::tup
 inline nb::object residual_sums(const Kernel& kernel, nb::tuple given, nb::tuple scaling,
                                 nb::handle beta, nb::tuple options) {
     const Problem problem = problem_of(given);
-    const Spec spec = model_of(given, options);
+    const Spec spec = spec_of(given, options);
     const Index fits = problem.fits, q = spec.p + 1, m = q + spec.k;
     const SumsBatch units{nullptr,
                           nullptr,
@@ -207,7 +207,7 @@ inline nb::object solve_direct(const Kernel& kernel, nb::tuple given, nb::handle
                                                                         data_of<double>(weighed,
                                                                                         {1, n, 1});
     const View design = view_of(X, {1, rows, p});
-    const Spec spec = model_of(p, 1, options);
+    const Spec spec = spec_of(p, 1, options);
     Results arrays(1, 1);
     double* const coef = arrays.add<double>({p, 1});
     bool good;

@@ -1,5 +1,6 @@
 // The part of XLA's foreign-function interface that xla.cpp uses, declared here so that gramfit
-// builds without jaxlib. tests/jax/test_ffi.py holds each offset and code against jaxlib's header.
+// builds without jaxlib. tests/backends/jax/test_ffi.py holds each offset and code against
+// jaxlib's header.
 #pragma once
 
 #include <cstddef>

@@ -1,6 +1,6 @@
 """Whether each column of a text file holds numbers, and with which decimal mark.
 
-Most columns are settled by the first block of rows. The survey reads on only for those that are
+Most columns are settled by the first block of rows. The finder reads on only for those that are
 still empty, that could have either mark, or whose numbers a factor may yet mix with text.
 """
 
@@ -33,7 +33,7 @@ class _Column:
     """The first line and cell, such as 1,234, that the mark would change."""
 
 
-class Survey:
+class NotationFinder:
     def __init__(
         self, request: Request, places: list[int], separator: str, options: ReadOptions
     ) -> None:

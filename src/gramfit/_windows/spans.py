@@ -14,7 +14,7 @@ import numpy as np
 from gramfit._backends import backend_of
 from gramfit._backends.containers import cells, opened
 from gramfit._core.records import Array
-from gramfit._inputs.keys import factorise
+from gramfit._inputs.keys import as_keys
 
 Span: TypeAlias = int | float | str | datetime.timedelta | np.timedelta64
 
@@ -117,7 +117,7 @@ def _values(on: Any, n: int) -> Array:
             values = values if isinstance(values, np.ndarray) else _on_host(backend, values)
             if values.dtype != object:
                 return values
-    distinct, labels = factorise(on, n, "on")
+    distinct, labels = as_keys(on, n, "on")
     found = np.array([_plain(key) for key in distinct]) if distinct.dtype == object else distinct
     return np.ma.array(found[labels] if len(found) else labels, mask=labels < 0)
 
