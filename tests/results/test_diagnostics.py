@@ -171,7 +171,7 @@ def test_other_rows_are_refused():
         (lambda: fit.diagnose(X, y), "not the rows that were fitted"),
         (lambda: fit.diagnose(X[1:], y[1:], weights=w[1:]), "not the rows that were fitted"),
         (lambda: gf.ols(X + np.zeros((2, 1, 1)), y).diagnose(X[:, :1], y), "2 columns"),
-        (lambda: gf.grouped(X, y, CLUSTER).diagnose(X, y), "fit it alone"),
+        (lambda: gf.grouped(X, y, CLUSTER).diagnose(X, y), "pass by="),
         (lambda: fit.diagnose(X, y[1:]), r"must end in \(24,\)"),
         (lambda: fit.diagnose(X, y, weights=w).robust("HC9"), "HAC, not 'HC9'"),
         (lambda: fit.diagnose(X, y, weights=w).robust(cluster=[1] * N), "two clusters"),
