@@ -241,8 +241,8 @@ def _shallow(value: Any) -> Any:
 
 def _eager(data: Any) -> Any:
     frame = nw.from_native(data, pass_through=True)
-    streams = hasattr(frame, "schema") and hasattr(frame, "__arrow_c_stream__")
-    if streams and not isinstance(frame, nw.DataFrame):
+    unknown = not isinstance(frame, nw.DataFrame | nw.LazyFrame)
+    if unknown and hasattr(data, "schema") and hasattr(data, "__arrow_c_stream__"):
         return nw.from_arrow(data, backend="pyarrow")  # record batches, and their readers
     if isinstance(frame, nw.LazyFrame):
         return frame.collect()
