@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from gramfit._backends import memory
 from gramfit._backends.named import on_backend
-from gramfit._cli import chunks, out_of_core, output, picture, request, residuals
+from gramfit._cli import chunks, out_of_core, output, picture, request, residuals_file
 from gramfit._cli.arguments import Job
 from gramfit._cli.chunks import Chunks
 from gramfit._cli.files import open_source
@@ -39,7 +39,7 @@ def run(args: argparse.Namespace) -> str:
         if job.plot:
             picture.check(job.plot)
         if args.residuals:
-            residuals.check(args.residuals)
+            residuals_file.check(args.residuals)
         source = files.enter_context(open_source(args.file, words, read_options(args)))
         wanted = request.for_training(job, source.names)
         terms = parse(job.formula, tuple(dict.fromkeys(source.names)), MAX_COLUMNS, job.by)
@@ -80,7 +80,7 @@ def run(args: argparse.Namespace) -> str:
             )
         if args.residuals:
             numbered = Chunks(source, replace(wanted, numbered=True))
-            residuals.save(model, numbered, source.place, args.residuals)
+            residuals_file.save(model, numbered, source.place, args.residuals)
     return (output.as_json if args.json else output.as_text)(model, errors, extras)
 
 

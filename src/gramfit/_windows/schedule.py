@@ -14,7 +14,7 @@ import numpy as np
 from gramfit._core.records import Array, Windows
 from gramfit._inputs.keys import as_keys
 from gramfit._inputs.ragged import by_label
-from gramfit._windows.spans import Span, Times
+from gramfit._windows.spans import Span, Ticks
 
 
 class Extent(NamedTuple):
@@ -32,7 +32,7 @@ class Bounds(NamedTuple):
     full: Array  # whether it comes late enough in its series to be fitted
 
 
-def extents(window: Span | None, halflife: Span | None, times: Times | None) -> tuple[Extent, ...]:
+def extents(window: Span | None, halflife: Span | None, times: Ticks | None) -> tuple[Extent, ...]:
     """`window` and `halflife`, checked."""
     given = {"window": (window, row_count), "halflife": (halflife, _halflife_rows)}
     found = []
@@ -79,7 +79,7 @@ def of_rows(window: Extent, min_rows: int | None, n: int, q: int) -> Windows:
     return Windows(*(min(value, n + 1) for value in counts))
 
 
-def arranged(windows: Windows, labels: Array | None, times: Times | None) -> Windows:
+def arranged(windows: Windows, labels: Array | None, times: Ticks | None) -> Windows:
     """With the rows sorted by label and then by time. Rows that tie keep their order."""
     order = None if labels is None or _ascends(labels) else by_label(labels)
     heads = None
@@ -93,7 +93,7 @@ def arranged(windows: Windows, labels: Array | None, times: Times | None) -> Win
 
 
 def timed(
-    windows: Windows, times: Times | None, window: Extent, halflife: Extent, n: int, horizon: int
+    windows: Windows, times: Ticks | None, window: Extent, halflife: Extent, n: int, horizon: int
 ) -> Windows:
     """With the limits of time, the ties and the decay. No row outlasts `horizon` half-lives."""
     if halflife.rows is not None:

@@ -47,7 +47,7 @@ _UNITS = {
 _PART = re.compile(r"\s*(\d{0,20}(?:\.\d{1,20})?)\s*([^\W\d]+)\s*")
 
 
-class Times(NamedTuple):
+class Ticks(NamedTuple):
     """Integers count from the earliest, as uint64, which holds any range of int64 exactly."""
 
     ticks: Array  # (n,), uint64 or float64; 0 where missing
@@ -73,7 +73,7 @@ class Times(NamedTuple):
         raise ValueError(f"{name} is {span!r}, but on holds {cure}")
 
 
-def read_times(on: Any, n: int) -> Times:
+def read_times(on: Any, n: int) -> Ticks:
     """Times with a zone are read as UTC, so a day is always 24 hours."""
     values = _values(opened(on)[1], n)
     if values.shape != (n,):
@@ -87,7 +87,7 @@ def read_times(on: Any, n: int) -> Times:
             raise ValueError(
                 f"on is infinite at row {np.isinf(values).argmax()}; pass finite times"
             )
-        return Times(values, tick, missing)
+        return Ticks(values, tick, missing)
     if kind in "mM":
         missing = missing | np.isnat(values)
         tick = tick if missing.all() else _tick(values.dtype)
@@ -100,7 +100,7 @@ def read_times(on: Any, n: int) -> Times:
     present = values[~missing] if missing.any() else values
     ticks = values.astype(np.uint64) - (present.min().astype(np.uint64) if present.size else 0)
     ticks[missing] = 0
-    return Times(ticks, tick, missing)
+    return Ticks(ticks, tick, missing)
 
 
 def _values(on: Any, n: int) -> Array:

@@ -11,7 +11,7 @@ from sklearn import get_config
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from gramfit._backends import NUMPY, backend_of, is_scipy_sparse
-from gramfit._backends.public_types import ArrayLike
+from gramfit._backends.public_types import ArrayLike, ResultArray
 from gramfit._core import stored
 from gramfit._core.precision.split import less, rounded
 from gramfit._core.records import Array
@@ -49,14 +49,14 @@ class Centre(NamedTuple):
     fitted: tuple[Array, Any]  # it holds while these are still `coef_` and `intercept_`
 
 
-class Estimator:
+class LinearEstimator:
     """Goes before one of scikit-learn's classes, whose parameters it keeps."""
 
     coef_: Array
     intercept_: Any
     _centre: Centre | None = None
 
-    def predict(self, X: ArrayLike) -> Array:
+    def predict(self, X: ArrayLike) -> ResultArray:
         """`(n,)` or `(n, k)` predictions for X `(n, p)`."""
         check_is_fitted(self)
         _refuse_masks(X=X)
@@ -104,14 +104,20 @@ def is_integral(X: Array) -> bool:
     return bool(backend_of(X).xp.isdtype(X.dtype, "integral"))
 
 
-def forget(estimator: Estimator) -> None:
+def forget(estimator: LinearEstimator) -> None:
     """Remove what an earlier fit learned."""
     for name in [name for name in vars(estimator) if name.endswith("_")]:
         delattr(estimator, name)
 
 
 def checked(
-    estimator: Estimator, X: Any, y: Any, weights: Any, *, reset: bool = True, sparse: bool = True
+    estimator: LinearEstimator,
+    X: Any,
+    y: Any,
+    weights: Any,
+    *,
+    reset: bool = True,
+    sparse: bool = True,
 ) -> Data:
     """The arguments of a fit as arrays beside X."""
     if y is None:
@@ -134,7 +140,7 @@ def checked(
     return Data(X, Y, weights, False, column_names(y))
 
 
-def check_flags(estimator: Estimator, *names: str) -> None:
+def check_flags(estimator: LinearEstimator, *names: str) -> None:
     for name in names:
         if not isinstance(value := getattr(estimator, name), bool | np.bool_):
             raise ValueError(f"{name} must be True or False, not {value!r}")
@@ -151,7 +157,7 @@ def checked_alphas(given: Any, name: str, *, zero: bool = True) -> Array:
     return values.astype(np.float64)
 
 
-def require_same_library(estimator: Estimator, X: Array, method: str) -> None:
+def require_same_library(estimator: LinearEstimator, X: Array, method: str) -> None:
     given, fitted = (_place(array) for array in (X, estimator.coef_))
     if given != fitted:
         raise ValueError(

@@ -16,7 +16,7 @@ from gramfit._results.fit import Fit
 from gramfit._results.state import Layout
 from gramfit._routes.gram_state import MOST_COLUMNS, GramState, add
 from gramfit.sklearn import base, fits, history
-from gramfit.sklearn.base import Data, Estimator
+from gramfit.sklearn.base import Data, LinearEstimator
 from gramfit.sklearn.fits import ModelSpec
 
 # Up to here the exact sums cost about as little as checking the input does.
@@ -25,7 +25,7 @@ _SMALL_COLUMNS = 100
 _NARROW_COLUMNS = 8  # and up to here, little more than the fast pass
 
 
-class LinearRegression(Estimator, linear_model.LinearRegression):
+class LinearRegression(LinearEstimator, linear_model.LinearRegression):
     """Least squares, in place of scikit-learn's `LinearRegression`.
 
     Parameters

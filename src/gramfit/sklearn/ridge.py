@@ -10,11 +10,11 @@ from gramfit._backends.public_types import ArrayLike
 from gramfit._core.precision import split
 from gramfit._core.records import Array
 from gramfit.sklearn import base, fits
-from gramfit.sklearn.base import Data, Estimator
+from gramfit.sklearn.base import Data, LinearEstimator
 from gramfit.sklearn.fits import ModelSpec
 
 
-class Ridge(Estimator, linear_model.Ridge):
+class Ridge(LinearEstimator, linear_model.Ridge):
     """Ridge regression, in place of scikit-learn's `Ridge`.
 
     Parameters
@@ -65,7 +65,7 @@ class Ridge(Estimator, linear_model.Ridge):
         return tags
 
 
-def centre(estimator: Estimator, data: Data, model: ModelSpec) -> base.Centre | None:
+def centre(estimator: LinearEstimator, data: Data, model: ModelSpec) -> base.Centre | None:
     """For integers and an intercept. Whatever its slopes, the fit passes through the means."""
     if not (model.intercept and base.is_integral(data.X)):
         return None

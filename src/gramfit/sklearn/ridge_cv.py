@@ -26,12 +26,12 @@ from gramfit._results import predictions
 from gramfit._results.fit import Fit
 from gramfit._results.state import Layout, State
 from gramfit.sklearn import base, fits
-from gramfit.sklearn.base import Data, Estimator
+from gramfit.sklearn.base import Data, LinearEstimator
 from gramfit.sklearn.fits import ModelSpec
 from gramfit.sklearn.ridge import Ridge, centre, coefficients
 
 
-class RidgeCV(Estimator, linear_model.RidgeCV):
+class RidgeCV(LinearEstimator, linear_model.RidgeCV):
     """Ridge regression that chooses its penalty, in place of scikit-learn's `RidgeCV`.
 
     Parameters
