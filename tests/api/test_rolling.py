@@ -228,4 +228,4 @@ def test_a_job_too_large_for_memory_is_refused_at_once(shape, monkeypatch):
     monkeypatch.setattr(memory, "limit", lambda: 2**34)
     X = np.broadcast_to(1.0, shape)
     with pytest.raises(MemoryError, match="a stretch of rows at a time"):
-        gf.rolling(X, X[:, 0], 2)
+        gf.rolling(X, X[:, 0], 2, halflife=1)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import cache
+
 import numpy as np
 
 from gramfit._backends import NUMPY
@@ -84,9 +86,11 @@ def rolling(
         X, y, weights, ridge, intercept, Detail.STATISTICS, labelled=labelled, in_parts=True
     )
     backend, options, (*batch, n, p) = inputs.backend, inputs.options, inputs.problem.X.shape
-    windows, placed = _windows(inputs, (window, halflife, min_rows), by, on, missing)
+    # Not before `fit_many` has found room, since the windows have arrays as long as the rows.
+    planned = cache(lambda: _windows(inputs, (window, halflife, min_rows), by, on, missing))
 
     def fit(problem: Problem) -> Solution:
+        windows, placed = planned()
         if placed is not None:
             device = backend.device(problem.X)
             problem = only(backend, problem, backend.xp.asarray(placed, device=device))
@@ -101,6 +105,7 @@ def rolling(
         cure="fit a stretch of rows at a time, or use fewer columns",
         scratch_fits=_SCRATCH_FITS,
     )
+    windows, _ = planned()
     if backend.concrete(solution.status):
         status = np.moveaxis(backend.to_host(solution.status), len(batch), 0)
         announce(NUMPY, solution._replace(status=_unexpected(status, windows)))

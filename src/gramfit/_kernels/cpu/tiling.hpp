@@ -30,7 +30,7 @@ GF_INLINE Items later(Items a, Items b) { return a > b ? a : b; }
 template <class T>
 GF_INLINE auto entries_at(const T* array, Items items) {
     const Items at = later(items, Items{});
-    std::conditional_t<std::is_integral_v<T>, Items, Vec> values;
+    std::conditional_t<std::is_integral_v<T>, Items, Vec> values{};
     GF_UNROLL for (int l = 0; l < LANES; ++l) values[l] = array[at[l]];
     return values;
 }
