@@ -51,6 +51,27 @@ def test_it_takes_the_easy_wide_fits_and_declines_the_rest(tuned, ridge):
     assert_array_equal(tuned.fit(problem, options).status, core.status)
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_many_responses_of_a_wide_fit_each_keep_the_promise(tuned, seed):
+    rng = np.random.default_rng(seed)
+    n, k = rng.integers(1, 11), rng.choice([3, 4, 9, 41])
+    p = n + rng.choice([1, 12, 150])
+    dtype, bound, ridge = *[(float, 1e-11), (np.float32, 2e-7)][seed % 2], [0.0, 0.0, 0.3][seed % 3]
+    X = shapes.independent_rows(rng, n, p, rng.choice([1, 200]), dtype)
+    X = [X, np.asfortranarray(X), np.repeat(X, 2, axis=1)[::-1, ::2]][seed // 4]
+    Y = (rng.normal(size=(n, k)) * 10 ** rng.uniform(-20, 20, k)).astype(dtype)
+    Y[:, 0], Y[:, 1] = X @ X[0], 0
+    problem, _, options, *_ = prepare(X, Y, None, ridge, minimum_norm=True)
+    coef = tuned.fit_rows(problem, options).coef
+    assert not coef[:, 1].any()
+    for r in (0, k - 1):
+        want = shapes.exact_shortest(X, Y[:, r], ridge=ridge)
+        assert shapes.relative_error(coef[:, r], want) <= bound / 2
+    assert_allclose(coef, GENERIC.fit(problem, options).coef, atol=0, rtol=1e5 * bound)
+    Y[0, -1] = np.nan
+    assert tuned.fit_rows(problem, options) is None
+
+
 @pytest.mark.parametrize("detail", Detail)
 def test_a_small_aliased_fit_is_the_cores(tuned, detail, monkeypatch):
     rng = np.random.default_rng(0)

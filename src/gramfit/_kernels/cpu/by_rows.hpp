@@ -11,30 +11,23 @@ inline namespace GF_TARGET {
 
 class FitByRows {
   public:
-    // Each response reads X afresh, so matrix products serve more of them better.
-    static constexpr Index MOST_RESPONSES = 32;
-
     FitByRows(Index n, const Spec& spec)
         : n_(n),
           spec_(spec),
           dual_(dual_of(n, spec)),
           sums_(dual_),
-          memory_(Estimate<double>::size(dual_) + 4 * n + 2 * spec.p),
-          e_(dual_, memory_) {
-        alpha_ = memory_ + Estimate<double>::size(dual_);
-        rest_ = alpha_ + n, along_ = rest_ + n, step_ = along_ + n;
-        beta_ = step_ + n, change_ = beta_ + spec.p;
-    }
+          memory_(Estimate<double>::size(dual_)),
+          e_(dual_, memory_) {}
 
     // Whether `coef`, (p, k), now keeps the promise.
     bool fit(const Rows& rows, double ridge, bool polish, double* coef, double* factor,
              int threads) {
-        if (spec_.k > MOST_RESPONSES || !factorise(rows, ridge, threads)) return false;
+        if (!factorise(rows, ridge, threads)) return false;
         if (factor && !(e_.noise * e_.growth <= spec_.limits.statistics)) return false;
-        for (Index r = 0; r < spec_.k; ++r) {
-            if (!solve(rows, r, ridge, polish)) return false;
-            for (Index j = 0; j < spec_.p; ++j) coef[j * spec_.k + r] = beta_[j];
-        }
+        const Job job{rows.X, rows.Y, ridge, polish, coef};
+        // Alone, each response reads X afresh.
+        if (!(spec_.k < 4 ? solve_all<double>(job, threads) : solve_in_lanes(job, threads)))
+            return false;
         for (Index i = 0; factor && i < n_; ++i) {
             const double unit = square_root(e_.weight(i + 1));
             for (Index j = 0; j < n_; ++j)
@@ -44,6 +37,15 @@ class FitByRows {
     }
 
   private:
+    enum Verdict { KEPT, REFINE, LOST };
+
+    struct Job {
+        View X, Y;
+        double ridge;
+        bool polish;
+        double* coef;
+    };
+
     static Spec dual_of(Index n, Spec spec) {
         spec.p = n, spec.k = 0, spec.detail = STATISTICS;
         return spec;
@@ -66,51 +68,98 @@ class FitByRows {
         return e_.noise * e_.growth * double(n_) <= spec_.limits.contraction / 200;
     }
 
-    // α += (XXᵀ + λ)⁻¹ rest, and β += Xᵀ of that step. Returns the step's size² in scaled rows.
-    double advance(const Rows& rows) {
-        const double* directions = e_.directions + e_.q + 1;
-        fill(step_, n_, 0.0);
-        for (Index i = 0; i < n_; ++i)
-            along_[i] = inner(directions + i * e_.q, rest_, i + 1) * e_.weight(i + 1);
-        for (Index i = 0; i < n_; ++i)
-            add_multiple<double>(step_, along_[i], bytes_of(directions + i * e_.q), i + 1);
-        multiply(transposed(rows.X), spec_.p, n_, step_, change_);
-        for (Index j = 0; j < spec_.p; ++j) beta_[j] += change_[j];
-        double size = 0;
-        for (Index i = 0; i < n_; ++i) {
-            alpha_[i] += step_[i];
-            size += step_[i] * e_.lengths[i + 1] * (step_[i] * e_.lengths[i + 1]);
+    bool solve_in_lanes(Job job, int threads) const {
+        const Index p = spec_.p;
+        const Buffer<double> widened(job.X.single ? n_ * p : 0);
+        if (job.X.single) {
+            for (Index i = 0; i < n_; ++i)
+                for (Index j = 0; j < p; ++j) widened[i * p + j] = value_at(job.X, i, j);
+            job.X = {bytes_of(widened), 0, 8 * p, 8, false};
         }
-        return size;
+        return solve_all<Vec>(job, threads);
     }
 
-    bool solve(const Rows& rows, Index r, double ridge, bool polish) {
-        const Limits& limits = spec_.limits;
-        fill(alpha_, n_, 0.0), fill(beta_, spec_.p, 0.0);
-        bool zero = true;
-        for (Index i = 0; i < n_; ++i) zero = (rest_[i] = value_at(rows.Y, i, r)) == 0 && zero;
-        if (zero) return true;
-        // The slopes take this share of an error's square, which is small if λ outweighs X.
-        const double share = reach_ < 1 ? reach_ : 1, roundings = 2 * __DBL_EPSILON__;
-        for (int turn = 0; turn <= limits.refinements; ++turn) {
-            const double moved = advance(rows), squares = inner(beta_, beta_, spec_.p);
-            // As in wide.py, the products' rounding moves [β, √λ·α] by about u·√trace of itself.
-            // The sums' noise moves the last step by γ·√trace of its size.
-            const double whole = squares + ridge * inner(alpha_, alpha_, n_);
-            const double floor = roundings * roundings * trace_ * whole * share;
-            const double left = e_.noise * e_.noise * trace_ * moved * share;
-            const double allowed = limits.relative * limits.relative * squares;
-            const bool in_range =
-                squares >= limits.smallest_square && squares * limits.smallest_square <= 1 &&
-                squares <= limits.largest_coef * limits.largest_coef &&
-                squares * limits.largest_coef * limits.largest_coef >= 16.0 * spec_.p;
-            if (!in_range || !(floor <= allowed)) return false;
-            if (floor + left <= allowed && !(polish && turn == 0)) return true;
-            multiply(rows.X, n_, spec_.p, beta_, rest_);
-            for (Index i = 0; i < n_; ++i)
-                rest_[i] = fused(-ridge, alpha_[i], value_at(rows.Y, i, r) - rest_[i]);
+    // A Value holds one response, or one in each lane.
+    template <class Value>
+    bool solve_all(const Job& job, int threads) const {
+        constexpr Index WIDTH = sizeof(Value) / sizeof(double);
+        const double work = 4.0 * double(WIDTH * (n_ + 2) * spec_.p);
+        bool kept = true;
+        parallel_ranges(pieces(spec_.k, WIDTH), work, threads, [&](Index begin, Index end) {
+            const Buffer<Value, 1024 / WIDTH> memory(5 * n_ + 2 * spec_.p);
+            for (Index i = begin; i < end && __atomic_load_n(&kept, __ATOMIC_RELAXED); ++i)
+                if (!solve<Value>(job, i * WIDTH, least(WIDTH, spec_.k - i * WIDTH), memory))
+                    __atomic_store_n(&kept, false, __ATOMIC_RELAXED);
+        });
+        return kept;
+    }
+
+    // Fit `count` responses from `first` on. Spare lanes repeat the last one.
+    template <class Value>
+    bool solve(const Job& job, Index first, Index count, Value* memory) const {
+        const Index n = n_, p = spec_.p;
+        Value *y = memory, *alpha = y + n, *rest = alpha + n, *along = rest + n, *step = along + n;
+        Value *beta = step + n, *change = beta + p, y_size{};
+        for (Index i = 0; i < n; ++i) {
+            const auto at = [&](int l) { return value_at(job.Y, i, first + least(l, count - 1)); };
+            if constexpr (sizeof(Value) == sizeof(double)) y[i] = at(0);
+            else y[i] = from_lanes(at);
+            rest[i] = y[i], alpha[i] = Value{}, y_size += magnitude(y[i]);
+        }
+        // L⁻¹, which is stored with its zeros.
+        const View directions{bytes_of(e_.directions + e_.q + 1), 0, 8 * e_.q, 8, false};
+        for (int turn = 0; turn <= spec_.limits.refinements; ++turn) {
+            // α += (XXᵀ + λ)⁻¹ rest, and β += Xᵀ of that step.
+            multiply(directions, n, n, rest, along);
+            for (Index i = 0; i < n; ++i) along[i] *= e_.weight(i + 1);
+            multiply(transposed(directions), n, n, along, step);
+            multiply(transposed(job.X), p, n, step, turn ? change : beta);
+            for (Index j = 0; turn && j < p; ++j) beta[j] += change[j];
+            for (Index i = 0; i < n; ++i) alpha[i] += step[i], step[i] *= e_.lengths[i + 1];
+            const Value squares = inner(beta, beta, p), moved = inner(step, step, n);
+            const Value whole = squares + job.ridge * inner(alpha, alpha, n);
+            Verdict worst = job.polish && turn == 0 ? REFINE : KEPT;
+            for (Index l = 0; l < count; ++l) {
+                if (lane(y_size, l) == 0) continue;
+                const Verdict own = judged(lane(squares, l), lane(whole, l), lane(moved, l));
+                if (own == LOST) return false;
+                if (own == REFINE) worst = own;
+            }
+            if (worst == KEPT) {
+                double* const coef = job.coef + first;
+                const bool all = count * sizeof(double) == sizeof(Value);
+                for (Index j = 0; j < p; ++j) {
+                    double* const at = coef + j * spec_.k;
+                    __builtin_prefetch(at + 2 * LANES, 1);  // for the responses that come next
+                    if (all) __builtin_memcpy(at, beta + j, sizeof(Value));
+                    else __builtin_memcpy(at, beta + j, count * sizeof(double));
+                }
+                return true;
+            }
+            multiply(job.X, n, p, beta, rest);
+            for (Index i = 0; i < n; ++i) rest[i] = (y[i] - rest[i]) - job.ridge * alpha[i];
         }
         return false;
+    }
+
+    static double lane(double value, Index) { return value; }
+    static double lane(Vec values, Index l) { return values[l]; }
+
+    // From the squared lengths of β, of [β, √λ·α], and of α's last step in scaled rows.
+    Verdict judged(double squares, double whole, double moved) const {
+        const Limits& limits = spec_.limits;
+        // The slopes take this share of an error's square, which is small if λ outweighs X.
+        const double share = reach_ < 1 ? reach_ : 1, roundings = 2 * __DBL_EPSILON__;
+        // As in wide.py, the products' rounding moves [β, √λ·α] by about u·√trace of itself.
+        // The sums' noise moves the last step by γ·√trace of its size.
+        const double floor = roundings * roundings * trace_ * whole * share;
+        const double left = e_.noise * e_.noise * trace_ * moved * share;
+        const double allowed = limits.relative * limits.relative * squares;
+        const bool in_range = squares >= limits.smallest_square &&
+                              squares * limits.smallest_square <= 1 &&
+                              squares <= limits.largest_coef * limits.largest_coef &&
+                              squares * limits.largest_coef * limits.largest_coef >= 16.0 * spec_.p;
+        return !in_range || !(floor <= allowed) ? LOST : floor + left <= allowed ? KEPT : REFINE;
     }
 
     const Index n_;
@@ -118,7 +167,6 @@ class FitByRows {
     OwnSums sums_;
     const Buffer<double> memory_;
     Estimate<double> e_;
-    double *alpha_, *rest_, *along_, *step_, *beta_, *change_;
     double trace_, reach_;  // of the scaled inverse, and X's part of it
 };
 

@@ -67,12 +67,45 @@ inline void multiply(const View& A, Index rows, Index columns, const double* x, 
     (A.single ? multiply_as<float> : multiply_as<double>)(A, rows, columns, x, out);
 }
 
+// The same for doubles, with a vector in each lane. Blocks are added up in double-double.
+inline void multiply(const View A, Index rows, Index columns, const Vec* x, Vec* out) {
+    constexpr Index HEIGHT = 8, BLOCK = 64;
+    const auto tile = [&](Index top, auto height) GF_LAMBDA {
+        constexpr int H = height;
+        Vec low[H] = {};
+        for (Index left = 0; left < columns; left += BLOCK) {
+            Vec sums[H] = {};
+            for (Index j = left; j < least(columns, left + BLOCK); ++j) {
+                const char* const at = A.data + top * A.row_stride + j * A.column_stride;
+                __builtin_prefetch(at + 2 * HEIGHT * A.row_stride);
+                GF_UNROLL for (int i = 0; i < H; ++i)
+                    sums[i] = fused(splat(read<double>(at + i * A.row_stride)), x[j], sums[i]);
+            }
+            GF_UNROLL for (int i = 0; i < H; ++i) {
+                const DoubleDouble<Vec> sum =
+                    left ? two_sum(out[top + i], sums[i]) : DoubleDouble<Vec>{sums[i], Vec{}};
+                out[top + i] = sum.hi, low[i] += sum.lo;
+            }
+        }
+        GF_UNROLL for (int i = 0; i < H; ++i) out[top + i] += low[i];
+    };
+    for (Index top = 0; top < rows; top += HEIGHT)
+        with_constant<HEIGHT>(rows - top, [&](auto height) GF_LAMBDA { tile(top, height); });
+}
+
 GF_INLINE const char* bytes_of(const double* values) {
     return reinterpret_cast<const char*>(values);
 }
 
 GF_INLINE double inner(const double* a, const double* b, Index count) {
     return inner<double>(bytes_of(a), b, count);
+}
+
+GF_INLINE Vec inner(const Vec* a, const Vec* b, Index count) {
+    Vec sums[2] = {count % 2 ? a[0] * b[0] : Vec{}, Vec{}};
+    for (Index i = count % 2; i < count; i += 2)
+        sums[0] = fused(a[i], b[i], sums[0]), sums[1] = fused(a[i + 1], b[i + 1], sums[1]);
+    return sums[0] + sums[1];
 }
 
 }  // namespace GF_TARGET
