@@ -95,7 +95,8 @@ def solve(
         problem, backend, _, bits, one_response, _, is_complex = inputs
     if not backend.all_ok(solution.status):
         shown = complexes.by_complex_column(solution) if is_complex else solution
-        announce(backend, shown, problem, aliasing=SHORTEST, names=inputs.names.columns)
+        names = None if shown.null is None else inputs.names.columns  # a wide fit names no column
+        announce(backend, shown, problem, aliasing=SHORTEST, names=names)
     elif backend.ends_in_tiny_column(problem.X) and penalty is None and not is_complex:
         _look_for_residue(inputs)
     coef = solution.coef if bits == 64 else backend.to_float32(solution.coef)

@@ -73,7 +73,9 @@ class _Polars(Container):
     def values(self, value: Any) -> Any:
         if not hasattr(type(value), "to_numpy"):
             raise TypeError(f"got a polars {type(value).__name__}; pass a Series or a DataFrame")
-        if any(dtype.is_temporal() for dtype in getattr(value, "dtypes", ())):
+        # A Series is slow to find that it lacks an attribute, and its class is not.
+        kinds: Any = set(map(type, value.dtypes)) if hasattr(type(value), "dtypes") else ()
+        if any(kind.is_temporal() for kind in kinds):
             return _stacked(value.get_columns())  # beside numbers, polars would count the days
         return value.to_numpy()
 

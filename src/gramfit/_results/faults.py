@@ -80,16 +80,18 @@ def announce(
         return False
     status = backend.to_host(solution.status)
     announce_residue(backend, solution, problem, names)
-    if not status.any():
+    if not np.count_nonzero(status):
         return True
     if status.ndim > 1:
         warn(f"{_counts(status)}; a Fit's .status says which")
         return False
-    if status.min() == Status.EMPTY:
+    # NumPy's `min` and `max` would each take as long as a small fit.
+    best, worst = status.item(status.argmin()), status.item(status.argmax())
+    if best == Status.EMPTY:
         raise ValueError(
             "there are no rows to fit: X is empty, or all were dropped or have weight 0"
         )
-    if status.min() == Status.NONFINITE:
+    if best == Status.NONFINITE:
         fault = None if problem is None else find_fault(backend, problem, status.size == 1)
         if fault is not None:
             raise fault.error(takes_missing)
@@ -97,17 +99,18 @@ def announce(
             raise ValueError("the data hold NaN, inf or a negative weight")
     notes = []
     first_slope = solution.coef.shape[-2] - solution.origin.shape[-1]
-    aliased = np.flatnonzero(backend.to_host(solution.aliased)[first_slope:]).tolist()
-    if aliasing is not None and aliased:
-        others = "others" if aliasing == SHORTEST else "earlier ones"
-        cause = f"{_columns_are(aliased, names)} aliased with {others}"
+    (aliased,) = backend.to_host(solution.aliased)[first_slope:].nonzero()
+    if aliasing is not None and aliased.size:
         if aliasing == SHORTEST and solution.null is None:
             p = solution.origin.shape[-1]
-            cause = f"X has {p:,} columns and rank {p - len(aliased):,}"
+            cause = f"X has {p:,} columns and rank {p - aliased.size:,}"
+        else:
+            others = "others" if aliasing == SHORTEST else "earlier ones"
+            cause = f"{_columns_are(aliased.tolist(), names)} aliased with {others}"
         notes.append(f"{cause}; {aliasing}")
-    if status.size > 1 and status.max() > Status.RANK_DEFICIENT:
+    if status.size > 1 and worst > Status.RANK_DEFICIENT:
         notes.append(_counts(status))
-    elif status.max() == Status.ILL_CONDITIONED:
+    elif worst == Status.ILL_CONDITIONED:
         notes.append(f"the columns are nearly dependent, or the result is out of range: {_ILL}")
     if notes:
         warn("; also, ".join(notes))
@@ -172,6 +175,6 @@ def _columns_are(columns: list[int], names: Sequence[str | int] | None) -> str:
 
 
 def _counts(status: Any) -> str:
-    counts = np.bincount(status.ravel(), minlength=len(Status))
-    kinds = ", ".join(f"{counts[s]} {s.name}" for s in Status if s and counts[s])
-    return f"{counts[1:].sum()} of {math.prod(status.shape)} fits are not OK: {kinds}"
+    counts = np.bincount(status.ravel()).tolist()
+    kinds = ", ".join(f"{count} {Status(s).name}" for s, count in enumerate(counts) if s and count)
+    return f"{sum(counts[1:])} of {math.prod(status.shape)} fits are not OK: {kinds}"
