@@ -59,6 +59,18 @@ def test_the_promise_holds_for_the_real_form(row, gap, noise):
     assert_promise(got, real, np.r_[y.real, y.imag], intercept=False, row=row)
 
 
+@pytest.mark.filterwarnings("ignore::gramfit.FitWarning")
+@pytest.mark.parametrize("batch", [(), (0,), (3,), (2, 2)])
+@pytest.mark.parametrize("k", [1, 9])
+def test_wide_fits_in_any_layout(batch, k):
+    rng = np.random.default_rng(k)
+    X, Y = normal(rng, *batch, 4, 7), normal(rng, *batch, 4, k)
+    for layout in LAYOUTS.values():
+        assert_allclose(gf.solve(layout(X), layout(Y)), np.linalg.pinv(X) @ Y, atol=1e-13)
+    shared = normal(rng, 4)
+    assert_allclose(gf.solve(X, shared), np.linalg.pinv(X) @ shared, atol=1e-13)
+
+
 def test_what_the_kernel_declines_is_still_fitted():
     rng = np.random.default_rng(0)
     X, y = normal(rng, 50, 3), normal(rng, 50)

@@ -120,27 +120,34 @@ inline nb::object fit_aliased(const Kernel& kernel, nb::tuple given, nb::tuple o
     return done ? arrays.tuple() : nb::none();
 }
 
-// X and Y of `complexes.as_real`, for two complex128 matrices; else None.
+// X and Y of `complexes.as_real`, for two complex128 matrices or batches of them; else None.
 inline nb::object real_form(nb::handle X, nb::handle Y) {
-    for (const nb::handle array : {X, Y})
-        if (!holds(array, NPY_CDOUBLE) || PyArray_NDIM(as_array(array)) != 2) return nb::none();
-    const Index n = extent(X, 0), p = extent(X, 1), k = extent(Y, 1);
-    require_shape(Y, {n, k});
-    Results arrays(-1, 2);
+    if (!holds(X, NPY_CDOUBLE) || !holds(Y, NPY_CDOUBLE)) return nb::none();
+    const int batch = PyArray_NDIM(as_array(X)) - 2;
+    if (batch != 0 && batch != 1) return nb::none();
+    const Index fits = batch ? extent(X, 0) : 1, n = extent(X, batch);
+    const Index p = extent(X, batch + 1), k = extent(Y, batch + 1);
+    batch ? require_shape(Y, {fits, n, k}) : require_shape(Y, {n, k});
+    Results arrays(batch ? fits : -1, 2);
     double *design = arrays.add<double>({2 * n, 2 * p}),
            *responses = arrays.add<double>({2 * n, k});
     double z[2];
-    for (Index i = 0; i < n; ++i) {
-        double *upper = design + i * 2 * p, *lower = upper + n * 2 * p;
-        for (Index j = 0; j < p; ++j) {
-            __builtin_memcpy(z, PyArray_GETPTR2(as_array(X), i, j), sizeof z);
-            upper[2 * j] = lower[2 * j + 1] = z[0], upper[2 * j + 1] = -z[1], lower[2 * j] = z[1];
+    const auto read = [&](nb::handle array, Index fit, Index i, Index j) {
+        const npy_intp* strides = PyArray_STRIDES(as_array(array));
+        const Index at = fit * strides[0] + i * strides[batch] + j * strides[batch + 1];
+        __builtin_memcpy(z, PyArray_BYTES(as_array(array)) + at, sizeof z);
+    };
+    for (Index fit = 0; fit < fits; ++fit, design += 4 * n * p, responses += 2 * n * k)
+        for (Index i = 0; i < n; ++i) {
+            double *upper = design + i * 2 * p, *lower = upper + n * 2 * p;
+            for (Index j = 0; j < p; ++j) {
+                read(X, fit, i, j);
+                upper[2 * j] = lower[2 * j + 1] = z[0];
+                upper[2 * j + 1] = -z[1], lower[2 * j] = z[1];
+            }
+            for (Index r = 0; r < k; ++r)
+                read(Y, fit, i, r), responses[i * k + r] = z[0], responses[(n + i) * k + r] = z[1];
         }
-        for (Index r = 0; r < k; ++r) {
-            __builtin_memcpy(z, PyArray_GETPTR2(as_array(Y), i, r), sizeof z);
-            responses[i * k + r] = z[0], responses[(n + i) * k + r] = z[1];
-        }
-    }
     return arrays.tuple();
 }
 
