@@ -9,6 +9,7 @@ from typing import Any
 from gramfit._backends.public_types import ArrayLike, ResultArray
 from gramfit._core.records import Array, Solution
 from gramfit._core.seam import Backend
+from gramfit._core.solve import tolerances
 from gramfit._core.stats import inference, tails, wald
 from gramfit._core.stats.sandwich import Sandwich
 from gramfit._core.stats.wald import Covariance
@@ -124,7 +125,26 @@ def finished(
                     "the two-way covariance has a negative variance, as can happen with few "
                     "clusters, and that error is NaN; cluster one way"
                 )
+        if backend.concrete(covariance.meat):
+            _warn_of_quiet_errors(state, covariance)
     return Robust(estimator.title, state, covariance, df, *report, counts)
+
+
+def _warn_of_quiet_errors(state: State, covariance: Covariance) -> None:
+    xp, root = state.backend.xp, inference.coef_root(state.solution, state.backend.xp)
+    classical = wald.errors(xp, root, Covariance(covariance.scale))
+    ratios = wald.errors(xp, root, covariance) / xp.where(classical > 0, classical, 1.0)
+    meat: Array = covariance.meat
+    if (turn := covariance.turn) is not None:
+        meat = turn @ meat @ turn.mT
+    largest = xp.sqrt(xp.sum(xp.abs(xp.linalg.diagonal(meat)), axis=-1))
+    shares = ratios / largest[..., None, :]
+    zero, sound = tolerances.quiet_errors(state.limits(), xp.finfo(root.dtype).eps)
+    if xp.any((shares > zero) & (shares < sound)):
+        warn(
+            "a robust error is so much smaller than the others that its digits cannot be vouched "
+            "for (ILL_CONDITIONED), as when one group has almost no noise; fit that group alone"
+        )
 
 
 def warn_of_lone_rows(kind: str, place: str, count: int) -> None:

@@ -346,6 +346,15 @@ def cancels_below(limits: Limits) -> float:
     return min(0.25, 100 * limits.fast_noise / limits.statistics)
 
 
+def quiet_errors(limits: Limits, eps: float) -> tuple[float, float]:
+    """The shares of the largest robust error between which a smaller one lacks σ's digits.
+
+    Both are taken over the classical errors. The largest scores' rounding leaks into every error,
+    by a few eps of their size. An error of about that size is an exact zero's.
+    """
+    return 100 * eps, 8 * eps / limits.statistics
+
+
 def fitted_slack(limits: Limits, size: Any, q: int) -> Any:
     """How far the promise, and evaluating Xβ, let the fitted values move, in norm."""
     return (2 * limits.relative + limits.absolute + limits.fast_noise) * q**0.5 * size
