@@ -146,6 +146,7 @@ class Factorization:
             require_aligned({"X": Axes(map(Axis._make, pickle.loads(call.labels))), "y": y}, rows)
         if tuple(problem.X.shape) != call.shape or backend.xp is not xp:
             return inputs, backend.fit(problem, options)  # y brought more fits, or another library
+        backend.require_room(16 * math.prod(problem.Y.shape), "copies of y", "pass fewer responses")
         Y = problem.Y
         Y = xp.reshape(Y, (math.prod(batch), *Y.shape[-2:])) if batch else Y[None, ...]
         solution = backend.stage(factorized.fit, (factors, Y), options)

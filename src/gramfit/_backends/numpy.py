@@ -28,7 +28,7 @@ from gramfit._core.records import (
 )
 from gramfit._core.row_records import Plane, RowResults, Wanted
 from gramfit._core.seam import each
-from gramfit._core.solve import tolerances
+from gramfit._core.solve import fitting, tolerances
 from gramfit._core.solve.tolerances import BLOCK_ROWS, RESIDUE_PEAKS, RESIDUE_ROWS
 from gramfit._kernels import loader
 
@@ -99,6 +99,9 @@ class NumPy(PlainNumPy):
 
     def lstsq(self, problem: Problem, options: Options, spectrum: Spectrum) -> Spectral:
         cutoff, paired = spectrum
+        if problem.X.size > _SMALL_CELLS:
+            n, p = problem.X.shape[-2:]
+            fitting.require_room(self, problem, options, rows=n < p)
         easy: Spectral | None = self.kernel.lstsq(problem, options, cutoff or 0.0, _NO_SPECTRUM)
         if easy is None:
             return super().lstsq(problem, options, spectrum)

@@ -186,6 +186,7 @@ class Fit:
 
     def cov(self) -> ResultArray:
         """σ²(XᵀWX + ridge)⁻¹: `(..., q, q)` or `(..., q, q, k)`."""
+        self.state.require_room_for_covariance()
         return self.state.statistic(inference.covariance, 2)
 
     def conf_int(self, level: float = 0.95) -> ResultArray:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from enum import Enum
 from typing import Any, NamedTuple
@@ -63,6 +64,14 @@ class State(NamedTuple):
         if self.absorbed is None:
             return self.solution
         return self.solution._replace(nobs=self.solution.nobs - self.absorbed.rank)
+
+    def require_room_for_covariance(self) -> None:
+        shape = self.solution.coef.shape
+        self.backend.require_room(
+            16 * math.prod(shape) * shape[-2],
+            "a covariance for every fit and response",
+            "use stderr or test, which build none, or fit fewer at a time",
+        )
 
     def limits(self, design_bits: int = 64) -> Limits:
         work = self.backend.xp.finfo(self.solution.coef.dtype).bits

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -58,7 +59,13 @@ def fit_sums(
     if ridge is not None and state.layout is Layout.SEPARATE:
         ridge = xp.broadcast_to(ridge[..., None], (*ridge.shape, state.k))
     P = checked_penalty(backend, penalty, like, len(chosen) // (1 + state.is_complex), own)
-    if P is None and path.suits_sums(triple.sums, ridge):
+    as_path = P is None and path.suits_sums(triple.sums, ridge)
+    if ridge is not None:  # off a path, each ridge has its own copy of the sums
+        k = triple.sums.hi.shape[-1] - triple.sums.hi.shape[-2] + 1
+        matrices = int(options.detail >= Detail.STATISTICS) if as_path else 6
+        shape = math.prod(ridge.shape), len(chosen), k
+        fitting.require_room_for_each(backend, shape, options, matrices)
+    if as_path:
         return Fitted(solve_path(backend, triple, ridge, options), chosen, own, given, None)
     if ridge is not None:
         triple = triple_sums.broadcast(xp, triple, ridge.shape)

@@ -14,6 +14,7 @@ from gramfit._core.merge.stream import sum_chunk
 from gramfit._core.merge.weights import WeightTotals
 from gramfit._core.records import Array, Detail, Problem, Sums, TripleSums
 from gramfit._core.seam import Backend, each
+from gramfit._core.solve import fitting
 from gramfit._core.stored import stored
 from gramfit._inputs import complexes
 from gramfit._inputs.arrays import as_floats, is_complex
@@ -70,6 +71,8 @@ def sum_rows(
     inputs = prepare(X, y, weights, 0.0, True, Detail.STATISTICS, allow_complex)
     given, backend, options, bits, one_response, _, imaginary = inputs
     check_width(given)
+    shape = math.prod(given.X.shape[:-2]), given.X.shape[-1], given.Y.shape[-1]
+    fitting.require_room_for_each(backend, shape, options, matrices=3)  # the sums' three words
     if allow_complex:  # only `solve` does, and it drops nothing
         options = options._replace(minimum_norm=False)
     separate = False

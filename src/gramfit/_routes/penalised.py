@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 from gramfit._backends import NUMPY, backend_of
 from gramfit._core.records import Array, Detail, Options, Problem, Solution
 from gramfit._core.reuse import path, tikhonov
 from gramfit._core.seam import Backend
+from gramfit._core.solve import fitting
 from gramfit._inputs import complexes
 from gramfit._inputs.arrays import native
 from gramfit._inputs.door import Inputs, checked_ridge, prepare
@@ -49,10 +51,13 @@ def fit_penalised(
 
     if (
         P is None
+        and ridge is not None
         and path.suits_rows(backend, problem, ridge, options)
         and not (drop and problem.Y.shape[-1] > 1)
     ):
         problem = drop_missing(backend, problem)[0] if drop else problem
+        shape = math.prod(ridge.shape), problem.X.shape[-1], problem.Y.shape[-1]
+        fitting.require_room_for_each(backend, shape, options, int(detail >= Detail.STATISTICS))
         solution = path.fit(backend, problem, ridge, options)
     elif drop:
         problem = _for_each(backend, problem, ridge)

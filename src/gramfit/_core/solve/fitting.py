@@ -161,6 +161,20 @@ def require_room(backend: Backend, problem: Problem, options: Options, rows: boo
         )
 
 
+def require_room_for_each(
+    backend: Backend, shape: tuple[int, int, int], options: Options, matrices: int
+) -> None:
+    """For `(fits, p, k)` that are all held at once, each with this many p × p `matrices`."""
+    fits, p, k = shape
+    if (cells := fits * (p + 3) * (matrices * (p + k) + 3 * k)) > _ROOMY_CELLS:
+        backend.require_room(
+            cells * backend.xp.finfo(options.dtype).bits // 8,
+            f"{fits:,} {'fit' if fits == 1 else 'fits'} of {p:,} columns and {k:,} "
+            f"{'response' if k == 1 else 'responses'}",
+            "take fewer problems, ridges, columns or responses at a time",
+        )
+
+
 def by_rows(n: int, p: int, options: Options, *, ridged: bool) -> bool:
     """Whether a fit forms no p × p matrix.
 
