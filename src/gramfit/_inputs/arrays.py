@@ -66,6 +66,7 @@ def _from_host(value: Any, name: str) -> Any:
     if array.dtype in (np.float64, np.float32):
         return array
     if kind in "biu":
+        NUMPY.require_room(8 * array.size, f"{name} as floats", "add up a Gram of its chunks")
         return array.astype(np.float64)
     if kind in "mM":
         raise TypeError(f"{name} holds dates or durations; pass numbers, such as seconds")

@@ -48,8 +48,8 @@ class AbsorbedRows(Protocol):
     def explained(self) -> Array:
         """`(..., n, k)`: the part of the fitted values that `within` lacks."""
 
-    def leverage(self) -> Array:
-        """`(..., n, 1)`: that of the dummies."""
+    def with_dummies(self, e: Array, h: Array, room: Array) -> tuple[Array, Array, Array]:
+        """The residuals, h and 1 - h of the whole model, from those of `within`."""
 
 
 class Diagnostics:
@@ -119,12 +119,19 @@ class Diagnostics:
         return row_pass.counted(self.state.backend.xp, self._problem)
 
     def _with_leverage(self) -> tuple[Array, Array, Array]:
-        e, h, room = self._rows.with_leverage()
+        own = self._rows.with_leverage()
+        return own if self._absorbed is None else self._absorbed.with_dummies(*own)
+
+    def _beside_effects(self, power: float) -> tuple[Array, Array] | None:
+        """The residuals and 1 - h for a sandwich, if those of the within columns will not do."""
         if self._absorbed is None:
-            return e, h, room
-        more, growth = self._absorbed.leverage(), self._rows.accuracy.growth[..., None, None]
-        alone = room - more <= self._rows.limits.fast_noise * (1 + growth)
-        return e, np.where(alone, 1.0, h + more), np.where(alone, 0.0, room - more)
+            return None
+        if power:
+            return self._with_leverage()[::2]
+        # Refining a ridge fit's residuals as if they were y would take the penalty out of them.
+        if self.state.ridge is None or (exact := self._absorbed.residuals) is None:
+            return None
+        return exact, np.ones_like(exact[..., :1])
 
     def _by_leverage(self, function: Callable[..., Array], axes: int = 1) -> Array:
         state, problem = self.state, self._problem
@@ -157,7 +164,8 @@ class Diagnostics:
     def residuals(self) -> ResultArray:
         """`y - fitted`, unweighted."""
         with self._working():
-            return self.state.shown(self._rows.residuals(), 1)
+            exact = self._absorbed.residuals if self._absorbed else None
+            return self.state.shown(self._rows.residuals() if exact is None else exact.copy(), 1)
 
     @property
     def leverage(self) -> ResultArray:
@@ -222,8 +230,7 @@ class Diagnostics:
         estimator = self._estimator(kind, cluster, lags, time)
         state, spec, parameters = self.state, estimator.spec, None
         with self._working():
-            room = self._with_leverage()[2] if self._absorbed and spec.power else None
-            found = sandwich.estimate(self._rows, spec, room)
+            found = sandwich.estimate(self._rows, spec, self._beside_effects(spec.power))
             if self._absorbed and estimator.clustered:
                 sets, used = spec.ways[: len(estimator.counted)], self._used()[..., 0]
                 parameters = estimators.fixest_parameters(state, self._absorbed.factors, sets, used)

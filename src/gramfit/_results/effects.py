@@ -10,14 +10,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from gramfit._absorb import far_rows
 from gramfit._absorb.demean import Factors, Floats, Pass, demean
 from gramfit._absorb.dummies import Dummies
 from gramfit._absorb.levels import factors_in, in_order, numbered, packed, title
 from gramfit._absorb.within import Projection, exact_residuals
 from gramfit._backends import NUMPY, backend_of
 from gramfit._backends.containers import cells
-from gramfit._core.records import Solution, Status
+from gramfit._core.records import Problem, Solution, Status
 from gramfit._core.seam import each
+from gramfit._core.solve import tolerances
 from gramfit._core.stored import stored
 from gramfit._inputs.keys import located
 from gramfit._inputs.labels import require_aligned
@@ -293,8 +295,37 @@ class WithinRows:
             parts.append(effects + projection.shift[p:])
         return _joined(self.state, parts)
 
-    def leverage(self) -> Floats:
-        return self._leverage
+    def with_dummies(self, e: Floats, h: Floats, room: Floats) -> tuple[Floats, Floats, Floats]:
+        """The residuals, h and 1 - h of the whole model, from those of `within`."""
+        e = e if self.residuals is None else self.residuals.copy()
+        h, room = h + self._leverage, room - self._leverage
+        far = room < tolerances.cancels_below(self.state.limits())
+        if far.any():
+            e, room = self._at_far_rows(e, room, far)
+        return e, np.where(far, 1 - room, h), room
+
+    def _at_far_rows(self, e: Floats, room: Floats, far: Mask) -> tuple[Floats, Floats]:
+        state, errors, rooms = self.state, [], []
+        separate = state.layout is Layout.SEPARATE
+        ridge = None if state.ridge is None else np.asarray(state.ridge, np.float64)
+        for (chosen, _, solution), own in zip(_parts(state), self.columns, strict=True):
+            E = e[chosen, :, 0].T if separate else e.copy()
+            one = (chosen[0] if separate else ..., slice(None), 0)
+            left, suspect, alone = room[one].copy(), far[one], self._leverage[one] == 1
+            weights = self._counted(own).astype(np.float64)
+            if self.weights is not None and alone.any():  # a heavy row only seems so
+                alone = far_rows.is_alone(self.levels, weights)
+            if len(at := np.flatnonzero(suspect & ~alone)):
+                kept = ~solution.aliased
+                problem = Problem(self.X[:, kept], E, weights, ridge)
+                limits = tolerances.limits(64, 64, 64)
+                E[at], left[at] = far_rows.at_rows(
+                    NUMPY, problem, self.levels, solution.coef[kept], at, limits
+                )
+            left[alone] = 0
+            errors.append(E)
+            rooms.append(np.repeat(left[:, None], len(chosen) if separate else 1, axis=1))
+        return _joined(state, errors), _joined(state, rooms)
 
     @cached_property
     def _leverage(self) -> Floats:
@@ -316,9 +347,11 @@ class WithinRows:
         for (_, projection, solution), own in zip(_parts(self.state), self.columns, strict=True):
             own = own if len(own) == 2 else np.concatenate([own, np.zeros_like(own)])
             with NUMPY.scope():
-                errors = exact_residuals(own, self._counted(own), self.state.ridge, solution).T
+                weights = self._counted(own)
+                errors = exact_residuals(own, weights, self.state.ridge, solution).T
+                shares = np.where(weights > 0, weights / weights.sum(), 1 / len(weights))[:, None]
             # A fit is called exact when less than this is left of it.
-            rounding = np.sqrt(self.state.limits().exact_fit * len(errors)) * projection.spread[p:]
+            rounding = np.sqrt(self.state.limits().exact_fit / shares) * projection.spread[p:]
             parts.append(
                 np.where((solution.residual == 0) & (np.abs(errors) <= rounding), 0, errors)
             )

@@ -109,6 +109,7 @@ def finished(
     parameters: Array | None = None,
 ) -> Robust:
     """With the small-sample rule applied. `report` is a summary's heading and its notes."""
+    own = state.solution
     backend, state = state.backend, state._replace(solution=found.beside(state.solution))
     xp = backend.xp
     with backend.scope():
@@ -125,25 +126,24 @@ def finished(
                     "the two-way covariance has a negative variance, as can happen with few "
                     "clusters, and that error is NaN; cluster one way"
                 )
-        if backend.concrete(covariance.meat):
-            _warn_of_quiet_errors(state, covariance)
+        if found.shrinkage is not None and backend.concrete(covariance.meat):
+            _warn_of_quiet_errors(state, own, covariance, found.shrinkage)
     return Robust(estimator.title, state, covariance, df, *report, counts)
 
 
-def _warn_of_quiet_errors(state: State, covariance: Covariance) -> None:
+def _warn_of_quiet_errors(
+    state: State, own: Solution, covariance: Covariance, shrinkage: Array
+) -> None:
+    """`own` is the solution with its classical root."""
     xp, root = state.backend.xp, inference.coef_root(state.solution, state.backend.xp)
-    classical = wald.errors(xp, root, Covariance(covariance.scale))
-    ratios = wald.errors(xp, root, covariance) / xp.where(classical > 0, classical, 1.0)
-    meat: Array = covariance.meat
-    if (turn := covariance.turn) is not None:
-        meat = turn @ meat @ turn.mT
-    largest = xp.sqrt(xp.sum(xp.abs(xp.linalg.diagonal(meat)), axis=-1))
-    shares = ratios / largest[..., None, :]
+    sigma = inference.sigma(xp, state.within)
+    classical = wald.errors(xp, inference.coef_root(own, xp), Covariance(sigma))
+    shares = wald.errors(xp, root, covariance) / xp.where(classical > 0, classical, xp.inf)
     zero, sound = tolerances.quiet_errors(state.limits(), xp.finfo(root.dtype).eps)
-    if xp.any((shares > zero) & (shares < sound)):
+    if xp.any((shares > zero) & (shares < sound * shrinkage[..., None])):
         warn(
-            "a robust error is so much smaller than the others that its digits cannot be vouched "
-            "for (ILL_CONDITIONED), as when one group has almost no noise; fit that group alone"
+            "a robust error is so far below the classical one that its digits cannot be "
+            "vouched for (ILL_CONDITIONED), as when a group has almost no noise; fit it alone"
         )
 
 

@@ -347,12 +347,12 @@ def cancels_below(limits: Limits) -> float:
 
 
 def quiet_errors(limits: Limits, eps: float) -> tuple[float, float]:
-    """The shares of the largest robust error between which a smaller one lacks σ's digits.
+    """The shares of the classical error between which a robust one lacks σ's digits.
 
-    Both are taken over the classical errors. The largest scores' rounding leaks into every error,
-    by a few eps of their size. An error of about that size is an exact zero's.
+    The other rows' rounding leaks into it, by a few eps of the classical error. An error of about
+    that size is an exact zero's.
     """
-    return 100 * eps, 8 * eps / limits.statistics
+    return 100 * eps, 4 * eps / limits.statistics
 
 
 def fitted_slack(limits: Limits, size: Any, q: int) -> Any:

@@ -23,25 +23,28 @@ class Sandwich(NamedTuple):
     covariance: Covariance
     counts: list[Array]  # (...) for each way: its sets that hold a row
     alone: Array | None = None  # (..., n): the rows of leverage 1, where they undo the estimate
+    # (..., 1), if the rows were refined: how far leverage alone may shrink a robust error.
+    shrinkage: Array | None = None
 
     def beside(self, solution: Solution) -> Solution:
         return solution._replace(root=self.root, intercept_root=self.intercept_root)
 
 
-def estimate(rows: OwnRows, spec: MeatSpec, room: Array | None = None) -> Sandwich:
-    """`room` takes the place of the rows' own 1 - h."""
+def estimate(rows: OwnRows, spec: MeatSpec, given: tuple[Array, Array] | None = None) -> Sandwich:
+    """`given` takes the place of the rows' own residuals and 1 - h."""
     backend, solution, plane = rows.backend, rows.solution, rows.plane
     xp, ranks = backend.xp, rank(backend.xp, solution)
     scores = RowScores(backend, rows.problem, plane, spec.power, rows.complete, rows.run)
     meat = Meat(backend, scores, spec, solution.nobs)
     needed = backend.stage(inexact, (rows.accuracy, scores.highest, meat.noise(ranks)), rows.limits)
-    if room is None and not possibly(backend, needed):
+    if given is None and not possibly(backend, needed):
         covariance = meat.covariance(plane.units, ranks, rows.limits)
         return Sandwich(solution.root, solution.intercept_root, covariance, meat.counts)
     stored = rows.explicit(needed)
     if spec.power == 1 and possibly(backend, stored.places > 0):
         stored = refinement.with_pulls(backend, stored, rows.problem.weights)
-    e, room, alone = stored.residuals, stored.room if room is None else room, None
+    (e, room), alone = given or (stored.residuals, stored.room), None
+    least = xp.min(xp.where(room > 0, room, 1.0), axis=-2) ** max(0.5 - spec.power, 0)
     if spec.power:
         e, alone = e / xp.where(room > 0, room, 1.0) ** spec.power, room[..., 0] <= 0
     whitened = _identity(backend, plane.units, stored.basis.shape[-1])
@@ -50,7 +53,7 @@ def estimate(rows: OwnRows, spec: MeatSpec, room: Array | None = None) -> Sandwi
     meat = Meat(backend, scores, spec, solution.nobs)
     root = stored.basis[..., 1 - has_intercept(solution) :, :]
     covariance = meat.covariance(plane.units, ranks, rows.limits)
-    return Sandwich(root, stored.intercept_root, covariance, meat.counts, alone)
+    return Sandwich(root, stored.intercept_root, covariance, meat.counts, alone, least)
 
 
 def _identity(backend: Backend, units: Array, r: int) -> Plane:

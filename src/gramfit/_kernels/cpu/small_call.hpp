@@ -45,7 +45,10 @@ inline nb::object checked(PyObject* made) {
 inline int plain_axes(nb::handle object) {
     if (!PyArray_CheckExact(object.ptr())) return 0;
     const bool real = holds(object, NPY_DOUBLE) || holds(object, NPY_FLOAT);
-    return real || PyArray_ISINTEGER(as_array(object)) ? PyArray_NDIM(as_array(object)) : 0;
+    // Before many integers are copied, the door asks whether there is room.
+    PyArrayObject* array = as_array(object);
+    const bool few = PyArray_ISINTEGER(array) && PyArray_SIZE(array) < (1 << 23);
+    return real || few ? PyArray_NDIM(array) : 0;
 }
 
 inline bool is_complex(nb::handle object) {

@@ -1,0 +1,50 @@
+"""Leverage and leave-one-out errors beside absorbed effects, where 1 - h is a small difference."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import gramfit as gf
+from tests.results.exact import Exact
+
+N = 24
+FIRM, YEAR = np.arange(N) % 4, np.arange(N) // 8
+DUMMIES = np.hstack([FIRM[:, None] == [1, 2, 3], YEAR[:, None] == [1, 2]])
+
+
+def drawn(trouble):
+    rng = np.random.default_rng(0)
+    X, w = rng.normal(size=(N, 2)), rng.uniform(0.5, 2, N)
+    if trouble == "dependent":
+        X[:, 1] = X[:, 0] + 1e-7 * X[:, 1]
+    elif trouble == "far":
+        X[4, 1] = 1e7
+    else:
+        w[4] = float(trouble)
+    return X, X @ [1, 2] + FIRM + rng.normal(size=N), w
+
+
+@pytest.mark.parametrize("trouble", ["dependent", "far", "1e8", "1e16"])
+def test_they_are_those_of_the_dummies(trouble):
+    X, y, w = drawn(trouble)
+    rows = gf.ols(X, y, weights=w, absorb=[FIRM, YEAR]).diagnose(X, y, weights=w)
+    D = np.hstack([X, DUMMIES])
+    exact = Exact(D, y, w, intercept=True, ridge=0.0)
+    assert_allclose(rows.leverage, exact.h.astype(float), rtol=1e-8)
+    errors = (exact.e / (1 - exact.h)).astype(float)
+    assert_allclose(rows.loo_residuals, errors, atol=1e-8 * errors.std())
+    whole = gf.ols(D, y, weights=w).diagnose(D, y, weights=w)
+    assert_allclose(rows.robust("HC3").stderr, whole.robust("HC3").stderr[1:3], rtol=1e-8)
+
+
+@pytest.mark.parametrize("ridge", [0.0, 2.0])
+@pytest.mark.parametrize("gap", [False, True])
+def test_a_far_row_s_error_is_a_refit_s_for_each_response(ridge, gap):
+    X, y, w = drawn("far")
+    Y, firm = np.column_stack([y, y[::-1]]), np.where(np.arange(N) == 9, 7, FIRM)
+    Y[2, 0] = np.nan if gap else Y[2, 0]
+    options = {"absorb": [firm, YEAR], "ridge": ridge, "missing": "drop"}
+    found = gf.ols(X, Y, weights=w, **options).diagnose(X, Y, weights=w).loo_residuals
+    without = gf.ols(X, Y, weights=w * (np.arange(N) != 4), **options)
+    assert_allclose(found[4], Y[4] - without.predict(X, absorb=[firm, YEAR])[4], rtol=1e-8)
+    assert np.isnan(found[9]).all()  # alone in its firm
