@@ -67,3 +67,21 @@ def test_factorize_keeps_the_bound_in_norm_on_a_square_design(seed):
     X = X * [1e-4, 1e4, 1]
     y = X @ beta
     assert relative_error(gf.factorize(X).solve(y), exact_shortest(X, y)) < 1e-11
+
+
+@pytest.mark.parametrize("padding", [0, 9])
+def test_a_light_row_that_has_some_columns_to_itself(padding):
+    X = np.array([[1, 2, 0, 0], [3, -1, 1, 2], *[[1, 1, 1, 1]] * padding], np.float32)
+    y, weights = np.ones(len(X), np.float32), np.r_[1, 1e-20, np.zeros(padding)]
+    exact = exact_shortest(X[:2], y[:2])
+    assert relative_error(said(gf.solve, X, y, weights=weights)[0], exact) < 2e-7
+    x, message = said(gf.Gram.of(X, y, weights=weights).solve)
+    assert relative_error(x, exact) < 2e-7 or "ILL_CONDITIONED" in message
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_uneven_weights_alone_flag_nothing(seed):
+    X, y = draw(seed, 6, 10 + 9 * seed, float)
+    x, message = said(gf.Gram.of(X, y, weights=np.logspace(0, 8, 6)).solve)
+    assert relative_error(x, exact_shortest(X, y)) < 1e-11
+    assert "ILL_CONDITIONED" not in message

@@ -1,7 +1,8 @@
 """Rows that XᵀX loses, in a minimum-norm fit with no more rows that count than columns.
 
 Each independent row then sets part of the answer, however small or light it is. In the sums, such a
-row is as small as the rounding of the others, and shows only as a rank below the count of rows.
+row is as small as the rounding of the others. It may show as a rank below the count of rows, or not
+at all if only some of its columns are aliased.
 """
 
 from __future__ import annotations
@@ -15,17 +16,22 @@ from gramfit._core.solve.minimum_norm import Source, at_least, either, norms, pi
 
 
 def restored(backend: Backend, problem: Problem, solution: Solution, options: Options) -> Solution:
-    """`solution`, refitted by its rows wherever that finds a higher rank."""
+    """`solution`, refitted by its rows wherever they find a higher rank or are independent."""
     xp, short = backend.xp, lacks_rank(backend.xp, solution)
     if not backend.concrete(short):  # too rare to compile a second solver for
         return solution if problem.weights is None else _flagged(xp, solution, short)
 
     def by_rows(problem: Problem, old: Solution) -> Solution:
         new = wide.fit(backend, _heaviest(xp, problem), options)
-        new = new._replace(null=old.null, factor=old.factor)
-        return either(xp, _rank(xp, new) > _rank(xp, old), new, old)
+        higher = _rank(xp, new) > _rank(xp, old)
+        sound = xp.all(new.status < int(Status.ILL_CONDITIONED), axis=-1)
+        whole = _rank(xp, new) == new.nobs
+        aliased = xp.where(higher[:, None], new.aliased, old.aliased)
+        new = new._replace(aliased=aliased, null=old.null, factor=old.factor)
+        return either(xp, higher | (sound & whole), new, old)
 
-    return backend.redo(short, by_rows, (problem, solution), solution)
+    doubtful = short if problem.weights is None else _has_few_rows(xp, solution)
+    return backend.redo(doubtful, by_rows, (problem, solution), solution)
 
 
 def audited(backend: Backend, source: Source, solution: Solution, options: Options) -> Solution:
@@ -34,7 +40,7 @@ def audited(backend: Backend, source: Source, solution: Solution, options: Optio
     That takes rows which are dependent to the sums' own precision, under even weights.
     """
     xp, first, short = backend.xp, int(options.intercept), lacks_rank(backend.xp, solution)
-    if options.limits.alias_raw == 0 or not backend.concrete(short):  # see `WeightTotals.adapted`
+    if not backend.concrete(short):
         return _flagged(xp, solution, short)
 
     def inexact(source: Source) -> Array:
@@ -44,13 +50,20 @@ def audited(backend: Backend, source: Source, solution: Solution, options: Optio
         terms = (rows.lengths[:, None, :] @ xp.abs(null))[:, 0, :]
         return xp.any(norms(xp, rows.M @ null) > 2 * rows.noise * terms, axis=-1)
 
-    return _flagged(xp, solution, backend.redo(short, inexact, (source,), short))
+    if options.limits.alias_raw > 0:  # the weights are even: see `WeightTotals.adapted`
+        return _flagged(xp, solution, backend.redo(short, inexact, (source,), short))
+    others = _has_few_rows(xp, solution) & ~short
+    return _flagged(xp, solution, backend.redo(others, inexact, (source,), short))
 
 
 def lacks_rank(xp: Any, solution: Solution) -> Array:
     """`(fits,)`: whether a row may have been lost."""
-    few = solution.nobs <= solution.origin.shape[-1]
-    return few & (_rank(xp, solution) < solution.nobs)
+    return _has_few_rows(xp, solution) & (_rank(xp, solution) < solution.nobs)
+
+
+def _has_few_rows(xp: Any, solution: Solution) -> Array:
+    few = (solution.nobs > 0) & (solution.nobs <= solution.origin.shape[-1])
+    return few & xp.any(solution.aliased, axis=-1)
 
 
 def _rank(xp: Any, solution: Solution) -> Array:
