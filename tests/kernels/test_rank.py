@@ -72,6 +72,19 @@ def test_many_responses_of_a_wide_fit_each_keep_the_promise(tuned, seed):
     assert tuned.fit_rows(problem, options) is None
 
 
+@pytest.mark.parametrize("condition", [2e4, 5e4])
+@pytest.mark.parametrize("shape", [(2, 3), (6, 90), (9, 10)])
+def test_exact_products_keep_the_digits_of_nearly_dependent_rows(tuned, shape, condition):
+    rng = np.random.default_rng(shape)
+    n, p = shape
+    U, V = (np.linalg.qr(rng.normal(size=(m, n)))[0] for m in shape)
+    X = U * np.geomspace(1, 1 / condition, n) @ V.T * 10 ** rng.uniform(-9, 9, (n, 1))
+    Y = np.c_[X @ V[:, 0], X @ V[:, -1], X @ rng.normal(size=p)]
+    problem, _, options, *_ = prepare(X, Y, minimum_norm=True)
+    for coef, y in zip(tuned.fit_rows(problem, options).coef.T, Y.T, strict=True):
+        assert shapes.relative_error(coef, shapes.exact_shortest(X, y)) <= 5e-12
+
+
 @pytest.mark.parametrize("detail", Detail)
 def test_a_small_aliased_fit_is_the_cores(tuned, detail, monkeypatch):
     rng = np.random.default_rng(0)

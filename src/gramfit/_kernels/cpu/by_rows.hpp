@@ -1,4 +1,4 @@
-// The wide fits of _core/solve/wide.py that need no more than plain arithmetic: β = Xᵀα, where
+// The wide fits of _core/solve/wide.py that need only plain sums: β = Xᵀα, where
 // (XXᵀ + λ) α = y, from the fast pass over Xᵀ.
 #pragma once
 
@@ -26,8 +26,10 @@ class FitByRows {
         if (factor && !(e_.noise * e_.growth <= spec_.limits.statistics)) return false;
         const Job job{rows.X, rows.Y, ridge, polish, coef};
         // Alone, each response reads X afresh.
-        if (!(spec_.k < 4 ? solve_all<double>(job, threads) : solve_in_lanes(job, threads)))
-            return false;
+        bool kept = spec_.k < 4 ? solve_all<double>(job, threads) : solve_in_lanes(job, threads);
+        // For more responses than this, whitening the rows once costs less.
+        if (!kept && ridge == 0 && spec_.k <= 8 + n_ / 4) kept = solve_all<Vec, true>(job, threads);
+        if (!kept) return false;
         for (Index i = 0; factor && i < n_; ++i) {
             const double unit = square_root(e_.weight(i + 1));
             for (Index j = 0; j < n_; ++j)
@@ -64,8 +66,9 @@ class FitByRows {
             trace_ += e_.variance[j] * e_.lengths[j] * e_.lengths[j];
             reach_ += e_.variance[j] * squares_of(dual_, sums_, j);
         }
-        // n·μ bounds the squared condition number, and this keeps it below the promise's limits.
-        return e_.noise * e_.growth * double(n_) <= spec_.limits.contraction / 200;
+        // n·μ bounds the squared condition number, which this keeps below `independent_rows`.
+        const double spread = spec_.limits.alias_centred < __FLT_EPSILON__ ? 1 : double(n_);
+        return e_.noise * e_.growth * spread <= spec_.limits.contraction / 200;
     }
 
     bool solve_in_lanes(Job job, int threads) const {
@@ -79,8 +82,9 @@ class FitByRows {
         return solve_all<Vec>(job, threads);
     }
 
-    // A Value holds one response, or one in each lane.
-    template <class Value>
+    // A Value holds one response, or one in each lane. EXACT, which needs lanes and no ridge, makes
+    // the products with X in double-double, so that their rounding is not magnified.
+    template <class Value, bool EXACT = false>
     bool solve_all(const Job& job, int threads) const {
         constexpr Index WIDTH = sizeof(Value) / sizeof(double);
         const double work = 4.0 * double(WIDTH * (n_ + 2) * spec_.p);
@@ -88,16 +92,17 @@ class FitByRows {
         parallel_ranges(pieces(spec_.k, WIDTH), work, threads, [&](Index begin, Index end) {
             const Buffer<Value, 1024 / WIDTH> memory(5 * n_ + 2 * spec_.p);
             for (Index i = begin; i < end && __atomic_load_n(&kept, __ATOMIC_RELAXED); ++i)
-                if (!solve<Value>(job, i * WIDTH, least(WIDTH, spec_.k - i * WIDTH), memory))
+                if (!solve<Value, EXACT>(job, i * WIDTH, memory))
                     __atomic_store_n(&kept, false, __ATOMIC_RELAXED);
         });
         return kept;
     }
 
-    // Fit `count` responses from `first` on. Spare lanes repeat the last one.
-    template <class Value>
-    bool solve(const Job& job, Index first, Index count, Value* memory) const {
+    // Fit the responses from `first` on that a Value holds. Spare lanes repeat the last one.
+    template <class Value, bool EXACT>
+    bool solve(const Job& job, Index first, Value* memory) const {
         const Index n = n_, p = spec_.p;
+        const Index count = least(sizeof(Value) / sizeof(double), spec_.k - first);
         Value *y = memory, *alpha = y + n, *rest = alpha + n, *along = rest + n, *step = along + n;
         Value *beta = step + n, *change = beta + p, y_size{};
         for (Index i = 0; i < n; ++i) {
@@ -113,11 +118,21 @@ class FitByRows {
             multiply(directions, n, n, rest, along);
             for (Index i = 0; i < n; ++i) along[i] *= e_.weight(i + 1);
             multiply(transposed(directions), n, n, along, step);
-            multiply(transposed(job.X), p, n, step, turn ? change : beta);
-            for (Index j = 0; turn && j < p; ++j) beta[j] += change[j];
+            if constexpr (EXACT) {
+                if (turn == 0) fill(beta, p, Vec{});
+                add_exactly(transposed(job.X), p, n, step, beta);
+            } else {
+                multiply(transposed(job.X), p, n, step, turn ? change : beta);
+                for (Index j = 0; turn && j < p; ++j) beta[j] += change[j];
+            }
             for (Index i = 0; i < n; ++i) alpha[i] += step[i], step[i] *= e_.lengths[i + 1];
-            const Value squares = inner(beta, beta, p), moved = inner(step, step, n);
-            const Value whole = squares + job.ridge * inner(alpha, alpha, n);
+            const Value squares = inner(beta, beta, p);
+            Value moved = inner(step, step, n);
+            Value whole = squares + job.ridge * inner(alpha, alpha, n);
+            if constexpr (EXACT) {  // β is rounded only as it is stored, and `rest` as L⁻¹ reads it
+                for (Index i = 0; i < n; ++i) rest[i] /= e_.lengths[i + 1];
+                moved += inner(rest, rest, n), whole /= trace_;
+            }
             Verdict worst = job.polish && turn == 0 ? REFINE : KEPT;
             for (Index l = 0; l < count; ++l) {
                 if (lane(y_size, l) == 0) continue;
@@ -136,8 +151,14 @@ class FitByRows {
                 }
                 return true;
             }
-            multiply(job.X, n, p, beta, rest);
-            for (Index i = 0; i < n; ++i) rest[i] = (y[i] - rest[i]) - job.ridge * alpha[i];
+            if constexpr (EXACT) {
+                for (Index i = 0; i < n; ++i) rest[i] = -y[i];
+                add_exactly(job.X, n, p, beta, rest);
+                for (Index i = 0; i < n; ++i) rest[i] = -rest[i];
+            } else {
+                multiply(job.X, n, p, beta, rest);
+                for (Index i = 0; i < n; ++i) rest[i] = (y[i] - rest[i]) - job.ridge * alpha[i];
+            }
         }
         return false;
     }

@@ -93,6 +93,19 @@ inline void multiply(const View A, Index rows, Index columns, const Vec* x, Vec*
         with_constant<HEIGHT>(rows - top, [&](auto height) GF_LAMBDA { tile(top, height); });
 }
 
+// out += A x, in double-double and rounded once: Dot2 of Ogita, Rump and Oishi (2005).
+inline void add_exactly(const View A, Index rows, Index columns, const Vec* x, Vec* out) {
+    for (Index i = 0; i < rows; ++i) {
+        DoubleDouble<Vec> sum{out[i], Vec{}};
+        for (Index j = 0; j < columns; ++j) {
+            const DoubleDouble<Vec> term = two_product(splat(value_at(A, i, j)), x[j]);
+            const DoubleDouble<Vec> next = two_sum(sum.hi, term.hi);
+            sum = {next.hi, sum.lo + (next.lo + term.lo)};
+        }
+        out[i] = sum.hi + sum.lo;
+    }
+}
+
 GF_INLINE const char* bytes_of(const double* values) {
     return reinterpret_cast<const char*>(values);
 }
