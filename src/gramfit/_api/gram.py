@@ -225,7 +225,7 @@ class Gram:
             shown = complexes.by_complex_column(solution) if state.is_complex else solution
             announce(backend, shown, names=names or numbers, aliasing=SHORTEST)
         coef = self._rounded(solution.coef)
-        coef = complexes.complex_coef(backend.xp, coef) if state.is_complex else coef
+        coef = backend.as_complex(coef) if state.is_complex else coef
         return self._by_response(coef)
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -67,7 +67,7 @@ def lstsq(
     if bits == 32:
         x, rss, s = backend.to_float32(x), backend.to_float32(rss), backend.to_float32(s)
     if is_complex:
-        x = complexes.complex_coef(backend.xp, x)
+        x = backend.as_complex(x)
     if not backend.all_ok(status) and backend.concrete(status):
         _announce(inputs, backend.to_host(status))
         if rank.ndim == 0 and rss.shape[0] and int(rank) < x.shape[0]:

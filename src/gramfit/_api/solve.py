@@ -100,7 +100,7 @@ def solve(
     elif backend.ends_in_tiny_column(problem.X) and penalty is None and not is_complex:
         _look_for_residue(inputs)
     coef = solution.coef if bits == 64 else backend.to_float32(solution.coef)
-    coef = complexes.complex_coef(backend.xp, coef) if is_complex else coef
+    coef = backend.as_complex(coef) if is_complex else coef
     return backend.squeezed(coef) if one_response else coef
 
 

@@ -21,6 +21,7 @@ from gramfit._core.records import (
     Solution,
     Spectral,
     Spectrum,
+    Status,
     Sums,
     TripleSums,
     Windows,
@@ -35,6 +36,7 @@ from gramfit._kernels import loader
 _BLANK = Solution._make(None for _ in Solution._fields)
 _NO_SPECTRUM = Spectral._make(None for _ in Spectral._fields)
 _SMALL_CELLS = 2**18  # in a larger X, Python's share of a fit hardly shows
+_ILL = int(Status.ILL_CONDITIONED)
 _ONE_OK = bytes(4)  # a single int32 status, compared in a tenth of the time of `any`
 
 KERNEL = loader.chosen()
@@ -64,6 +66,11 @@ class PlainNumPy(Generic):
     def all_ok(self, status: Array) -> bool:
         return bool(status.tobytes() == _ONE_OK or not np.count_nonzero(status))
 
+    def as_complex(self, parts: Array) -> Array:
+        whole = parts[..., ::2, :].astype(np.complex128 if parts.itemsize == 8 else np.complex64)
+        whole.imag = parts[..., 1::2, :]
+        return whole
+
     def special(self) -> Any:
         return import_module("scipy.special")
 
@@ -84,10 +91,13 @@ class NumPy(PlainNumPy):
         return self.kernel.solve_small(problem, options, one_response)
 
     def _deficient(self, problem: Problem, options: Options) -> Solution | None:
-        """One small fit of short rank, if it is easy."""
-        if problem.X.ndim != 2 or problem.X.size > _SMALL_CELLS:
+        """One small fit of short rank, or a small batch of wide ones, if all are easy."""
+        *batch, n, p = problem.X.shape
+        if batch and 0 < n < p and problem.X.size * problem.Y.shape[-1] <= _SMALL_CELLS:
+            easy = self.fit_rows(problem, options)
+            return easy if easy and not np.count_nonzero(easy.status == _ILL) else None
+        if batch or problem.X.size > _SMALL_CELLS:
             return None
-        n, p = problem.X.shape
         if n < p:
             return self.fit_rows(problem, options)
         margins = tolerances.plain_margins(options.limits)

@@ -217,6 +217,12 @@ class Backend(ABC):
         """Without its last axis, of length 1. Some libraries are slow to index."""
         return array[..., 0]
 
+    def as_complex(self, parts: Array) -> Array:
+        """`(..., p, k)` complex numbers from `(..., 2p, k)` real and imaginary parts in turn."""
+        xp = self.xp
+        parts = xp.astype(parts, xp.complex128 if parts.dtype == xp.float64 else xp.complex64)
+        return parts[..., ::2, :] + 1j * parts[..., min(1, parts.shape[-2]) :: 2, :]
+
     def to_float32(self, array: Array) -> Array:
         """Results in the width of float32 data. One that overflows already has its status."""
         with self.scope():

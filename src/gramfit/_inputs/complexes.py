@@ -36,13 +36,6 @@ def real_penalty(backend: Backend, P: Array) -> Array:
     return xp.reshape(P[:, None, :, None] * parts[:, None, :], (2 * p, 2 * p))
 
 
-def complex_coef(xp: Any, coef: Array) -> Array:
-    """`(..., 2p, k)` real coefficients as `(..., p, k)` complex ones."""
-    dtype = xp.complex128 if coef.dtype == xp.float64 else xp.complex64
-    coef = xp.astype(coef, dtype)
-    return coef[..., ::2, :] + 1j * _odd_rows(coef)
-
-
 def by_complex_column(solution: Solution) -> Solution:
     """The solution as messages should see it: one entry for each of the caller's columns."""
     return solution._replace(
@@ -50,10 +43,6 @@ def by_complex_column(solution: Solution) -> Solution:
         aliased=solution.aliased[..., ::2],
         origin=solution.origin[..., ::2],
     )
-
-
-def _odd_rows(array: Array) -> Array:
-    return array[..., min(1, array.shape[-2]) :: 2, :]
 
 
 def _parts(xp: Any, array: Array) -> tuple[Array, Array]:
