@@ -48,3 +48,11 @@ def test_a_far_row_s_error_is_a_refit_s_for_each_response(ridge, gap):
     without = gf.ols(X, Y, weights=w * (np.arange(N) != 4), **options)
     assert_allclose(found[4], Y[4] - without.predict(X, absorb=[firm, YEAR])[4], rtol=1e-8)
     assert np.isnan(found[9]).all()  # alone in its firm
+
+
+def test_too_many_far_rows_to_refine_are_warned_of():
+    x, y = np.random.default_rng(0).normal(size=(2, 300))
+    firm, w = np.arange(300) // 3, np.tile([1e10, 1, 1], 100)
+    rows = gf.ols(x, y, weights=w, absorb=firm).diagnose(x, y, weights=w)
+    with pytest.warns(gf.FitWarning, match="36 rows' leave-one-out errors"):
+        assert np.isfinite(rows.loo_residuals).all()

@@ -15,6 +15,7 @@ from gramfit._absorb.within import exact_residuals, fit_within
 from gramfit._core.records import Detail, Limits, Options, Problem
 from gramfit._core.seam import Backend
 
+MOST_ROWS = 64  # so that the cost stays in proportion to the fit's
 _CELLS = 2**22  # of the indicators that are regressed together
 
 

@@ -78,6 +78,19 @@ def _parts(state: State) -> list[tuple[NDArray[np.intp], Projection, Solution]]:
     return parts
 
 
+def _farthest(room: Floats, far: Mask, state: State) -> NDArray[np.intp]:
+    """Each costs a fit, so only some are taken. The others mostly lie within the bound's margin."""
+    at = np.flatnonzero(far)
+    at, others = np.split(at[np.argsort(room[at])], [far_rows.MOST_ROWS])
+    if lost := np.count_nonzero(room[others] < tolerances.cancels_below(state.limits()) / 100):
+        warn(
+            f"more than {far_rows.MOST_ROWS} rows have a leverage of nearly 1, and the digits of "
+            f"{lost:,} rows' leave-one-out errors cannot be vouched for (ILL_CONDITIONED); look "
+            "for weights that differ hugely within a level, or use HC1"
+        )
+    return at
+
+
 def _joined(state: State, parts: list[Any]) -> Any:
     """`(m, k)` values from those of `_parts`, in the axes of the solution."""
     if state.layout is not Layout.SEPARATE:
@@ -315,14 +328,14 @@ class WithinRows:
             weights = self._counted(own).astype(np.float64)
             if self.weights is not None and alone.any():  # a heavy row only seems so
                 alone = far_rows.is_alone(self.levels, weights)
-            if len(at := np.flatnonzero(suspect & ~alone)):
+            if len(at := _farthest(left, suspect & ~alone, state)):
                 kept = ~solution.aliased
                 problem = Problem(self.X[:, kept], E, weights, ridge)
                 limits = tolerances.limits(64, 64, 64)
                 E[at], left[at] = far_rows.at_rows(
                     NUMPY, problem, self.levels, solution.coef[kept], at, limits
                 )
-            left[alone] = 0
+            left[alone | (left < 0)] = 0
             errors.append(E)
             rooms.append(np.repeat(left[:, None], len(chosen) if separate else 1, axis=1))
         return _joined(state, errors), _joined(state, rooms)
