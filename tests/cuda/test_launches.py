@@ -12,9 +12,11 @@ from gramfit._backends.cupy import launch
 from gramfit._backends.cupy.backend import Launcher
 from gramfit._backends.cupy.job import JOB
 from gramfit._backends.cupy.plan import plan
+from gramfit._core.merge.weights import WeightTotals
 from gramfit._core.records import Detail, Options, Problem
 from gramfit._core.solve import tolerances
 from tests.cuda import emulator
+from tests.libraries import using
 from tests.promise import assert_promise
 
 CALLS = {"solve": gf.solve, "ols": lambda X, y: gf.ols(X, y).coef}
@@ -115,10 +117,21 @@ def test_rows_numbered_past_32_bits(device, monkeypatch, tmp_path):
     monkeypatch.setattr(launch, "plan", lambda *given: plan(*given)._replace(**two_segments))
     device.xp.empty = np.zeros
     device.first_blocks = {f"{step}_pass": 1 for step in ("fast", "exact", "residual", "survey")}
+    # The generic core would add up all the weights here, which takes minutes.
+    monkeypatch.setattr(WeightTotals, "of", lambda *_: WeightTotals(50, 50, 50))
     fit, sums = gf.ols(X, y, weights=w), gf.Gram.of(X, y, weights=w)
     monkeypatch.undo()
     assert (fit.coef.tolist(), fit.nobs) == ([3, 2], 50)
     assert_allclose(sums.ols().coef, [3, 2], rtol=1e-14)
+
+
+@pytest.mark.parametrize("route", emulator.ALL_ROUTES)
+def test_a_solve_from_sums_keeps_every_status(route):
+    X, Y = np.random.default_rng(0).normal(size=(2, 30, 3))
+    X[:, 2] = X[:, 0]
+    with using(emulator.backend(emulator.launcher(route))), pytest.warns(gf.FitWarning):
+        fit = gf.Gram.of(X, Y).ols()
+    assert fit.status.tolist() == [gf.Status.RANK_DEFICIENT] * 3
 
 
 def test_arguments_are_checked_against_the_signature(device):

@@ -28,10 +28,12 @@ def _view(array):
 
 
 class Remote(NumPy):
-    fit_complex = PlainNumPy.fit_complex
-    fit = PlainNumPy.fit
-    solve_small = PlainNumPy.solve_small
-    solve_sums = PlainNumPy.solve_sums
+    """What the driver does not serve is done without a kernel."""
+
+
+for _name in vars(NumPy).keys() - {"fit_columns", "exact_sums", "fast_sums", "grouped", "rolling"}:
+    if not _name.startswith("_") and callable(getattr(NumPy, _name)):
+        setattr(Remote, _name, getattr(PlainNumPy, _name))
 
 
 class Kernel:

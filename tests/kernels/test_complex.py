@@ -22,7 +22,7 @@ def even_small_fits(monkeypatch):
 
 @pytest.fixture
 def no_copy(lib64, monkeypatch):
-    if getattr(lib64, "xp", None) is not np or lib64.name.endswith("generic"):
+    if not lib64.name.startswith("numpy") or lib64.name.endswith("generic"):
         pytest.skip("needs the CPU kernel")
     monkeypatch.delattr(complexes, "as_real")
 

@@ -27,8 +27,8 @@ GF_INLINE void leave(const Fit& fit, const Progress& now) {
     const Job& job = fit.job;
     if (job.segments) {
         fit.saved() = now;
-        // A finished FIT has its status in this place.
-        if (now.step != DONE || job.goal != FIT) job.waiting[fit.index * job.spec.k] = -now.step;
+        // Once finished, all but a SUM have their status in this place.
+        if (now.step != DONE || job.goal == SUM) job.waiting[fit.index * job.spec.k] = -now.step;
     }
     if (job.passes) {
         Index* const counts = job.passes + 3 * fit.index;
