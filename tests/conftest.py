@@ -7,8 +7,9 @@ import pytest
 from tests.cuda import gpu_host
 from tests.libraries import VARIANTS, opened
 
-# The tests' arrays are small, and torch's idle threads spin on cores that other workers need.
+# The idle threads of torch and OpenBLAS would spin on cores that other workers need.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
 
 BACKENDS = sorted({backend for backend, _ in VARIANTS.values()})
 OMITTED = {"every_lib": [], "lib": ["jax-core"], "lib64": ["jax-core", "no-float64"]}
