@@ -47,6 +47,8 @@ struct Packing {
 };
 
 // The loops below take whole vectors of rows, and fetch ahead once for two vectors that they store.
+// A few columns have too few products to fetch the rest, where each vector is a whole cache line.
+constexpr bool FETCH_EVERY_VECTOR = sizeof(Vec) == 64;
 
 // Rows of at least LANES neighbouring values. The last group of columns overlaps the one before.
 template <class T>
@@ -91,7 +93,7 @@ GF_INLINE void pack_halves(const View view, Index rows, Index width, const Packi
             GF_UNROLL for (int l = 0; l < HALF; ++l) {
                 const Vec x = load_halves<T>(from + l * step, from + (l + HALF) * step);
                 tile[l] = fused(x, scale, shift);
-                if (l % 2) loop.fetch();
+                if (l % 2 || FETCH_EVERY_VECTOR) loop.fetch();
             }
             transpose(tile);
             GF_UNROLL for (int l = 0; l < HALF; ++l)
