@@ -65,7 +65,8 @@ def test_nestings(name):
 def test_compiled_nestings(name):
     nest, index = NESTINGS[name]
     function = nest(ours if name == "jacfwd" else gf.solve)
-    assert_close(compiled(function)(X[index], y[index]), function(X[index], y[index]))
+    eager = function(X[index], y[index])  # first, as the manual asks for `jacfwd`
+    assert_close(compiled(function)(X[index], y[index]), eager)
 
 
 def test_a_compiled_graph_holds_one_node_for_each_direction():
