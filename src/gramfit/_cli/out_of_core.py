@@ -80,14 +80,9 @@ def robust(
     sums = RobustStream(model.state, kind, cluster)
     for start, table in slices(chunks, len(model.names)):
         rows = model.design.rows(table, start)
-        labels = {name: _filtered(table[name], rows.kept) for name in cluster}
+        labels = {name: table[name].filter(rows.kept) for name in cluster}
         sums.add(rows.X, rows.y, rows.weights, labels, rows.numbers)
     return sums.result([model_text.call(model.context)], model_text.notes(model.context))
-
-
-def _filtered(column: pa.ChunkedArray, kept: Any) -> pa.ChunkedArray:
-    """pyarrow cannot filter the string views that polars writes."""
-    return (column.cast(pa.string()) if column.type == pa.string_view() else column).filter(kept)
 
 
 def mean_squared_error(model: Model, chunks: Iterable[pa.Table]) -> tuple[Any, int, int]:

@@ -121,4 +121,6 @@ class TypedSource:
 
 def _renamed(schema: pa.Schema, names: Sequence[str]) -> pa.Schema:
     """Each field keeps its metadata, by which a polars Enum is known."""
-    return pa.schema(field.with_name(name) for field, name in zip(schema, names, strict=True))
+    fields = (field.with_name(name) for field, name in zip(schema, names, strict=True))
+    # pyarrow cannot filter the string views that polars writes, so they become plain strings.
+    return pa.schema(f.with_type(pa.string()) if f.type == pa.string_view() else f for f in fields)
