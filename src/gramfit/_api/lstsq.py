@@ -10,6 +10,7 @@ from numpy.linalg import LinAlgError
 from gramfit._backends.compilable import compilable
 from gramfit._backends.public_types import ArrayLike, ResultArray
 from gramfit._core.records import Array, Detail, Status
+from gramfit._core.solve.tolerances import UNIT
 from gramfit._inputs import complexes
 from gramfit._inputs.door import Inputs, ShapeError, prepare
 from gramfit._results.faults import find_fault, warn
@@ -58,7 +59,7 @@ def lstsq(
     inputs = _prepared(a, b)
     problem, backend, options, bits, one_response, _, is_complex = inputs
     # LAPACK's rule: a cutoff outside (0, 1) means machine precision.
-    cutoff = None if rcond is None else float(rcond) if 0 < rcond < 1 else 2.0**-53
+    cutoff = None if rcond is None else float(rcond) if 0 < rcond < 1 else UNIT[64]
     x, rss, rank, s, status = backend.lstsq(
         complexes.as_real(backend.xp, problem) if is_complex else problem,
         options,

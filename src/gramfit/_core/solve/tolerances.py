@@ -183,6 +183,11 @@ def product_noise(eps: Any) -> Any:
     return 4 * eps / 2
 
 
+def sum_noise(eps: Any, count: int) -> Any:
+    """The most that rounding moves a sum of `count` terms, as a share of their magnitudes' sum."""
+    return count * eps
+
+
 def converged_step(eps: Any) -> Any:
     """The largest relative step of refinement that is the last. It leaves about its own square."""
     return eps**0.4

@@ -44,7 +44,7 @@ def errors(xp: Any, A: Array, covariance: Covariance) -> Array:
     A = _turned(A, covariance)
     variances = xp.sum((A @ covariance.meat) * A, axis=-1)
     terms = xp.sum((xp.abs(A) @ xp.abs(covariance.meat)) * xp.abs(A), axis=-1)
-    negative = variances < -A.shape[-1] * xp.finfo(A.dtype).eps * terms
+    negative = variances < -tolerances.sum_noise(xp.finfo(A.dtype).eps, A.shape[-1]) * terms
     deviations = xp.where(variances <= 0, 0.0, xp.sqrt(xp.where(variances <= 0, 1.0, variances)))
     return blank(xp, negative, deviations).mT * sizes
 
