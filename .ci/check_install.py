@@ -2,6 +2,7 @@
 
 import subprocess
 import sysconfig
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +22,8 @@ x = 1.7e9 + np.arange(20.0)
 np.testing.assert_allclose(gf.ols(x, 5 + 0.5 * (x - 1.7e9)).coef, [5 - 8.5e8, 0.5], rtol=1e-11)
 kernel = gf.show_config(mode="dicts")["kernel"]
 assert kernel["instruction_set"] != "generic", "the fit did not use the compiled kernel"
+
+import_module("gramfit._kernels._launcher")
 
 command = Path(sysconfig.get_path("scripts"), "gramfit")
 subprocess.run([command, "--help"], check=True, stdout=subprocess.DEVNULL)

@@ -22,6 +22,11 @@ def pytest_addoption(parser):
         choices=BACKENDS,
         help="run the contract tests on this backend only (repeatable); it must be installed",
     )
+    parser.addoption(
+        "--gpu",
+        action="store_true",
+        help="run only the tests that use the backends' GPU, and skip those that lack a library",
+    )
 
 
 def pytest_generate_tests(metafunc):
@@ -58,7 +63,7 @@ def data_dir():
 
 
 def pytest_configure(config):
-    if config.getoption("backend", None) == ["cupy"]:
+    if config.getoption("gpu", False):
         config.pluginmanager.register(gpu_host)
     config.addinivalue_line("markers", "timeout: enforced where pytest-timeout is installed")
     config.addinivalue_line("markers", "slow: used by NumPy's own tests, which run here too")

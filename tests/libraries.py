@@ -80,7 +80,7 @@ def opened(variant):
         with using(numpy_backend.NumPy("numpy", np, kernel=kernel)):
             yield Library(variant, module)
     elif variant.startswith("cuda-"):
-        with using(emulator.backend(emulator.launcher(variant.removeprefix("cuda-")))):
+        with using(emulator.backend(variant.removeprefix("cuda-"))):
             yield Library(variant, module)
     elif variant.startswith("jax"):
         route = (

@@ -193,7 +193,7 @@ def test_reading_options_reach_both_files(fit):
         ),
         ("matplotlib", ["plot"], ["--plot", "out.png"], "plot"),
         ("jax", ["_backends.jax"], ["--backend", "jax"], "jax"),
-        ("cupy", ["_backends.cupy.device"], ["--backend", "cupy"], "cuda13"),
+        ("cupy", ["_backends.cupy"], ["--backend", "cupy"], "cuda13"),
     ],
 )
 def test_a_missing_extra_is_named(fit, monkeypatch, module, users, options, extra):

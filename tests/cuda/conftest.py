@@ -1,29 +1,24 @@
 from contextlib import ExitStack
 
-import numpy as np
 import pytest
 
 from tests.cuda import emulator
-from tests.libraries import Library, using
+from tests.libraries import using
 
 
 @pytest.fixture
 def emulate():
-    """A function that sends NumPy arrays through a launcher until the test ends."""
+    """A function that sends NumPy arrays through the kernels until the test ends.
+
+    It takes what `emulator.backend` does, and returns the backend.
+    """
     if not emulator.AVAILABLE:
-        pytest.skip("the emulation needs g++ on Linux")
+        pytest.skip("the emulation needs the launcher, and g++ on Linux")
     with ExitStack() as stack:
 
-        def start(launcher):
-            stack.enter_context(using(emulator.backend(launcher)))
-            return launcher
+        def start(route="whole"):
+            stack.enter_context(using(backend := emulator.backend(route)))
+            emulator.events()
+            return backend
 
         yield start
-
-
-@pytest.fixture
-def cublas(emulate):
-    """In place of `lib`: the route that gives the fast pass to the library's matrix product."""
-    launcher = emulate(emulator.launcher("cublas"))
-    yield Library("cuda-cublas", np)
-    assert "matmul" in launcher.driver.log

@@ -1,5 +1,5 @@
-// A grid's threads as fibers. Blocks run one after another, and each thread runs alone from one
-// barrier to the next, in an order that is reversed every time.
+// A grid's threads as fibers. Blocks run one after another, and so do a block's warps between its
+// barriers. Each thread runs alone until it must meet others, in an order that is often reversed.
 //
 // ThreadSanitizer sees each fiber as a thread, ordered with others only by barriers and launches.
 // Even and odd blocks have separate fibers, so it sees races between those blocks too.
@@ -9,13 +9,10 @@
 #include <sanitizer/tsan_interface.h>
 #include <ucontext.h>
 
-#include <cstdio>
 #include <cstdlib>
 #include <cstring>
-#include <type_traits>
-#include <utility>
 
-#define UNWATCHED __attribute__((noinline, no_sanitize_address, no_sanitize_thread))
+#include "shim.hpp"
 
 #ifdef __SANITIZE_THREAD__
 #define IF_THREAD(...) __VA_ARGS__
@@ -28,15 +25,8 @@
 #define IF_ADDRESS(...)
 #endif
 
-static struct {
-    unsigned x;
-} threadIdx, blockIdx, blockDim, gridDim;
+Indices indices;
 double (*block_memory)[];
-
-[[noreturn]] inline void fail(const char* why) {
-    std::fprintf(stderr, "emulated CUDA: %s\n", why);
-    std::abort();
-}
 
 constexpr size_t STACK_BYTES = 256 * 1024;
 
@@ -45,11 +35,16 @@ struct Fiber {
     void *stack, *thread;
     size_t stack_bytes;
     const void* waiting_at;  // null at the kernel's end
+    unsigned waiting_for;    // lanes of its warp, or 0 for the block
+    Offer offer;
 };
 
 static Fiber fibers[2][1024], scheduler;
+static Offer offers[32];
 static int votes, verdict, turn;
-[[maybe_unused]] static char launched, finished, barriers[2][2];  // only their addresses are used
+// Only their addresses are used.
+[[maybe_unused]] static char launched, finished, barriers[2][2], warp_barriers[2][1024][2];
+static int warp_turns[2][1024];
 static void (*kernel)(void**);
 static void** kernel_arguments;
 
@@ -66,19 +61,29 @@ UNWATCHED static void change(Fiber& from, Fiber& to, ucontext_t* start = nullptr
     IF_ADDRESS(__sanitizer_finish_switch_fiber(nullptr, nullptr, nullptr));
 }
 
-UNWATCHED static void wait_at(const void* place) {
-    Fiber& self = fibers[blockIdx.x % 2][threadIdx.x];
-    [[maybe_unused]] char* const meeting = &barriers[blockIdx.x % 2][turn];
-    self.waiting_at = place;
-    IF_THREAD(__tsan_release(meeting));
+UNWATCHED static void wait_at(const void* place, unsigned lanes, [[maybe_unused]] char* meeting) {
+    Fiber& self = fibers[indices.block % 2][indices.thread];
+    self.waiting_at = place, self.waiting_for = lanes;
+    IF_THREAD(if (meeting) __tsan_release(meeting));
     change(self, scheduler);
-    IF_THREAD(__tsan_acquire(meeting));
+    IF_THREAD(if (meeting) __tsan_acquire(meeting));
 }
 
-UNWATCHED static int barrier(int vote) {
+UNWATCHED int barrier(int vote) {
     votes |= vote;
-    wait_at(__builtin_return_address(0));
+    wait_at(__builtin_return_address(0), 0, &barriers[indices.block % 2][turn]);
     return verdict;
+}
+
+UNWATCHED const Offer* meet(unsigned lanes, bool orders_memory, double a, double b, double c) {
+    const unsigned side = indices.block % 2, thread = indices.thread;
+    const unsigned leader = (thread & ~31) + __builtin_ctz(lanes);
+    if (!(lanes >> thread % 32 & 1)) fail("a thread is not in its own mask");
+    Offer& offer = fibers[side][thread].offer;
+    offer.a = a, offer.b = b, offer.c = c;
+    char* const meeting = &warp_barriers[side][leader][warp_turns[side][leader]];
+    wait_at(__builtin_return_address(0), lanes, orders_memory ? meeting : nullptr);
+    return offers;
 }
 
 // A fiber serves one block after another for as long as the process lives.
@@ -89,7 +94,7 @@ UNWATCHED static void serve() {
         IF_THREAD(__tsan_acquire(&launched));
         kernel(kernel_arguments);
         IF_THREAD(__tsan_release(&finished));
-        wait_at(nullptr);
+        wait_at(nullptr, 0, &barriers[indices.block % 2][turn]);
     }
 }
 
@@ -104,31 +109,58 @@ UNWATCHED static void resume(Fiber& fiber) {
     change(scheduler, fiber, &start);
 }
 
+// Until each of its threads waits for the block, or has ended.
+UNWATCHED static void run_warp(Fiber* block, unsigned first) {
+    Fiber* const warp = block + first;
+    unsigned waiting = 0;
+    for (unsigned ready = ~0u, reversed = turn; ready; reversed ^= 1) {
+        for (unsigned i = 0; i < 32; ++i) {
+            const unsigned lane = reversed ? 31 - i : i;
+            if (ready >> lane & 1) indices.thread = first + lane, resume(warp[lane]);
+        }
+        ready = waiting = 0;
+        for (unsigned lane = 0; lane < 32; ++lane) {
+            const unsigned lanes = warp[lane].waiting_for;
+            waiting |= lanes;
+            if (!lanes || unsigned(__builtin_ctz(lanes)) != lane) continue;
+            bool met = true;
+            for (unsigned rest = lanes; rest; rest &= rest - 1) {
+                const Fiber& other = warp[__builtin_ctz(rest)];
+                met &= other.waiting_for == lanes && other.waiting_at == warp[lane].waiting_at;
+            }
+            if (met) ready |= lanes, warp_turns[indices.block % 2][first + lane] ^= 1;
+        }
+        for (unsigned lane = 0; lane < 32; ++lane) {
+            const Offer& own = warp[lane].offer;
+            offers[lane].a = own.a, offers[lane].b = own.b, offers[lane].c = own.c;
+        }
+    }
+    if (waiting) fail("a warp's threads reached different barriers");
+}
+
 // A card leaves undefined what happens when a block's threads wait at different barriers.
 UNWATCHED static void run_block(Fiber* block) {
     static int turns[2];
     do {
-        verdict = votes, votes = 0, turn = turns[blockIdx.x % 2] ^= 1;
-        for (unsigned i = 0; i < blockDim.x; ++i)
-            resume(block[threadIdx.x = turn ? blockDim.x - 1 - i : i]);
-        for (unsigned i = 1; i < blockDim.x; ++i)
+        verdict = votes, votes = 0, turn = turns[indices.block % 2] ^= 1;
+        for (unsigned i = 0; i < indices.threads; i += 32)
+            run_warp(block, turn ? indices.threads - 32 - i : i);
+        for (unsigned i = 1; i < indices.threads; ++i)
             if (block[i].waiting_at != block[0].waiting_at)
                 fail("a block's threads reached different barriers");
     } while (block[0].waiting_at);
 }
 
-// Shared memory starts as NaN, and ends where the launch said.
-extern "C" UNWATCHED void launch(void (*call)(void**), long first, long blocks, long threads,
-                                 long shared, void** arguments) {
-    if (blocks < 1 || blocks > 0x7fffffff || threads < 1 || threads > 1024 || shared > 48 * 1024)
-        fail("a card would refuse this launch");
-    kernel = call, kernel_arguments = arguments, gridDim.x = blocks, blockDim.x = threads;
+// Shared memory starts as NaN, and ends where the launch said. Blocks before `first` are left out.
+UNWATCHED static void run_grid(void (*call)(void**), long first, long blocks, long threads,
+                               long shared, void** arguments) {
+    kernel = call, kernel_arguments = arguments, indices.blocks = blocks, indices.threads = threads;
     void* const memory[2] = {std::malloc(shared), std::malloc(shared)};
     for (void* own : memory) std::memset(own, 0xff, shared);
     IF_THREAD(scheduler.thread = __tsan_get_current_fiber(), __tsan_release(&launched));
-    for (blockIdx.x = blocks; blockIdx.x-- > first;) {
-        block_memory = static_cast<double(*)[]>(memory[blockIdx.x % 2]);
-        run_block(fibers[blockIdx.x % 2]);
+    for (indices.block = blocks; indices.block-- > first;) {
+        block_memory = static_cast<double(*)[]>(memory[indices.block % 2]);
+        run_block(fibers[indices.block % 2]);
     }
     IF_THREAD(__tsan_acquire(&finished));
     for (void* own : memory) std::free(own);

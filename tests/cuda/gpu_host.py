@@ -1,13 +1,13 @@
-"""The plugin for `pytest --backend cupy`, on a host that may be unable to install libraries."""
+"""The plugin for `pytest --gpu`, on a host that may be unable to install libraries."""
 
 import pytest
 
-NEEDED = ("gramfit", "tests", "cupy", "numpy", "scipy", "array_api_compat")
+NEEDED = ("gramfit", "tests", "numpy", "scipy", "array_api_compat")
 
 
 def pytest_collection_modifyitems(config, items):
     """Run only the tests that use the GPU, starting with its own."""
-    own = [item for item in items if "cupy" in item.fixturenames]
+    own = [item for item in items if {"cupy", "gpu"}.intersection(item.fixturenames)]
     shared = [item for item in items if {"lib", "lib64"}.intersection(item.fixturenames)]
     kept = dict.fromkeys([*own, *shared])
     config.hook.pytest_deselected(items=[item for item in items if item not in kept])

@@ -1,14 +1,48 @@
-// As much of CUDA as the kernels use, on the host.
+// As much of CUDA as the kernels use, on the host. fibers.hpp runs their threads.
 #pragma once
 
-#include <bit>
-#include <cmath>
-#include <cstring>
+#include <cstddef>
 
-#include "fibers.hpp"
+#define UNWATCHED __attribute__((noinline, no_sanitize_address, no_sanitize_thread))
+
+extern struct Indices {
+    unsigned thread, block, threads, blocks;
+} indices;
+extern double (*block_memory)[];
+
+// What a lane shows the others of its warp.
+struct Offer {
+    double a, b, c;
+};
+
+[[noreturn]] void fail(const char* why);
+int barrier(int vote);
+// Wait for these lanes, and see what each has offered.
+const Offer* meet(unsigned lanes, bool orders_memory, double a = 0, double b = 0, double c = 0);
+
+// A kernel as the driver sees it.
+struct Entry {
+    void (*call)(void**);
+    const char* name;
+    size_t record_bytes;
+};
+
+#ifndef DRIVER
+
+struct Axis {
+    unsigned x;
+};
+#define threadIdx (Axis{indices.thread})
+#define blockIdx (Axis{indices.block})
+#define blockDim (Axis{indices.threads})
+#define gridDim (Axis{indices.blocks})
 
 #define __global__
+#define __device__
+#define __noinline__ inline
+#define __grid_constant__
 #define __launch_bounds__(...)
+#define __align__(bytes)
 
 // The kernels declare `extern __shared__ double shared_memory[]`.
 #define __shared__
@@ -16,12 +50,57 @@
 
 #define __syncthreads() barrier(0)
 #define __syncthreads_or(vote) barrier(vote)
+#define __syncwarp(...) meet(~0u __VA_OPT__(& __VA_ARGS__), true)
+#define __threadfence() void()
+#define __nanosleep(time) fail("a block waits for one that has not run")
+#define __trap() fail("the kernel trapped")
 
-inline void __trap() { fail("the kernel trapped"); }
+UNWATCHED inline double __shfl_sync(unsigned lanes, double own, unsigned from) {
+    if (!(lanes >> from & 1)) fail("a shuffle reads a lane outside its mask");
+    return meet(lanes, false, own)[from].a;
+}
 
-struct int2 {
-    int x, y;
-};
+inline double __shfl_xor_sync(unsigned lanes, double own, int step) {
+    return __shfl_sync(lanes, own, indices.thread % 32 ^ step);
+}
+
+UNWATCHED inline unsigned __ballot_sync(unsigned lanes, bool own) {
+    const Offer* const offers = meet(lanes, false, own);
+    unsigned found = 0;
+    for (int lane = 0; lane < 32; ++lane) found |= unsigned(offers[lane].a != 0) << lane;
+    return found & lanes;
+}
+
+inline bool __all_sync(unsigned lanes, bool own) { return __ballot_sync(lanes, own) == lanes; }
+
+// Lane 4g + t has A's row g and B's column g, both at depth t. It gets columns 2t and 2t + 1 of
+// row g. With 16 rows, its second operand and results are those of row g + 8.
+UNWATCHED inline void emulated_products(double (&c)[2], double (&d)[2], double a0, double a1,
+                                        double b) {
+    const Offer* const offers = meet(~0u, false, a0, a1, b);
+    const int g = indices.thread % 32 / 4, t = indices.thread % 4;
+    for (int half = 0; half < 2; ++half) {
+        for (int depth = 0; depth < 4; ++depth) {
+            const double right = offers[4 * (2 * t + half) + depth].c;
+            c[half] = __builtin_fma(offers[4 * g + depth].a, right, c[half]);
+            d[half] = __builtin_fma(offers[4 * g + depth].b, right, d[half]);
+        }
+    }
+}
+#define emulated_m16n8k4 emulated_products
+
+inline void emulated_m8n8k4(double (&c)[2], double a, double b) {
+    double unused[2] = {};
+    emulated_products(c, unused, a, 0, b);
+}
+
+inline double emulated_half(unsigned short bits) {
+    const int exponent = bits >> 10 & 31, fraction = bits & 1023;
+    const double size = exponent == 31 ? (fraction ? __builtin_nan("") : __builtin_inf())
+                        : exponent     ? __builtin_ldexp(1024 + fraction, exponent - 25)
+                                       : __builtin_ldexp(fraction, -24);
+    return bits >> 15 ? -size : size;
+}
 
 // A card faults on a load that is not aligned.
 template <class T>
@@ -30,44 +109,38 @@ T __ldg(const T* at) {
     return *at;
 }
 
-inline long long __double_as_longlong(double x) { return std::bit_cast<long long>(x); }
-inline double __longlong_as_double(long long x) { return std::bit_cast<double>(x); }
-inline float __int_as_float(int x) { return std::bit_cast<float>(x); }
-inline double __hiloint2double(int hi, int lo) { return std::bit_cast<double>(int2{lo, hi}); }
+#define __double_as_longlong(x) __builtin_bit_cast(long long, x)
+#define __longlong_as_double(x) __builtin_bit_cast(double, x)
+#define __uint_as_float(x) __builtin_bit_cast(float, x)
+#define __drcp_rn(x) (1 / (x))
+#define __popc __builtin_popcount
+#define __ffs __builtin_ffs
+#define rint __builtin_rint
+#define fmaf __builtin_fmaf
+inline int __clz(int x) { return x ? __builtin_clz(x) : 32; }
 
-inline void atomicAdd(unsigned long long* to, unsigned long long x) {
-    __atomic_fetch_add(to, x, __ATOMIC_RELAXED);
+inline unsigned long long atomicAdd(unsigned long long* to, unsigned long long x) {
+    return __atomic_fetch_add(to, x, __ATOMIC_RELAXED);
 }
+
+// Plain, so that ThreadSanitizer objects if the order of such additions could vary.
+inline void atomicAdd(double* to, double x) { *to += x; }
 
 inline void atomicMax(unsigned long long* to, unsigned long long x) {
     if (__atomic_load_n(to, __ATOMIC_RELAXED) < x) __atomic_store_n(to, x, __ATOMIC_RELAXED);
 }
 
-// What Python may ask about a type: its kind and size, as in a NumPy dtype.
-template <class T>
-constexpr int code() {
-    if constexpr (std::is_pointer_v<T>) return -code<std::remove_cv_t<std::remove_pointer_t<T>>>();
-    else if constexpr (std::is_class_v<T>) return 'V' + 256 * sizeof(T);
-    else if constexpr (std::is_same_v<T, bool>) return 'b' + 256;
-    else if constexpr (std::is_same_v<T, char>) return 'S' + 256;
-    else if constexpr (std::is_floating_point_v<T>) return 'f' + 256 * sizeof(T);
-    else return (std::is_signed_v<T> ? 'i' : 'u') + 256 * sizeof(T);
-}
-
-// A kernel as Python sees it: its signature, and a call that takes its arguments as a driver does.
-struct Entry {
-    void (*call)(void**);
-    int codes[8];
-};
-
-template <auto KERNEL, class... Parameters>
-constexpr Entry entry_for(void (*)(Parameters...)) {
-    const auto call = [](void** arguments) {
-        [&]<size_t... I>(std::index_sequence<I...>) {
-            KERNEL(*static_cast<Parameters*>(arguments[I])...);
-        }(std::index_sequence_for<Parameters...>{});
+template <auto KERNEL, class Record, class Argument>
+constexpr Entry entry_for(const char* name, void (*)(Record, Argument)) {
+    static_assert(sizeof(Argument) == 8);
+    const auto call = [](void** given) {
+        KERNEL(*static_cast<Record*>(given[0]), *static_cast<Argument*>(given[1]));
     };
-    return {call, {code<Parameters>()...}};
+    return {call, name, sizeof(Record)};
 }
 
-#define EXPORT(kernel) extern "C" const Entry entry_##kernel = entry_for<kernel>(kernel);
+#define EXPORT(kernel) \
+    extern "C" __attribute__((visibility("default"))) const Entry entry_##kernel = \
+        entry_for<kernel>(#kernel, kernel);
+
+#endif

@@ -8,17 +8,17 @@ import inspect
 import sys
 from contextlib import contextmanager, suppress
 from enum import Enum
-from functools import partial
+from functools import cache, partial
 from types import ModuleType, SimpleNamespace
 
 import cupy as real
 import numpy as np
 from cupy._core._scalar import CScalar
-from scipy.linalg import blas
 
+from gramfit._backends.cuda import card, selfcheck
 from tests.cuda import emulator
 
-DEVICE = emulator.Emulator()
+LOG = []  # of CuPy's own operations
 _current = [0]
 _TAKE_HOST_ARRAYS = {"array", "asarray", "take", "__getitem__", "__setitem__"}
 _WAIT = {"nonzero", "unique", "item", "tolist", "__bool__", "__int__", "__float__", "__format__"}
@@ -40,28 +40,9 @@ class Device:
         _current.pop()
 
     def synchronize(self):
-        DEVICE.log.append("read")
+        LOG.append("read")
 
-    mem_info = (DEVICE.memory(), DEVICE.memory())
-
-
-class Stream:
-    """`Stream.current` holds the handle of the one in use."""
-
-    current = 0
-
-    @classmethod
-    def from_external(cls, other):
-        stream = cls()
-        version, stream.ptr = other.__cuda_stream__()
-        assert version == 0
-        return stream
-
-    def __enter__(self):
-        self.before, Stream.current = Stream.current, self.ptr
-
-    def __exit__(self, *error):
-        Stream.current = self.before
+    mem_info = (2**33, 2**33)
 
 
 class MemoryPool:
@@ -89,18 +70,24 @@ def using_allocator(allocator):
 
 
 def _empty(shape, dtype=float):
-    values = emulator.dirty(shape, dtype)
+    values = selfcheck.unwritten(shape, dtype)
     if MemoryPool.in_use:
         MemoryPool.in_use(values.nbytes)
-    return ndarray(values)
+    return _wrapped(values)
+
+
+def _wrapped(values, device=None):
+    array = object.__new__(ndarray)
+    array._values, array.device = np.asarray(values), Device(device)
+    return array
 
 
 class ndarray:
     __module__ = "cupy"
     __hash__ = None
 
-    def __init__(self, values, device=None):
-        self._values, self.device = np.asarray(values), Device(device)
+    def __init__(self, shape, dtype=float):
+        vars(self).update(vars(_empty(shape, dtype)))
 
     def __getattr__(self, name):
         if name.startswith("_") or not hasattr(real.ndarray, name):
@@ -108,7 +95,7 @@ class ndarray:
         value = getattr(self._values, name)
         if callable(value):
             return partial(_call, name, getattr(np.ndarray, name), self)
-        return ndarray(value, self.device) if isinstance(value, np.ndarray) else value
+        return _wrapped(value, self.device) if isinstance(value, np.ndarray) else value
 
     def __array__(self, *arguments, **options):
         raise TypeError("CuPy does not convert to NumPy unasked")
@@ -124,10 +111,11 @@ class ndarray:
 
     @property
     def data(self):
-        return SimpleNamespace(ptr=DEVICE.address(self._values))
+        return SimpleNamespace(ptr=self._values.ctypes.data, device_id=self.device.id)
 
     def get(self):
-        return DEVICE.read(self._values)
+        LOG.append("read")
+        return np.array(self._values)
 
 
 def _operand(value, name):
@@ -135,9 +123,6 @@ def _operand(value, name):
         return value._values
     if isinstance(value, tuple | list):
         return type(value)(_operand(item, name) for item in value)
-    if hasattr(value, "__cuda_array_interface__"):  # of host memory, as the device is the host
-        interface = value.__cuda_array_interface__ | {"version": 3}
-        return np.asarray(SimpleNamespace(__array_interface__=interface, owner=value))
     if hasattr(value, "__cupy_get_ndarray__"):
         return value.__cupy_get_ndarray__()._values
     if isinstance(value, np.ndarray | Enum) and name not in _TAKE_HOST_ARRAYS:
@@ -154,15 +139,15 @@ def _result(value, sources):
     if not isinstance(value, np.ndarray | np.generic):
         return value
     if sources and np.may_share_memory(value, sources[0]._values):
-        return ndarray(value, sources[0].device)
+        return _wrapped(value, sources[0].device)
     assert np.size(value) == 0 or all(a.device == Device() for a in sources), "not on this device"
-    DEVICE.log.append("array operation")
-    return ndarray(value)
+    LOG.append("array operation")
+    return _wrapped(value)
 
 
 def _call(name, function, /, *arguments, **options):
     if name in _WAIT:
-        DEVICE.log.append("read")
+        LOG.append("read")
     if name == "__getitem__":  # an entry is a view too
         array, key = arguments
         key = key if isinstance(key, tuple) else (key,)
@@ -209,30 +194,6 @@ def _module(theirs, ours, **own):
     return module
 
 
-class RawKernel:
-    def __init__(self, code, name, options):
-        assert name in emulator.kernel_names(code)
-        self.name, self.shape = name, tuple(o for o in options if o.startswith("-D"))
-
-    def __call__(self, grid, block, arguments, *, shared_mem):
-        assert all(a.device == Device() for a in arguments if isinstance(a, ndarray))
-        values = [a._values if isinstance(a, ndarray) else a for a in arguments]
-        DEVICE.launch(self.name, *grid, *block, shared_mem, *values, options=self.shape)
-
-
-def _cholesky(a):
-    q = a.shape[-1]
-    stack = a._values.reshape(-1, q, q)
-    return ndarray(DEVICE.cholesky(stack, stack)[0].reshape(a.shape))
-
-
-def _solve_triangular(a, b, *, lower, overwrite_b, check_finite):
-    assert (lower, check_finite, a.shape[:-1]) == (True, False, b.shape[:-1])
-    stacks = (c._values.reshape(-1, *c.shape[-2:]) for c in (a, b))
-    solved = [blas.dtrsm(1.0, L, B, lower=True).T for L, B in zip(*stacks, strict=True)]
-    return ndarray(np.array(solved).reshape(b.mT.shape).mT)
-
-
 def install():
     """Take CuPy's place for the rest of the process."""
     runtime = SimpleNamespace(
@@ -244,14 +205,11 @@ def install():
     cuda = SimpleNamespace(
         runtime=runtime,
         using_allocator=using_allocator,
-        UnownedMemory=lambda ptr, size, owner, device_id: owner,
-        MemoryPointer=lambda mem, offset: mem,
-        **{kind.__name__: kind for kind in (Device, Stream, MemoryPool)},
+        get_current_stream=lambda device=None: SimpleNamespace(ptr=0),
+        **{kind.__name__: kind for kind in (Device, MemoryPool)},
     )
     assert all(hasattr(real.cuda, name) for name in vars(cuda))
-    sys.modules["cupy.linalg"] = linalg = _module(real.linalg, np.linalg, cholesky=_cholesky)
-    # The real one cannot be imported without cuBLAS.
-    sys.modules["cupyx.scipy.linalg"] = SimpleNamespace(solve_triangular=_solve_triangular)
+    sys.modules["cupy.linalg"] = linalg = _module(real.linalg, np.linalg)
     sys.modules["cupy.fft"] = fft = _module(real.fft, np.fft)
     sys.modules["cupy"] = _module(
         real,
@@ -259,7 +217,6 @@ def install():
         linalg=linalg,
         fft=fft,
         ndarray=ndarray,
-        RawKernel=RawKernel,
         cuda=cuda,
         empty=_empty,
         asnumpy=ndarray.get,
@@ -267,6 +224,7 @@ def install():
         __version__=real.__version__,
         __path__=[],
     )
+    card.card = cache(lambda number: emulator.new_card(number=number, kind=card.Card))
 
 
 install()

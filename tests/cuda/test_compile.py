@@ -1,60 +1,102 @@
-"""NVRTC compiles every kernel as CuPy would ask it to. No driver is needed."""
+"""NVRTC compiles the kernels for real cards, and its results are kept. No driver is needed."""
 
 import re
 
 import pytest
 
-from gramfit._backends.cupy.job import JOB
+from gramfit._backends.cuda import compiler, program
+from gramfit._backends.cuda.plan import Stage
+from gramfit._backends.cuda.program import Variant
 from gramfit._kernels import cuda
+from tests.cuda.test_launches import CARDS, planned
 
-nvrtc = pytest.importorskip("cupy_backends.cuda.libs.nvrtc")
+try:
+    compiler.version()
+except (ImportError, RuntimeError):
+    pytest.skip("needs cuda-pathfinder and NVRTC", allow_module_level=True)
 
-ADDED_BY_CUPY = ["-ftz=true", "--device-as-default-execution-space"]
-# Some versions of NVRTC spill a few addresses outside the loops: up to 52 bytes, counted thrice.
-FEW_REGISTERS = 3 * 64
-REPORT = re.compile(r"properties for (\w+)\n.*?(\d+) bytes stack.*?(\d+) bytes spill.*?(\d+) bytes")
-
-
-def compiled(source, architecture, shape=(4, 1, True)):
-    """The log, the PTX, and each function's bytes of stack, spill stores and spill loads."""
-    program = nvrtc.createProgram(source, "kernels.cu", [], [])
-    options = [*cuda.OPTIONS, *ADDED_BY_CUPY, f"-arch={architecture}", "--ptxas-options=-v"]
-    options += cuda.shape_options(*shape) if "tiny_fits(" in source else ()
-    try:
-        nvrtc.compileProgram(program, options)
-    except nvrtc.NVRTCError:
-        pytest.fail(nvrtc.getProgramLog(program))
-    log, ptx = nvrtc.getProgramLog(program), nvrtc.getPTX(program).decode()
-    nvrtc.destroyProgram(program)
-    return log, ptx, {name: sum(map(int, sizes)) for name, *sizes in REPORT.findall(log)}
+SPILLS = re.compile(r"(\d+) bytes spill stores")
+TRIVIAL = 'extern "C" __global__ void nothing() {}'
+# Fits, rows, columns and responses that between them take every file.
+SHAPES = [
+    (1, 1000, 2, 1),
+    (10**5, 32, 4, 1),
+    (1, 10**7, 16, 1),
+    (1, 10**6, 64, 1),
+    (1, 10**6, 256, 200),
+]
 
 
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
-@pytest.mark.parametrize("file", sorted(set(cuda.FILES.values())))
-def test_kernels_compile_into_registers(file, architecture):
-    log, ptx, local_bytes = compiled(cuda.source(file), architecture)
-    kernels = [name for name, home in cuda.FILES.items() if home == file]
-    assert sorted(local_bytes) == sorted(kernels)
-    assert max(local_bytes.values()) <= FEW_REGISTERS, log
+def compiled(variant, architecture, product="CUBIN"):
+    options = [*program.options(variant, architecture), "--ptxas-options=-v"]
+    return compiler.compile_afresh(cuda.source(variant.file), options, product)
+
+
+def usual(card):
+    stages = [Stage.FIRST, Stage.REFINE]
+    launches = (launch for shape in SHAPES for launch in planned(card, *shape).launches(stages))
+    return sorted({launch.variant for launch in launches})
+
+
+def assert_sound(ptx, log):
+    """In what the emulation could not show."""
     assert "warning" not in log
-    assert "smem" not in log, "the launches count on all of a block's 48 KiB"
-    for name in kernels if file != "results.cu" else ():
-        assert f"{name}_param_0[{JOB.itemsize}]" in ptx
-
-    # What the emulation could not show.
-    assert "add.rn.f64" in ptx
-    assert not re.search(r"\b(add|sub|mul)\.f64", ptx), "without .rn, ptxas may fuse it"
-    # Products in floats are tried only on columns for which flushing cannot matter.
-    assert (".ftz." in ptx) == (file == "single.cu"), "float32 subnormals would be lost"
-    assert not re.search(r"\b(atom|red)\.\S*f64", ptx), "the order of summation would vary"
-    assert not re.search(r"\b(shfl|vote|match|activemask)\.", ptx), "warps are not emulated"
+    assert "smem" not in log, "the launches count on all of a block's shared memory"
+    assert not re.search(rb"\s(add|sub|mul)\.f64", ptx), "without .rn, ptxas may fuse it"
+    assert b"f32.ftz" not in ptx, "float32 subnormals would be lost"
 
 
-def test_a_spill_is_noticed():
-    source = """
-    extern "C" __global__ void __launch_bounds__(1024, 2) greedy(volatile double* x) {
-        double held[40];
-        for (int i = 0; i < 40; ++i) held[i] = x[i];
-        for (int i = 0; i < 40; ++i) x[i] = held[39 - i];
-    }"""
-    assert compiled(source, "sm_90")[2]["greedy"] > FEW_REGISTERS
+@pytest.mark.parametrize(
+    ("card", "variant"),
+    [(card, v) for card in ("H100", "A100") for v in usual(card)],
+    ids=lambda value: getattr(value, "file", value),
+)
+def test_the_usual_kernels_keep_their_sums_in_registers(card, variant):
+    ptx, log = compiled(variant, CARDS[card].architecture, "PTX")
+    assert_sound(ptx, log)
+    if variant.file in ("narrow.cu", "triangle.cu", "rectangle.cu"):
+        assert b"mma.sync.aligned.m" + (b"16" if card == "H100" else b"8") in ptx
+    # A few words are spilled outside the loops. The solve has more, and no hot loop.
+    assert max(map(int, SPILLS.findall(log))) <= (256 if variant.file == "solve.cu" else 96), log
+
+
+@pytest.mark.parametrize(("architecture", "shape"), [(75, 0), (89, 3), (120, 3)])
+def test_the_general_kernel_compiles_for_cards_whose_float64_is_slow(architecture, shape):
+    variant = planned("T4", *SHAPES[shape], dtype="float32").route.general
+    for own in (variant, Variant("results.cu")):
+        assert_sound(*compiled(own, architecture, "PTX"))
+
+
+def test_an_error_is_named():
+    with pytest.raises(RuntimeError, match=r"(?s)NVRTC .* failed.*nonsense"):
+        compiler.compiled("nonsense", ["-arch=sm_90"])
+
+
+@pytest.fixture
+def compilations(monkeypatch, tmp_path):
+    calls, afresh = [], compiler.compile_afresh
+    monkeypatch.setenv("GRAMFIT_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(compiler, "compile_afresh", lambda *a: calls.append(a) or afresh(*a))
+    return calls
+
+
+def test_the_cache_is_keyed_on_source_and_options(compilations):
+    for source, architecture in [(TRIVIAL, 90), (TRIVIAL, 90), (TRIVIAL, 80), (TRIVIAL + " ", 90)]:
+        assert compiler.compiled(source, [f"-arch=sm_{architecture}"]).startswith(b"\x7fELF")
+    assert len(compilations) == 3
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda b: b"", lambda b: b[:-9], lambda b: b[:99] + b"?" + b[100:]]
+)
+def test_a_damaged_cache_costs_one_compilation(compilations, damage):
+    image = compiler.compiled(TRIVIAL, ["-arch=sm_90"])
+    (kept,) = compiler.cache_folder().iterdir()
+    kept.write_bytes(damage(kept.read_bytes()))
+    assert [compiler.compiled(TRIVIAL, ["-arch=sm_90"]) for _ in range(2)] == [image] * 2
+    assert len(compilations) == 2
+
+
+def test_a_cache_that_cannot_be_written(compilations):
+    compiler.cache_folder().write_text("a file, where the folder should be")
+    assert compiler.compiled(TRIVIAL, ["-arch=sm_90"]).startswith(b"\x7fELF")

@@ -14,7 +14,7 @@ from tests.promise import assert_promise
 @pytest.mark.parametrize("intercept", [False, True])
 @pytest.mark.parametrize("n", [2, 4, 30])
 def test_standard_errors_are_the_cores(emulate, n, intercept):
-    log = emulate(emulator.launcher()).driver.log
+    emulate()
     rng = np.random.default_rng(n)
     X, Y, w = rng.normal(9, size=(2, 3, n, 3)), rng.normal(size=(2, 3, n, 2)), np.ones((2, 3, n))
     X[0, 0, :, 2], X[0, 1, 0, 0], Y[0, 2, 1, 1], w[1, 0] = X[0, 0, :, 0], np.nan, np.inf, 0
@@ -24,17 +24,17 @@ def test_standard_errors_are_the_cores(emulate, n, intercept):
         for name in ("stderr", "tvalues"):
             want = getattr(inference, name)(np, fit.state.solution)
             assert_allclose(getattr(fit, name), want, rtol=1e-14)
-    assert log.count("standard_errors") == 2
+    assert emulator.log().count("standard_errors") == 2
 
 
 @pytest.mark.parametrize("p", [2, 33])
 def test_sums_in_other_units_and_places_add_up(emulate, p):
-    log = emulate(emulator.launcher()).driver.log
+    emulate()
     rng = np.random.default_rng(p)
     X, y = rng.normal(size=(3, 80, p)), rng.normal(size=(3, 80))
     X[:, 40:] = 1e3 * X[:, 40:] + 1e4
     fit = (gf.Gram.of(X[:, :40], y[:, :40]) + gf.Gram.of(X[:, 40:], y[:, 40:])).ols()
-    assert log.count("merge_sums") == 1
+    assert emulator.log().count("merge_sums") == 1
     assert_allclose(fit.coef, gf.ols(X, y).coef, rtol=1e-10)
     if p == 2:
         assert_promise(fit.coef[2], X[2], y[2], intercept=True, sigma=fit.sigma[2])

@@ -14,15 +14,19 @@ pytestmark = pytest.mark.skipif(not emulator.AVAILABLE, reason="needs g++ on Lin
 RUNTIMES = {"thread": "libtsan.so", "address": "libasan.so"}
 PLANT = """
 import sys, numpy
-from tests.cuda.emulator import Emulator
-Emulator().launch(sys.argv[1], 2, 192, 192 * 8, numpy.zeros(2 * 192))
+from gramfit._backends.cuda.program import Address, Launch, Variant, assemble, key
+from tests.cuda import emulator
+variant, name, out = Variant("results.cu"), sys.argv[1], numpy.zeros(2 * 192)
+image = emulator.compiled((emulator.HERE / "faulty.cu").read_text(), ())
+emulator.driver().load(0, key(variant, name, 90), image, name, 0)
+program = assemble([Address(0)], [Launch(variant, name, 2, 192, 192)], 90, 1)
+emulator.driver().queue(0, 1, program, [out.ctypes.data])
 """
 
 
 def python(sanitizer, *arguments):
     settings = {"OPENBLAS_NUM_THREADS": "1", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     command = [sys.executable, *arguments]
-    emulator.build(sanitizer)  # here, so that the compiler does not run under the sanitizer
     if sanitizer:
         runtime = subprocess.check_output(["g++", f"-print-file-name={RUNTIMES[sanitizer]}"])
         settings |= {"LD_PRELOAD": runtime.decode().strip(), "GRAMFIT_TEST_SANITIZER": sanitizer}
@@ -33,15 +37,12 @@ def python(sanitizer, *arguments):
 
 @pytest.mark.parametrize("sanitizer", RUNTIMES)
 def test_the_kernels_are_clean(sanitizer):
-    tests = [
-        f"tests/cuda/test_{name}.py"
-        for name in ("routes", "results", "selfcheck", "single", "tiny")
-    ]
+    tests = [f"tests/cuda/test_{name}.py" for name in ("routes", "results", "single", "graphs")]
     tests += ["tests/kernels/test_contract.py"]
     options = ["--backend=emulated", "-xqs", "--assert=plain", "-p", "no:cacheprovider"]
     # These are slow, and reach no layout, barrier or shape that the others do not.
     left_out = "not every_layout and not repeated_values and not twice_the_digits"
-    left_out += " and not does_nothing and not every_tiny"
+    left_out += " and not every_dtype and not one_shape and not wide_batch"
     done = python(sanitizer, "-m", "pytest", *tests, *options, "-k", left_out)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "skipped" not in done.stdout
@@ -54,6 +55,8 @@ def test_the_kernels_are_clean(sanitizer):
         ("thread", "clashing_blocks", "data race"),
         ("address", "global_overrun", "heap-buffer-overflow"),
         ("address", "shared_overrun", "heap-buffer-overflow"),
+        ("thread", "missing_warp_barrier", "data race"),
+        (None, "split_warp", "reached different barriers"),
         (None, "split_barrier", "reached different barriers"),
     ],
 )

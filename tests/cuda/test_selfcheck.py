@@ -1,74 +1,110 @@
-"""The check that kernels make of themselves at first use on a device."""
+"""The check that kernels make of themselves at first use, and what follows if anything fails."""
+
+import warnings
 
 import numpy as np
 import pytest
+from numpy.testing import assert_allclose
 
 import gramfit as gf
-from gramfit._backends.cupy import selfcheck
-from gramfit._backends.cupy.backend import Launcher
-from gramfit._backends.cupy.plan import TINY_COLUMNS
-from gramfit._backends.cupy.selfcheck import Route
+from gramfit._backends.cuda.card import Card
 from tests.cuda import emulator
+from tests.promise import design
 
-WHOLE, FUSED = Route(False, False, False, None), Route(True, False, False, None)
-WIDE, TINY = Route(True, True, True, None), Route(False, False, False, (4, 1, False))
-HOMES = {
-    **dict.fromkeys(["advance"], WHOLE),
-    **dict.fromkeys(["tiny_fits"], TINY),
-    **dict.fromkeys(["fast_pass", "exact_pass", "residual_pass", "survey_pass", "gather"], FUSED),
-    **dict.fromkeys(["pack", "collect", "write_system", "read_factor"], WIDE),
-    **dict.fromkeys(["eliminate_panel", "subtract_panel"], WIDE),
-    **dict.fromkeys(["single_fast_pass", "single_residual_pass"], FUSED._replace(single=True)),
-    **dict.fromkeys(["merge_sums", "standard_errors"], None),
+rng = np.random.default_rng(0)
+X, y = rng.normal(size=(700, 70)), rng.normal(size=700)
+PANELS = {"widest_triangle": 48, "widest_panel": 32, "widest_in_block": 0, "panel_rows": 32}
+NARROW = X[:, :3]
+NEAR = np.c_[NARROW, X[:, 0] + 1e-7 * X[:, 4]]
+
+
+def fit(X, y=y):
+    return lambda: (gf.ols(X, y).coef, np.linalg.lstsq(design(X, True), y)[0])
+
+
+def standard_errors():
+    D, rss = design(NARROW, True), np.linalg.lstsq(design(NARROW, True), y)[1]
+    return gf.ols(NARROW, y).stderr, np.sqrt(np.diag(np.linalg.inv(D.T @ D)) * rss / 696)
+
+
+def merged():
+    total = gf.Gram.of(NARROW[:99], y[:99]) + gf.Gram.of(NARROW[99:], y[99:])
+    return total.solve(), np.linalg.lstsq(NARROW, y)[0]
+
+
+# For each kernel, a route and a call that take it. A call gives its result and NumPy's.
+USES = {
+    "whole": ("whole", fit(NARROW)),
+    "general_whole": ("whole", fit(NEAR)),
+    **dict.fromkeys(["start", "narrow", "gather", "solve"], ("segments", fit(NARROW))),
+    "residuals": ("segments", fit(NARROW, 1 + NARROW @ [0.1, 0.2, 0.3])),
+    "general": ("segments", fit(NEAR)),
+    **dict.fromkeys(
+        ["triangle", "rectangle", "eliminate_panel", "subtract_panel"], (PANELS, fit(X))
+    ),
+    "begin": ("scalar segments", fit(NARROW)),
+    "standard_errors": ("whole", standard_errors),
+    "merge_sums": ("whole", merged),
 }
 
 
-@pytest.fixture
-def device(emulate):
-    return emulator.Emulator()
+@pytest.mark.parametrize("kernel", USES)
+def test_sound_kernels_pass(emulate, kernel):
+    route, call = USES[kernel]
+    emulate(emulator.new_card(route, kind=Card))
+    assert_allclose(*call(), rtol=1e-6)
+    assert kernel in emulator.log()
+
+
+# Without its first kernel, the general one would find its counters unset and wait for ever.
+@pytest.mark.parametrize("kernel", sorted(USES.keys() - {"begin"}))
+def test_after_a_kernel_that_does_nothing_the_generic_core_takes_over(emulate, kernel):
+    route, call = USES[kernel]
+    emulate(card := emulator.new_card(route, kind=Card))
+    with emulator.skipping(**{kernel: 2**30}), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            assert_allclose(*call(), rtol=1e-6)
+    assert [w.category for w in caught] == [RuntimeWarning]
+    assert "on known data" in str(caught[0].message)
+    assert card.describe().startswith("generic core (on known data")
+
+
+def refuse(*_):
+    raise RuntimeError("no such architecture")
 
 
 @pytest.mark.parametrize(
-    "route", [*dict.fromkeys(HOMES.values()), WIDE._replace(cublas=False)], ids=str
+    ("fault", "cause"),
+    [
+        (lambda card: setattr(card, "compiled", refuse), "no such architecture"),
+        (lambda card: setattr(card, "compiled", lambda *_: b"damaged"), "cuLibraryLoadData gave"),
+        (
+            lambda card: setattr(card, "hardware", card.hardware._replace(shared=0)),
+            "cuLaunchKernel",
+        ),
+    ],
+    ids=["compiling", "loading", "launching"],
 )
-def test_sound_kernels_pass(device, route):
-    selfcheck.verify(device, route)
-    assert {name for name, home in HOMES.items() if home == route} <= set(device.log)
+def test_a_kernel_that_cannot_be_had_is_named(emulate, fault, cause):
+    # The kernels for another architecture are not yet loaded.
+    card = emulator.new_card({"architecture": 91 + len(cause)}, kind=Card)
+    fault(card)
+    emulate(card)
+    with pytest.warns(RuntimeWarning, match=f"not used on GPU 0.*{cause}"):
+        assert_allclose(*fit(X[:, :38])(), rtol=1e-9)
 
 
-def test_every_tiny_shape_passes(device):
-    shapes = [(p, k) for p in range(1, TINY_COLUMNS) for k in range(1, TINY_COLUMNS - p)]
-    for p, k in shapes:
-        for intercept in (False, True):
-            selfcheck.verify(device, TINY._replace(tiny=(p, k, intercept)))
-    assert device.log.count("tiny_fits") >= 4 * len(shapes)
+def test_no_driver(emulate):
+    emulate(Card(0, lambda: emulator.card.launcher().open("libabsent.so")))
+    with pytest.warns(RuntimeWarning, match=r"libabsent\.so could not be opened"):
+        assert_allclose(*fit(NARROW)(), rtol=1e-9)
 
 
-@pytest.mark.parametrize("kernel", HOMES)
-def test_a_kernel_that_does_nothing_is_caught(device, kernel):
-    device.xp.empty = np.zeros
-    device.first_blocks[kernel] = 2**30
-    with pytest.raises(RuntimeError, match="failed their check on this GPU"):
-        selfcheck.verify(device, HOMES[kernel])
-
-
-def test_a_library_that_loses_digits_is_caught_before_any_fit(emulate, device):
-    def narrow(left, right, out):
-        out[...] = (left @ right) * (1 + 1e-7 * np.tri(*out.shape[1:]))
-
-    device.xp.matmul = narrow
-    emulate(Launcher(device, emulator.ALL_ROUTES["cublas"]))
-    for _ in range(2):
-        with pytest.raises(RuntimeError, match="failed their check"):
-            gf.ols(np.vander(np.arange(9.0), 4)[:, :3], np.arange(9.0))
-
-
-def test_each_device_is_checked_once(emulate, device):
-    emulate(Launcher(device))
-    x, launches = np.arange(9.0), []
-    for number in (0, 0, 1):
-        device.device_of = lambda arrays, number=number: number
-        device.log.clear()
-        gf.ols(x, x % 2)
-        launches.append(device.log.count("advance"))
-    assert launches == [4, 1, 4]
+def test_each_variant_is_checked_once(emulate):
+    emulate(emulator.new_card(kind=Card))
+    counts = []
+    for columns in (2, 3, 20):
+        gf.ols(X[:, :columns], y)
+        counts.append(emulator.controls().take_events().count(b"whole"))
+    assert counts == [3, 1, 3]

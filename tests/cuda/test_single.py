@@ -1,4 +1,4 @@
-"""Float32 products, refined with float64 residuals."""
+"""Float32 products, refined with float64 residuals, on cards whose float64 is slow."""
 
 import numpy as np
 import pytest
@@ -9,7 +9,7 @@ from gramfit._inputs.door import prepare
 from tests.cuda import emulator
 from tests.promise import FLOAT32, assert_promise
 
-SINGLE = emulator.SEGMENTS._replace(narrowest_single=-99, segment_rows=400)
+SINGLE = emulator.SLOW_FLOAT64 | {"block_cells": 0, "narrowest_single": -99, "least_rows": 400}
 rng = np.random.default_rng(0)
 Z = rng.normal(size=(900, 4))
 MIXED = np.linalg.qr(rng.normal(size=(4, 4)))[0]
@@ -26,26 +26,26 @@ DESIGNS = {
 }
 
 
-@pytest.mark.parametrize(
-    "route", [SINGLE, SINGLE._replace(widest_in_block=9)], ids=["grid", "block"]
-)
+@pytest.mark.parametrize("route", [SINGLE | {"panel_rows": 4}, SINGLE], ids=["grid", "block"])
 @pytest.mark.parametrize("name", DESIGNS)
 def test_floats_keep_the_promise_or_give_way(emulate, route, name):
-    launcher, (X, fast_passes) = emulate(emulator.launcher(route)), DESIGNS[name]
+    emulate(route)
+    X, fast_passes = DESIGNS[name]
     y = (X / np.abs(X).max(axis=0)).sum(axis=1) + np.random.default_rng(1).normal(size=len(X))
-    X, y, passes = X.astype(np.float32), y.astype(np.float32), np.zeros((1, 3), np.int64)
+    X, y = X.astype(np.float32), y.astype(np.float32)
     inputs = prepare(X[None], y[None], intercept=False, detail=Detail.COEF)
-    solution = launcher.fit(inputs.problem, inputs.options, passes=passes)
-    assert (solution.status.item(), launcher.driver.log[1]) == (gf.Status.OK, "single_fast_pass")
+    solution, passes = emulator.counted(route, inputs.problem, inputs.options)
+    assert solution.status.item() == gf.Status.OK
     assert_promise(solution.coef[0, :, 0].astype(np.float32), X, y, intercept=False, row=FLOAT32)
     assert passes[0, 0] == fast_passes
 
 
 def test_a_wide_batch_in_which_some_fits_give_way(emulate):
-    log = emulate(emulator.launcher(emulator.Tuning(wave=8, block_work=0))).driver.log
+    emulate(route := emulator.SLOW_FLOAT64 | {"block_cells": 0})
     rng = np.random.default_rng(2)
     X, y = (rng.normal(size=shape).astype(np.float32) for shape in [(3, 700, 120), (3, 700)])
     X[1, :, 1] = X[1, :, 0] + 1e-3 * X[1, :, 1]
     want = [np.linalg.lstsq(A.astype(float), b.astype(float))[0] for A, b in zip(X, y, strict=True)]
     np.testing.assert_allclose(gf.solve(X, y), want, rtol=FLOAT32.a, atol=FLOAT32.b)
-    assert (log.count("single_fast_pass"), log.count("fast_pass")) == (1, 1)
+    inputs = prepare(X, y)
+    assert emulator.counted(route, inputs.problem, inputs.options)[1][:, 0].tolist() == [1, 2, 1]

@@ -17,19 +17,18 @@ pytestmark = pytest.mark.skipif(
 COSTS = """
 import json, numpy, tests.cuda.standin as standin, cupy, gramfit
 rng, costs = numpy.random.default_rng(0), []
-for n in (1000, 17_000):
+def record(call):
+    call()  # the kernels check themselves first
+    standin.LOG.clear(), standin.emulator.log()
+    call()
+    costs.append(standin.emulator.log() + standin.LOG)
+for n in (1000, 41_000):
     X, y = cupy.asarray(rng.normal(size=(4, n))).T, cupy.asarray(rng.normal(size=n))
-    for call in (gramfit.solve, gramfit.ols):
-        call(X, y)  # the kernels check themselves first
-        standin.DEVICE.log.clear()
-        call(X, y)
-        costs.append(list(standin.DEVICE.log))
+    record(lambda: gramfit.solve(X, y))
+    record(lambda: gramfit.ols(X, y))
 fit, gram = gramfit.ols(X, y), gramfit.Gram.of(X[:9], y[:9])
-for call in (lambda: fit.stderr, lambda: gram + gram):
-    call()
-    standin.DEVICE.log.clear()
-    call()
-    costs.append(list(standin.DEVICE.log))
+record(lambda: fit.stderr)
+record(lambda: gram + gram)
 print(json.dumps(costs))
 """
 
@@ -44,17 +43,10 @@ def python(*arguments):
 def test_every_entry_point():
     options = ["-p", "tests.cuda.standin", "--backend=cupy", "-q", "-p", "no:cacheprovider"]
     output = python("-m", "pytest", *options, "-rs", "tests/cuda/test_device.py")
-    assert all("needs a real GPU" in line for line in output.splitlines() if "SKIPPED" in line)
-
-
-def test_torch_and_jax_reach_the_kernels():
-    options = ["-p", "tests.cuda.standin", "-q", "-p", "no:cacheprovider"]
-    python("-m", "pytest", *options, "tests/cuda/other_libraries.py")
+    assert "SKIPPED" not in output
 
 
 def test_a_fit_waits_once_and_does_nothing_besides_its_kernels():
-    costs = json.loads(python("-c", COSTS))
-    assert costs[:2] == [["advance", "read"]] * 2
-    assert costs[4:] == [["standard_errors"], ["merge_sums"]]
-    for log in costs[2:4]:
-        assert (len(log), log.count("read"), "array operation" in log) == (11, 1, False)
+    small, large = ["whole", "wait"], ["start", "narrow", "gather", "solve", "wait"]
+    wanted = [small, small, large, large, ["standard_errors"], ["merge_sums"]]
+    assert json.loads(python("-c", COSTS)) == wanted

@@ -42,8 +42,8 @@ def by_cpu(name):
 
 def by_cuda(route):
     def solver(problem, options):
-        counts = np.zeros((1, 3), np.int64)
-        return emulator.launcher(route).fit(problem, options, passes=counts), tuple(counts[0])
+        solution, counts = emulator.counted(route, problem, options)
+        return solution, tuple(counts[0])
 
     return solver
 

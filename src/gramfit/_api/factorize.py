@@ -146,7 +146,9 @@ class Factorization:
             require_aligned({"X": Axes(map(Axis._make, pickle.loads(call.labels))), "y": y}, rows)
         if tuple(problem.X.shape) != call.shape or backend.xp is not xp:
             return inputs, backend.fit(problem, options)  # y brought more fits, or another library
-        backend.require_room(16 * math.prod(problem.Y.shape), "copies of y", "pass fewer responses")
+        backend.require_room(
+            16 * math.prod(problem.Y.shape), "copies of y", "pass fewer responses", problem.Y
+        )
         Y = problem.Y
         Y = xp.reshape(Y, (math.prod(batch), *Y.shape[-2:])) if batch else Y[None, ...]
         solution = backend.stage(factorized.fit, (factors, Y), options)
@@ -198,7 +200,9 @@ def factorize(
     require_aligned({"X": X, "weights": weights}, {"X": -2, "weights": -1})
     *batch, n, p = shape = tuple(problem.X.shape)
     fits = math.prod(batch)
-    backend.require_room(16 * fits * n * p, f"copies of X, {shape}", "fit each y with solve or ols")
+    backend.require_room(
+        16 * fits * n * p, f"copies of X, {shape}", "fit each y with solve or ols", problem.X
+    )
     fitting.require_room(backend, problem, options, fitting.by_rows(n, p, options, ridged=False))
     flat = each(lambda a: backend.xp.reshape(a, (fits, *a.shape[len(batch) :])), problem)
     factors, finite = factorized.factorize(backend, flat, options)

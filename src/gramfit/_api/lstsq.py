@@ -82,7 +82,7 @@ def lstsq(
 def _prepared(a: Any, b: Any) -> Inputs:
     """The door, with NumPy's refusals and exceptions."""
     try:
-        inputs = prepare(a, b, None, 0.0, False, _COEF, True, None, ("a", "b"))
+        inputs = prepare(a, b, None, 0.0, False, _COEF, True, None, ("a", "b"), as_stored=True)
     except ShapeError:
         raise LinAlgError(
             f"Incompatible dimensions: a has shape {tuple(np.shape(a))} and b has shape "

@@ -91,9 +91,10 @@ def ols(
 
         return ols_by_sums(X, y, weights, ridge, penalty, intercept, missing)
     if penalty is None and isinstance(ridge, (float, int)):
-        inputs, separate = prepare(X, y, weights, ridge, intercept, _STATISTICS), False
+        drop, separate = missing == "drop", False
+        inputs = prepare(X, y, weights, ridge, intercept, _STATISTICS, as_stored=not drop)
         problem, backend, options, bits, one_response, _, _ = inputs
-        if missing == "drop":
+        if drop:
             solution, problem, separate = fit_present(backend, problem, options)
         else:
             solution = backend.fit(problem, options)

@@ -81,7 +81,7 @@ def solve(
 
             return solve_by_sums(X, y, weights, ridge, penalty)
     if penalty is None and isinstance(ridge, (float, int)):
-        inputs = prepare(X, y, weights, ridge, False, _COEF, True)
+        inputs = prepare(X, y, weights, ridge, False, _COEF, True, as_stored=True)
         problem, backend, options, bits, one_response, _, is_complex = inputs
         coef = backend.solve_small(problem, options, one_response)
         if coef is not None and not backend.ends_in_tiny_column(problem.X):

@@ -50,9 +50,9 @@ def plain_coef(solution: Solution) -> Array | None:
     if type(coef) is ndarray and status.ndim == 1 and status.tobytes() == _OK:
         return coef.ravel().copy()
     backend = backend_of(coef)
-    if backend.name == "torch" and coef.is_cpu and status.ndim == 1 and backend.all_ok(status):
-        return coef.squeeze(-1).clone()
-    return None
+    if status.shape != (1,) or not backend.is_known_ok(status):
+        return None
+    return coef.squeeze(-1).clone() if backend.name == "torch" else coef.squeeze(-1).copy()
 
 
 def is_plain(X: Any, y: Any, weights: Any) -> bool:

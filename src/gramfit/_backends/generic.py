@@ -92,10 +92,11 @@ class Generic(Backend):
     def ends_in_tiny_column(self, X: Array) -> bool:
         if X.ndim != 2 or not self.concrete(X):
             return False
-        return is_tiny_at_end(self.to_host(X[max(0, X.shape[0] - RESIDUE_ROWS) :, :]).real)
+        last = self.widened(X[max(0, X.shape[0] - RESIDUE_ROWS) :, :])
+        return is_tiny_at_end(self.to_host(last).real)
 
     def scope(self) -> AbstractContextManager[Any]:
         return np.errstate(all="ignore")
 
-    def require_room(self, size: int, what: str, cure: str) -> None:
+    def require_room(self, size: int, what: str, cure: str, like: Array | None = None) -> None:
         memory.require_room(size, what, cure)

@@ -190,6 +190,24 @@ class Backend(ABC):
         dtypes = self._info.dtypes(device=self.device(array), kind="real floating")
         return dtypes.get("float64", self.xp.float32)
 
+    def float_dtype(self, array: Array) -> Any:
+        """What the array's values count as: integers as the widest float, and halves as float32."""
+        xp, dtype = self.xp, array.dtype
+        if dtype == xp.float32 or dtype == xp.float64:
+            return dtype
+        if not xp.isdtype(dtype, ("real floating", "complex floating")):
+            return self.widest_float(array)
+        return xp.float32 if xp.finfo(dtype).bits < 32 else dtype
+
+    def widened(self, array: Array) -> Array:
+        """In its `float_dtype`."""
+        dtype = self.float_dtype(array)
+        return array if dtype == array.dtype else self.xp.astype(array, dtype)
+
+    def reads(self, array: Array) -> bool:
+        """Whether `fit`, `solve_small` and `lstsq` take it as X or Y before it is `widened`."""
+        return False
+
     @cached_property
     def _info(self) -> Any:
         return self.xp.__array_namespace_info__()
@@ -205,6 +223,10 @@ class Backend(ABC):
     def all_ok(self, status: Array) -> bool:
         """Whether every status is known to be OK, which none is under a compiler."""
         return self.concrete(status) and not self.to_host(status).any()
+
+    def is_known_ok(self, status: Array) -> bool:
+        """`all_ok`, if finding out takes no waiting."""
+        return False
 
     @abstractmethod
     def ends_in_tiny_column(self, X: Array) -> bool:
@@ -233,8 +255,9 @@ class Backend(ABC):
         """Entered around all arithmetic: full-precision products, and silence about NaN."""
 
     @abstractmethod
-    def require_room(self, size: int, what: str, cure: str) -> None:
-        """Raise MemoryError, naming `what` and `cure`, if `size` bytes would not fit."""
+    def require_room(self, size: int, what: str, cure: str, like: Array | None = None) -> None:
+        """Raise MemoryError, naming `what` and `cure`, if `size` bytes would not fit on the device
+        of `like`, or without it on the host."""
 
     def special(self) -> Any:
         """`scipy.special` if it takes these arrays, being quicker than the core's tails."""

@@ -41,11 +41,7 @@ def placed(backend: Backend, like: Array | None, value: Array) -> Array:
                 narrow = np.complex64 if value.dtype.kind == "c" else np.float32
                 value = value.astype(narrow)
         return xp.asarray(np.require(value, requirements=["C", "W"]), device=backend.device(like))
-    if value.dtype == xp.float32 or value.dtype == backend.widest_float(value):
-        return value
-    if not xp.isdtype(value.dtype, ("real floating", "complex floating")):
-        return xp.astype(value, backend.widest_float(value))
-    return xp.astype(value, xp.float32) if xp.finfo(value.dtype).bits < 32 else value
+    return backend.widened(value)
 
 
 def native(backend: Backend, *values: Any) -> Array | None:

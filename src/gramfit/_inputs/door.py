@@ -72,12 +72,14 @@ def prepare(
     labelled: Mapping[str, Any] | None = None,
     called: tuple[str, str] = ("X", "y"),
     in_parts: bool = False,
+    as_stored: bool = False,
 ) -> Inputs:
     """Convert and check the arguments that all entry points share.
 
     `labelled` holds the call's other arguments that have an entry for each row, such as `by`, so
     that their indexes are checked too. `called` is what messages call X and y. Rows that will be
-    fitted `in_parts`, as groups or windows, must keep their digits within each.
+    fitted `in_parts`, as groups or windows, must keep their digits within each. X and y are left
+    `as_stored` if that is asked for and the backend `reads` them so.
     """
     blanks = _BLANKS[detail][minimum_norm]
     if type(X) is np.ndarray and labelled is None:
@@ -91,7 +93,7 @@ def prepare(
         inputs = recognise(X, y, weights, ridge, intercept, blanks, containers)
     if inputs is None:
         choices = intercept, detail, minimum_norm
-        inputs = _checked(X, y, weights, ridge, *choices, containers, called, in_parts)
+        inputs = _checked(X, y, weights, ridge, *choices, containers, called, in_parts, as_stored)
     if labelled or X is not containers[0] or y is not containers[1]:
         rows = {called[0]: -2, called[1]: inputs.one_response - 2, "weights": -1}
         require_aligned({**given, **labelled} if labelled else given, rows)
@@ -149,16 +151,19 @@ def _checked(
     containers: tuple[Any, Any],
     called: tuple[str, str],
     in_parts: bool,
+    as_stored: bool,
 ) -> Inputs:
     """The door's rules in full, of which `recognise` knows the plainest case."""
     check_intercept(intercept)
     backend, imaginary = backend_of(X), False
     if not (weights is None and type(ridge) is float and _are_own_floats(backend, X, y)):
-        backend, X, y, weights, imaginary = _converted(X, y, weights, ridge, called, in_parts)
+        backend, X, y, weights, imaginary = _converted(
+            X, y, weights, ridge, called, in_parts, as_stored
+        )
     if imaginary and not minimum_norm:
         raise TypeError("complex data are supported by solve and lstsq only; pass real arrays")
     problem, one_response = _broadcast(backend, X, y, weights, ridge)
-    dtypes = X.dtype, y.dtype, backend.widest_float(X)
+    dtypes = backend.float_dtype(X), backend.float_dtype(y), backend.widest_float(X)
     choices = bool(intercept), detail, minimum_norm, imaginary
     options, bits = _options(backend.xp, *dtypes, *choices)
     return Inputs(problem, backend, options, bits, one_response, containers, imaginary)
@@ -177,7 +182,13 @@ def _are_own_floats(backend: Backend, X: Any, y: Any) -> bool:
 
 
 def _converted(
-    X: Any, y: Any, weights: Any, ridge: Any, called: tuple[str, str], in_parts: bool
+    X: Any,
+    y: Any,
+    weights: Any,
+    ridge: Any,
+    called: tuple[str, str],
+    in_parts: bool,
+    as_stored: bool,
 ) -> tuple[Backend, Array, Array, Array | None, bool]:
     """The call's backend, X, y and the weights as its arrays, and whether X or y is complex."""
     (X, complex_X), (y, complex_y) = read(X, called[0]), read(y, called[1])
@@ -185,7 +196,12 @@ def _converted(
     xp, like = backend.xp, native(backend, X, y, weights, ridge)
     axes = -2 if X.ndim > 1 else -1, -2 if y.ndim >= max(2, X.ndim) else -1
     X, y = (
-        as_data(backend, like, array, Fitted(name, axis, imaginary, in_parts))
+        as_data(
+            backend,
+            like,
+            array,
+            Fitted(name, axis, imaginary, in_parts, as_stored and not imaginary),
+        )
         for array, name, axis in zip((X, y), called, axes, strict=True)
     )
     if weights is not None:

@@ -44,13 +44,15 @@ class Fitted(NamedTuple):
     axis: int  # of its rows
     one_word: bool  # a complex problem has no room for a second
     in_parts: bool  # as groups or windows
+    as_stored: bool = False  # it goes straight to `Backend.fit`, which may widen it as it reads
 
 
 def as_data(backend: Backend, like: Array | None, array: Array, use: Fitted | None = None) -> Array:
     """`placed`, but split where that would round it. Refused if that would still blur its `use`."""
     xp, one_word = backend.xp, use is not None and use.one_word
     if not _would_round(backend, like, array):
-        return placed(backend, like, array)
+        stored = use and use.as_stored and backend_of(array) is backend and backend.reads(array)
+        return array if stored else placed(backend, like, array)
     if backend_of(array) is backend:
         if not (backend.concrete(array) and (one_word or xp.iinfo(array.dtype).bits > 32)):
             hi, lo = words = _of_integers(xp, array)

@@ -76,7 +76,7 @@ def values(state: State, X: Array, *, spread: bool = False) -> tuple[Array, Arra
     if not spread and (n < _FEW_ROWS or math.prod(X.shape) < _FEW_NUMBERS):
         return row_pass.fitted(xp, plane, X), None
     size = 8 * math.prod(batch) * n * plane.level.shape[-1]
-    backend.require_room(size, f"predictions for {n:,} rows", "predict fewer rows at a time")
+    backend.require_room(size, f"predictions for {n:,} rows", "predict fewer rows at a time", X)
     wanted = Wanted(values=True, spread=spread, single=state.bits == 32 and not spread)
     results = row_pass.run(backend, Problem(X, None, None, None), plane, wanted)
     return results.values, results.spread

@@ -20,7 +20,9 @@ def residue_columns(backend: Backend, solution: Solution, problem: Problem | Non
     if solution.root is None or solution.root.ndim > 2:
         return []
     q, p = solution.coef.shape[0], solution.origin.shape[0]
-    bits = backend.xp.finfo((solution.root if problem is None else problem.X).dtype).bits
+    bits = backend.xp.finfo(
+        backend.float_dtype(solution.root if problem is None else problem.X)
+    ).bits
     root, nobs = _on_host(backend, solution.root), int(backend.to_host(solution.nobs))
     with np.errstate(all="ignore"):
         lengths = np.sqrt(np.einsum("ij,ij->i", root, root))  # 1 / ‖each column's own part‖

@@ -71,6 +71,7 @@ class State(NamedTuple):
             16 * math.prod(shape) * shape[-2],
             "a covariance for every fit and response",
             "use stderr or test, which build none, or fit fewer at a time",
+            self.solution.coef,
         )
 
     def limits(self, design_bits: int = 64) -> Limits:

@@ -64,7 +64,7 @@ def fit_sums(
         k = triple.sums.hi.shape[-1] - triple.sums.hi.shape[-2] + 1
         matrices = int(options.detail >= Detail.STATISTICS) if as_path else 6
         shape = math.prod(ridge.shape), len(chosen), k
-        fitting.require_room_for_each(backend, shape, options, matrices)
+        fitting.require_room_for_each(backend, shape, options, matrices, ridge)
     if as_path:
         return Fitted(solve_path(backend, triple, ridge, options), chosen, own, given, None)
     if ridge is not None:

@@ -72,7 +72,7 @@ def sum_rows(
     given, backend, options, bits, one_response, _, imaginary = inputs
     check_width(given)
     shape = math.prod(given.X.shape[:-2]), given.X.shape[-1], given.Y.shape[-1]
-    fitting.require_room_for_each(backend, shape, options, matrices=3)  # the sums' three words
+    fitting.require_room_for_each(backend, shape, options, 3, given.X)  # the sums' three words
     if allow_complex:  # only `solve` does, and it drops nothing
         options = options._replace(minimum_norm=False)
     separate = False

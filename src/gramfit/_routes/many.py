@@ -7,7 +7,6 @@ from collections.abc import Callable
 
 import numpy as np
 
-from gramfit._backends.memory import require_room
 from gramfit._core.records import Array, Problem, Solution
 from gramfit._core.seam import each
 from gramfit._inputs.door import Inputs
@@ -39,7 +38,7 @@ def fit_many(
     fits, numbers = count * math.prod(batch), (p + 1) * (matrix_columns + 2)
     numbers += (p + 5) * problem.Y.shape[-1]
     size = (fits + scratch_fits * (fits > 0)) * numbers * xp.finfo(options.dtype).bits // 8
-    require_room(size, f"{fits:,} fits of {p:,} columns", cure)
+    backend.require_room(size, f"{fits:,} fits of {p:,} columns", cure, problem.X)
     solution = function(problem)
     if layout is Layout.SEPARATE:  # whose last leading axis must be the responses
         solution = each(lambda a: xp.moveaxis(a, len(batch), len(batch) - 1), solution)

@@ -12,7 +12,6 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from gramfit._backends.memory import require_room
 from gramfit._core.merge import triple_sums
 from gramfit._core.merge.stream import sum_chunk
 from gramfit._core.records import Array, Options, Problem, Solution, TripleSums
@@ -71,10 +70,11 @@ def _dropped(
     patterns = _patterns(backend.to_host(absent))
     if not patterns.any():
         return drop_missing(backend, problem._replace(Y=Y[..., :1]))[0]._replace(Y=Y), False, []
-    require_room(
+    backend.require_room(
         8 * held * math.prod(batch) * k,
         f"the separate fits of {k:,} responses to {p:,} columns",
         "pass fewer responses at a time, or drop the incomplete rows for all of them",
+        Y,
     )
     problem = drop_missing(backend, problem._replace(Y=Y[..., :0]))[0]._replace(Y=Y)
     most = _DESIGN_CELLS // max(1, math.prod(problem.X.shape))

@@ -57,7 +57,8 @@ def fit_penalised(
     ):
         problem = drop_missing(backend, problem)[0] if drop else problem
         shape = math.prod(ridge.shape), problem.X.shape[-1], problem.Y.shape[-1]
-        fitting.require_room_for_each(backend, shape, options, int(detail >= Detail.STATISTICS))
+        matrices = int(detail >= Detail.STATISTICS)
+        fitting.require_room_for_each(backend, shape, options, matrices, ridge)
         solution = path.fit(backend, problem, ridge, options)
     elif drop:
         problem = _for_each(backend, problem, ridge)

@@ -111,6 +111,7 @@ def _one_by_one(backend: Backend, problem: Problem, settings: tuple[Windows, Opt
         _COPIES * series * n * width * scaling.width(problem) * xp.finfo(options.dtype).bits // 8,
         f"the derivatives of {series * n:,} windows of {length:,} rows",
         "fit a stretch of rows at a time, or stop the gradient before the fit",
+        problem.X,
     )
     places = bounds.stop[:, None] - 1 - np.arange(width)
     inside, places = places >= bounds.start[:, None], np.maximum(places, bounds.start[:, None])

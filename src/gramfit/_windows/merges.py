@@ -87,6 +87,7 @@ class WindowSums:
             _TABLES * self._series * len(held) * packing.fields * backend.xp.finfo(dtype).bits // 8,
             f"the sums of {self._series * len(held):,} windows",
             "fit a stretch of rows at a time, or use fewer columns",
+            problem.X,
         )
         items = self._rows(problem, windows, held)
         most = max(1, backend.chunk // packing.fields)

@@ -32,6 +32,9 @@ FIELDS = {
     "Attributes": ("Attrs", {"count": "size", "items": "attrs"}),
     "ErrorReport": ("Error_Create_Args", {"message": "message", "failure": "errc"}),
     "Api": ("Api", {"version": "api_version", "make_error": "XLA_FFI_Error_Create"}),
+    "Api ": ("Api", {"get_stream": "XLA_FFI_Stream_Get"}),
+    "StreamQuery": ("Stream_Get_Args", {"context": "ctx", "stream": "stream"}),
+    "Call  ": ("CallFrame", {"context": "ctx"}),
     "Call": ("CallFrame", {"head.extension": "extension_start", "api": "api", "operands": "args"}),
     "Call ": ("CallFrame", {"results": "rets", "attributes": "attrs"}),
 }
@@ -42,6 +45,7 @@ CODES = {
     "FLOAT32": "DataType_F32",
     "INVALID_ARGUMENT": "Error_Code_INVALID_ARGUMENT",
     "RESOURCE_EXHAUSTED": "Error_Code_RESOURCE_EXHAUSTED",
+    "CAPTURABLE": "HANDLER_TRAITS_COMMAND_BUFFER_COMPATIBLE",
     "ASKS_VERSION": "Extension_Metadata",
 }
 
@@ -57,7 +61,7 @@ def test_the_declarations_agree_with_jaxlibs_header():
     source = '#include "xla_abi.hpp"\n#include "xla/ffi/api/c_api.h"\nusing namespace gramfit::xla;'
     source += "\nusing XLA_FFI_Link = decltype(XLA_FFI_Metadata_Extension::extension_base);"
     source += "".join(f"\nstatic_assert({claim});" for claim in claims)
-    folders = [f"-I{jax.ffi.include_dir()}", f"-I{Path(gf.__file__).parent / '_kernels/cpu'}"]
+    folders = [f"-I{jax.ffi.include_dir()}", f"-I{Path(gf.__file__).parent / '_kernels'}"]
     command = ["c++", "-std=c++17", "-fsyntax-only", *folders, "-x", "c++", "-"]
     done = subprocess.run(command, input=source, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -15,6 +15,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.sharding import NamedSharding, PartitionSpec, auto_axes
 
+from gramfit._backends.cuda.backend import is_capturable, is_readable
 from gramfit._backends.generic import Generic
 from gramfit._backends.jax import callback, cuda, ffi, primitive, row_loop, subnormals
 from gramfit._backends.numpy import tiny_at_end
@@ -22,7 +23,7 @@ from gramfit._core.precision import split
 from gramfit._core.records import Array, Options, Problem, Solution, Sums, Windows
 from gramfit._core.row_records import Plane, RowResults, Wanted
 from gramfit._core.seam import Backend, each
-from gramfit._core.solve import derivative
+from gramfit._core.solve import derivative, fitting
 from gramfit._core.stats import row_pass
 
 T = TypeVar("T")
@@ -99,7 +100,19 @@ class Jax(Generic):
     use_kernels: bool = True  # otherwise every program holds the generic core
 
     def fit(self, problem: Problem, options: Options) -> Solution:
+        if self._is_on_one_gpu(problem) and _goes_by_columns(problem, options):
+            # An eager call spares itself the compiling of steps that few fits need.
+            easy = self.stage(_fit_columns, problem, options)
+            if self.all_ok(easy.status):
+                return easy
         return self.stage(_fit, problem, options)
+
+    def _is_on_one_gpu(self, problem: Problem) -> bool:
+        if not self.use_kernels or jax.default_backend() == "cpu":
+            return False
+        if not all(map(self.concrete, problem)):
+            return False
+        return [device.platform for device in problem.X.devices()] == ["gpu"]
 
     def fit_columns(self, problem: Problem, options: Options) -> Solution:
         return primitive.route(subnormals.fit_columns, self, problem, options, self.use_kernels)
@@ -127,8 +140,21 @@ class Jax(Generic):
     def describe(self) -> dict[str, str]:
         runs = {"cpu": f"generic core ({ffi.refusal()})" if ffi.refusal() else "CPU kernel"}
         if jax.default_backend() == "gpu":
-            runs["cuda"] = f"generic core ({cuda.refusal()})" if cuda.refusal() else "CUDA kernels"
+            refusal = cuda.refusal()
+            runs["cuda"] = f"generic core ({refusal})" if refusal else cuda.cards()[0].describe()
         return runs
+
+    def reads(self, array: Array) -> bool:
+        """XLA would make a copy to widen what a custom call is given."""
+        return is_readable(array.dtype) and bool(cuda.cards())
+
+    def require_room(self, size: int, what: str, cure: str, like: Array | None = None) -> None:
+        """Traced arrays are taken to be for the GPU, if there is one."""
+        if like is None or not cuda.cards():
+            return super().require_room(size, what, cure)
+        if self.concrete(like) and next(iter(like.devices())).platform == "cpu":
+            return super().require_room(size, what, cure)
+        cuda.cards()[0].require_room(size, what, cure)
 
     def row_pass(
         self, problem: Problem, plane: Plane, labels: Array | None, wanted: Wanted
@@ -163,7 +189,11 @@ class Jax(Generic):
         if not self.concrete(X) or len(devices := X.devices()) > 1:
             return False
         on_host = next(iter(devices)).platform == "cpu"
-        return tiny_at_end(np.asarray(X).real) if on_host else super().ends_in_tiny_column(X)
+        return (
+            tiny_at_end(np.asarray(self.widened(X)).real)
+            if on_host
+            else super().ends_in_tiny_column(X)
+        )
 
     def repeat(self, step: Callable[[T], tuple[T, Array]], state: T) -> T:
         def body(current: tuple[T, Array]) -> tuple[T, Array]:
@@ -205,6 +235,19 @@ class Jax(Generic):
 def _fit(backend: Any, problem: Problem, options: Options) -> Solution:
     values = partial(primitive.fit, use_kernels=backend.use_kernels)
     return _derive(values, derivative.fit, backend, problem, options)
+
+
+def _goes_by_columns(problem: Problem, options: Options) -> bool:
+    n, p = problem.X.shape[-2:]
+    return n > 0 and is_capturable(n, p, options, problem.ridge is not None)
+
+
+def _fit_columns(backend: Backend, problem: Problem, options: Options) -> Solution:
+    """`_fit`, wherever the status is OK."""
+    fitting.require_room(backend, problem, options, rows=False)
+    own = fitting.for_size(options, *problem.X.shape[-2:])
+    fit = partial(backend.fit_columns, options=own)
+    return fitting.with_one_batch_axis(backend, fit, problem, problem.X.shape[:-2])
 
 
 BACKEND = Jax("jax", jnp)

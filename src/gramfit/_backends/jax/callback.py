@@ -1,4 +1,4 @@
-"""A fit by another backend, on XLA's own buffers, from inside a compiled program."""
+"""A fit by NumPy's backend, on XLA's own buffers, from inside a program for the CPU."""
 
 from __future__ import annotations
 
@@ -20,8 +20,6 @@ from gramfit._core.seam import each
 from gramfit._core.solve import fitting
 from gramfit._core.solve.report import from_rounded_origin
 
-Fit = Callable[[Problem, Options], Solution]
-
 
 def call(
     launch: Callable[..., None], problem: Problem, options: Options, types: Any
@@ -36,7 +34,7 @@ def call(
 
 def in_numpy(options: Options, _context: Any, outputs: list[Any], buffers: Problem) -> None:
     problem, arrays = each(np.asarray, (buffers, tuple(outputs)))
-    _on_xla_thread(partial(fill, np, partial(fitting.fit, NUMPY), problem, options, arrays))
+    _on_xla_thread(partial(_fill, problem, options, arrays))
 
 
 def _on_xla_thread(work: Callable[[], None]) -> None:
@@ -45,16 +43,16 @@ def _on_xla_thread(work: Callable[[], None]) -> None:
         KERNEL.with_subnormals(work)
 
 
-def fill(xp: Any, fit: Fit, problem: Problem, options: Options, outputs: Sequence[Array]) -> None:
+def _fill(problem: Problem, options: Options, outputs: Sequence[Array]) -> None:
     """Fit in float64. The problem's leading axes may have length 1 where it is shared."""
     leading = outputs[0].shape[:-2]
 
     def flat(array: Array) -> Array:
         own = array.shape[len(leading) :]
-        return xp.broadcast_to(array, leading + own).reshape(math.prod(leading), *own)
+        return np.broadcast_to(array, leading + own).reshape(math.prod(leading), *own)
 
-    problem = each(flat, _widened(xp, problem))
-    _store(xp, fit(problem, options._replace(dtype=np.float64)), options, outputs)
+    problem = each(flat, _widened(problem))
+    _store(fitting.fit(NUMPY, problem, options._replace(dtype=np.float64)), options, outputs)
 
 
 @partial(jax.jit, static_argnums=(0, 2, 3))
@@ -71,10 +69,10 @@ def uncompiled(
 
     def work(outputs: list[Any], buffers: Any) -> None:
         (problem, extra), arrays = each(np.asarray, (buffers, tuple(outputs)))
-        inputs = _widened(np, problem), extra.astype(np.float64)
+        inputs = _widened(problem), extra.astype(np.float64)
         fits = function(NUMPY, inputs, options._replace(dtype=np.float64))
         flat = each(lambda a: a.reshape(math.prod(leading), *a.shape[len(leading) :]), fits)
-        _store(np, flat, options, arrays)
+        _store(flat, options, arrays)
 
     layout = ffi.layout(inputs[0], options)
     shapes = [jax.ShapeDtypeStruct(leading + shape, dtype) for shape, dtype in filter(None, layout)]
@@ -82,14 +80,14 @@ def uncompiled(
     return Solution._make(wanted and next(fields) for wanted in layout)
 
 
-def _widened(xp: Any, problem: Problem) -> Problem:
+def _widened(problem: Problem) -> Problem:
     """With the ridge and any split data in float64."""
-    X, Y = (split.rounded(xp, a, np.float64) if split.is_split(xp, a) else a for a in problem[:2])
+    X, Y = (split.rounded(np, a, np.float64) if split.is_split(np, a) else a for a in problem[:2])
     return Problem(X, Y, problem.weights, each(lambda a: a.astype(np.float64), problem.ridge))
 
 
-def _store(xp: Any, solution: Solution, options: Options, outputs: Sequence[Array]) -> None:
+def _store(solution: Solution, options: Options, outputs: Sequence[Array]) -> None:
     if options.intercept and outputs[0].dtype == np.float32:
-        solution = from_rounded_origin(xp, solution)
+        solution = from_rounded_origin(np, solution)
     for output, field in zip(outputs, (f for f in solution if f is not None), strict=True):
         output[...] = field.reshape(output.shape)

@@ -20,7 +20,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 from jax.sharding import ManualAxisType, PartitionSpec
 
-from gramfit._backends.jax import callback, cuda, ffi
+from gramfit._backends.jax import callback, cuda, ffi, on_gpu
 from gramfit._core.records import Array, Options, Problem, Solution
 from gramfit._core.seam import Backend
 from gramfit._core.solve import fitting
@@ -116,8 +116,9 @@ def _in_xla(*operands: Array, call: _Call) -> list[Array]:
         axes = [0 if len(a) == size else None for a in operands]
         inner = partial(_in_xla, call=call._replace(maps=call.maps - 1))
         return jax.vmap(inner, axes)(*(a if len(a) == size else a[0] for a in operands))
+    problem = fitting.widened(call.backend, call.tree.unflatten(operands))
     with call.backend.scope():
-        fields: Any = call.generic(call.backend, call.tree.unflatten(operands), call.options)
+        fields: Any = call.generic(call.backend, problem, call.options)
     types = _types(*map(jax.typeof, operands), call=call)
     return [
         jnp.astype(field, t.dtype) for field, t in zip(jax.tree.leaves(fields), types, strict=True)
@@ -129,7 +130,7 @@ def _in_cpu_kernel(*operands: Array, call: _Call) -> list[Array]:
 
     As XLA operations, those rare steps would add many seconds of compiling to every program.
     """
-    problem, options = call.tree.unflatten(operands), call.options
+    problem, options = fitting.widened(call.backend, call.tree.unflatten(operands)), call.options
     if not call.whole:
         return jax.tree.leaves(ffi.fit_columns(problem, options))
     types, (n, p) = _types(*map(jax.typeof, operands), call=call), problem.X.shape[-2:]
@@ -147,7 +148,12 @@ def _in_cpu_kernel(*operands: Array, call: _Call) -> list[Array]:
 
 def _in_cuda_kernels(*operands: Array, call: _Call) -> list[Array]:
     types = _types(*map(jax.typeof, operands), call=call)
-    return callback.call(cuda.launch, call.tree.unflatten(operands), call.options, types)
+    problem, leading = call.tree.unflatten(operands), _leading(operands, call)
+    found = on_gpu.fit(call.backend, problem, call.options, leading, call.whole)
+    if found is None:
+        with jax.enable_x64(call.options.dtype == jnp.float64):
+            return _in_xla(*operands, call=_in_large_chunks(call))
+    return [field.astype(t.dtype) for field, t in zip(jax.tree.leaves(found), types, strict=True)]
 
 
 def _lower(function: Callable[..., Any], context: Any, operands: Any, call: _Call) -> Any:
@@ -172,15 +178,22 @@ def _lower_for_cpu(context: Any, *operands: Any, call: _Call) -> Any:
 
 
 def _lower_for_cuda(context: Any, *operands: Any, call: _Call) -> Any:
-    if not call.whole and _may_use_kernels(context, call) and not cuda.refusal():
-        return _lower(_in_cuda_kernels, context, operands, call)
+    problem, options = call.tree.unflatten(context.avals_in), call.options
+    n, p = problem.X.shape[-2:]
+    rows = fitting.by_rows(n, p, options, ridged=problem.ridge is not None)
+    by_columns = not (call.whole and (rows or options.nonnegative))
+    if by_columns and _may_use_kernels(context, call) and cuda.is_usable():
+        with jax.enable_x64(True):  # the kernels' results are float64 in either mode
+            return _lower(_in_cuda_kernels, context, operands, call)
     return _lower_for_accelerator(context, *operands, call=call)
 
 
 def _lower_for_accelerator(context: Any, *operands: Any, call: _Call) -> Any:
-    """Each turn of a loop costs several launches, so the chunks are larger than on a CPU."""
-    backend = replace(call.backend, chunk=2**24)
-    return _lower(_in_xla, context, operands, call._replace(backend=backend))
+    return _lower(_in_xla, context, operands, _in_large_chunks(call))
+
+
+def _in_large_chunks(call: _Call) -> _Call:
+    return call._replace(backend=replace(call.backend, chunk=on_gpu.CHUNK))
 
 
 @partial(jax.jit, static_argnames="call")

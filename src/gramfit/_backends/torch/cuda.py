@@ -1,45 +1,63 @@
-"""CUDA tensors on CuPy's kernels: on torch's current stream, in torch's memory, without a copy."""
+"""CUDA tensors on the CUDA kernels: on torch's current stream, in its memory, without a copy."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import cache
-from importlib import import_module
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import dlpack
 
-from gramfit._backends.torch.host import converted
+from gramfit._backends.cuda import card
+from gramfit._backends.cuda.backend import Cuda
+from gramfit._backends.cuda.launch import Launcher, Layout
+from gramfit._backends.torch.steps import Steps, namespace
 
-
-@cache
-def refusal() -> str | None:
-    """Why the kernels cannot be used, if they cannot."""
-    if torch.version.hip:
-        return "the kernels are for NVIDIA's cards"
-    try:
-        _external()
-    except ImportError:
-        return "CuPy is not installed"
-    return None
+_DEVICE = cache(partial(torch.device, "cuda"))
 
 
-def call(device: torch.device, step: str, *arguments: Any) -> Any:
-    """A step of CuPy's backend on views of the tensors in these records."""
-    external = _external()
+class _Tensors:
+    """The `Library`."""
 
-    def view(value: Any) -> Any:
-        return external.view(value.detach().resolve_neg()) if isinstance(value, Tensor) else value
+    def card(self, device: int) -> card.Card:
+        return card.card(device)
 
-    def allocate(size: int) -> Tensor:
-        return torch.empty(size, dtype=torch.uint8, device=device)
+    def layout(self, array: Tensor) -> Layout:
+        return array.get_device(), array.shape, array.stride(), array.dtype
 
-    function: Callable[..., Any] = getattr(external.BACKEND, step)
-    with external.borrowed(device.index, torch.cuda.current_stream(device).cuda_stream, allocate):
-        return converted(dlpack.from_dlpack, function(*converted(view, arguments)))
+    def in_bytes(self, layout: Any) -> tuple[Sequence[int], str]:
+        _, _, strides, dtype = layout
+        return [stride * dtype.itemsize for stride in strides], str(dtype).removeprefix("torch.")
+
+    def blank(self, shape: tuple[int, ...], dtype: str) -> Any:
+        """With strides, since `empty_strided` is a third quicker than `empty`."""
+        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        return shape, strides, getattr(torch, dtype)
+
+    def allocate(self, device: int, arrays: Sequence[Any]) -> list[Tensor]:
+        empty, where = torch.empty_strided, _DEVICE(device)
+        return [empty(shape, steps, dtype=dtype, device=where) for shape, steps, dtype in arrays]
+
+    def addresses(self, arrays: Sequence[Tensor]) -> list[int]:
+        return [array.data_ptr() for array in arrays]
+
+    def stream(self, device: int) -> int:
+        return int(torch.cuda.current_stream(device).cuda_stream)
+
+    def contiguous(self, array: Tensor, dtype: str) -> Tensor:
+        return array.to(getattr(torch, dtype)).contiguous()
 
 
-def _external() -> Any:
-    return import_module("gramfit._backends.cupy.external")
+@dataclass(eq=False, kw_only=True)
+class OnCuda(Cuda, Steps):
+    """For plain tensors that nothing differentiates."""
+
+    def is_capturing(self) -> bool:
+        return torch.cuda.is_current_stream_capturing()
+
+
+# The kernels are for NVIDIA's cards, though torch calls AMD's "cuda" too.
+BACKEND = None if torch.version.hip else OnCuda("torch", namespace(), launcher=Launcher(_Tensors()))

@@ -12,10 +12,12 @@ import torch
 from torch import Tensor
 
 from gramfit._backends import NUMPY
-from gramfit._backends.cupy.plan import GPU_CHUNK
+from gramfit._backends.cuda.backend import not_capturable
+from gramfit._backends.cuda.card import GPU_CHUNK
 from gramfit._backends.torch import host
 from gramfit._backends.torch.recipe import Recipe, Tensors, apply_steps, present, spread
 from gramfit._backends.torch.steps import Steps
+from gramfit._backends.torch.tensors import is_captured, tracked
 from gramfit._core.records import Options, Problem, Solution
 from gramfit._core.seam import each
 from gramfit._core.solve import derivative, fitting, gradient
@@ -34,6 +36,9 @@ def _every_field(backend: Steps, problem: Problem, options: Options) -> Solution
     """All that the shape rule promises, each in C order and in memory of its own."""
     if _on_host(backend, problem):
         return host.fit(partial(fitting.fit, NUMPY), problem, options)
+    if cuda := backend.cuda_for(problem):
+        solution = cuda.fit(each(backend.hold, problem) if tracked(problem) else problem, options)
+        return each(_own, solution) if cuda.launcher.all_ok(solution.status) is None else solution
     if not problem.X.is_cpu:  # each array operation is a launch
         backend = replace(backend, chunk=GPU_CHUNK)
     return each(_own, fitting.fit(backend, each(backend.hold, problem), options))
@@ -42,6 +47,8 @@ def _every_field(backend: Steps, problem: Problem, options: Options) -> Solution
 def evaluate(backend: Steps, recipe: Recipe, operands: Tensors) -> Tensors:
     if not recipe.steps:
         return present(_every_field(backend, recipe.problem(operands), recipe.options))
+    if is_captured(operands[0]):
+        raise not_capturable("a derivative")
     found = _closed_form(backend, recipe, operands)
     if found is None:
         with backend.scope(), _without_saved_tensor_hooks():
@@ -63,7 +70,7 @@ def _closed_form(backend: Steps, recipe: Recipe, operands: Tensors) -> Tensors |
         return None
     problem, count = recipe.problem(operands), sum(recipe.given)
     wanted = spread([i in picked for i in range(count)], recipe.given)
-    arguments: Any = problem, recipe.options, wanted, *operands[count:]
+    arguments: Any = fitting.widened(backend, problem), recipe.options, wanted, *operands[count:]
     if _on_host(backend, problem):
         found = host.call(partial(gradient.of_coefficients, NUMPY), *arguments)
     else:

@@ -14,7 +14,9 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 
-from gramfit._backends.torch import eager, uncompiled
+from gramfit._backends.cuda import variants
+from gramfit._backends.cuda.backend import is_capturable
+from gramfit._backends.torch import cuda, eager, uncompiled
 from gramfit._backends.torch.recipe import (
     Recipe,
     Tensors,
@@ -27,11 +29,14 @@ from gramfit._backends.torch.recipe import (
 )
 from gramfit._backends.torch.steps import Steps, namespace
 from gramfit._backends.torch.tensors import plain, tracked
-from gramfit._core.records import Options, Problem, Solution
+from gramfit._core.records import Array, Detail, Options, Problem, Solution
 
 _LIBRARY = torch.library.Library("gramfit", "DEF")
-_LIBRARY.define("fit(Tensor[] operands, str recipe) -> Tensor[]", tags=torch.Tag.pt2_compliant_tag)
-_OPERATION = torch.ops.gramfit.fit.default
+# The two do the same. The second tells Inductor to leave it out of CUDA graphs.
+_TAGS = {"fit": [], "fit_with_host": [torch.Tag.cudagraph_unsafe]}
+for _name, _tags in _TAGS.items():
+    _schema = f"{_name}(Tensor[] operands, str recipe) -> Tensor[]"
+    _LIBRARY.define(_schema, tags=[torch.Tag.pt2_compliant_tag, *_tags])
 _ORIGIN = Solution._fields.index("origin")  # a constant, from which the other fields are measured
 # What a new thread's dispatcher starts with.
 _INCLUDED = DispatchKeySet(DispatchKey.BackendSelect).add(DispatchKey.ADInplaceOrView)
@@ -56,6 +61,12 @@ class Torch(Steps):
         fields = _Differentiated.apply(lambda *_: present(solution), recipe, *operands)
         return Solution._make(spread(fields, [field is not None for field in solution]))
 
+    def solve_small(self, problem: Problem, options: Options, one_response: bool) -> Array | None:
+        if not problem.X.is_cuda or not plain(problem) or tracked(problem):
+            return None
+        on_cuda = self.cuda_for(problem)
+        return on_cuda and on_cuda.solve_small(problem, options, one_response)
+
     def uncompiled(
         self, function: Callable[..., Solution], inputs: Any, options: Options, leading: Any
     ) -> Solution:
@@ -64,15 +75,29 @@ class Torch(Steps):
         return uncompiled.call(function, inputs, options, leading)
 
 
-BACKEND = Torch("torch", namespace())
+BACKEND = Torch("torch", namespace(), cuda=cuda.BACKEND)
 evaluate = partial(eager.evaluate, BACKEND)
+
+
+def _dispatch(operands: Tensors, recipe: Recipe) -> list[Tensor]:
+    reads_values = operands[0].is_cuda and not _is_capturable(operands, recipe)
+    operation = torch.ops.gramfit.fit_with_host if reads_values else torch.ops.gramfit.fit
+    return list(operation.default(operands, encode(recipe)))
+
+
+def _is_capturable(operands: Tensors, recipe: Recipe) -> bool:
+    options, (X, Y, _, ridge) = recipe.options, recipe.problem(operands)
+    if recipe.steps or not BACKEND.cuda or (options.minimum_norm and options.detail > Detail.COEF):
+        return False
+    n, p = X.shape[-2:]
+    return variants.is_solvable(p, Y.shape[-1]) and is_capturable(n, p, options, ridge is not None)
 
 
 def run(recipe: Recipe, operands: Tensors) -> Tensors:
     """The operation. The dispatcher takes longer than a small fit, so it is used only if needed."""
     results: Tensors
     if not plain(operands):
-        results = _OPERATION(operands, encode(recipe))
+        results = _dispatch(operands, recipe)
     elif tracked(operands):
         results = _Differentiated.apply(evaluate, recipe, *operands)
     else:
@@ -133,7 +158,7 @@ def _with_autograd(operands: Tensors, text: str) -> list[Tensor]:
             forward_ad._set_fwd_grad_enabled(forward),
             torch._C._AutoDispatchBelowAutograd(),
         ):
-            return list(_OPERATION(operands, text))
+            return _dispatch(operands, decode(text))
 
     if not tracked(operands, in_graph=True):
         return below(None, operands)
@@ -153,7 +178,7 @@ def _mapped(operands: Tensors, axes: Sequence[int | None], text: str) -> list[Te
     else:
         size = operands[mapped[0]].shape[0]
         operands = [a if i in mapped else a.expand(size, *a.shape) for i, a in enumerate(operands)]
-    return list(_OPERATION(operands, encode(recipe)))
+    return _dispatch(operands, recipe)
 
 
 def _under_vmap(_: Any, axes: Any, operands: Tensors, text: str) -> tuple[Tensors, list[int]]:
@@ -181,8 +206,9 @@ def _shapes(operands: Tensors, text: str) -> Tensors:
     return empty_results(decode(text), operands)
 
 
-_LIBRARY.impl("fit", _values, "CompositeExplicitAutograd")
-_LIBRARY.impl("fit", _with_autograd, "Autograd")
-_LIBRARY.impl("fit", _with_batched_gradients, "Batched")
-torch.library.register_fake(_OPERATION, _shapes, lib=_LIBRARY)
-torch.library.register_vmap(_OPERATION, _under_vmap, lib=_LIBRARY)
+for _name in _TAGS:
+    _LIBRARY.impl(_name, _values, "CompositeExplicitAutograd")
+    _LIBRARY.impl(_name, _with_autograd, "Autograd")
+    _LIBRARY.impl(_name, _with_batched_gradients, "Batched")
+    torch.library.register_fake(f"gramfit::{_name}", _shapes, lib=_LIBRARY)
+    torch.library.register_vmap(f"gramfit::{_name}", _under_vmap, lib=_LIBRARY)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from types import ModuleType
@@ -13,11 +13,12 @@ import torch
 from array_api_compat import torch as compat
 
 from gramfit._backends import numpy as numpy_backend
-from gramfit._backends.cupy.plan import GPU_CHUNK
+from gramfit._backends.cuda import card
+from gramfit._backends.cuda.backend import Cuda, not_capturable
 from gramfit._backends.generic import Generic
-from gramfit._backends.torch import cuda, host
-from gramfit._backends.torch.tensors import followed, plain, readable, tracked
-from gramfit._core.records import Array, Options
+from gramfit._backends.torch import host
+from gramfit._backends.torch.tensors import followed, is_captured, plain, readable, tracked
+from gramfit._core.records import Array, Options, Problem
 from gramfit._core.seam import each
 from gramfit._core.solve.tolerances import RESIDUE_ROWS
 
@@ -26,27 +27,32 @@ _NO_SCOPE = nullcontext()
 
 
 def namespace() -> Any:
-    """array-api-compat's, with stand-ins for two functions that `vmap` may have no rule for."""
+    """array-api-compat's, with stand-ins for two functions that `vmap` may have no rule for, and
+    for one that has no derivative before torch 2.13."""
 
     def count_nonzero(x: Array, /, **axes: Any) -> Array:
         return compat.sum(x != 0, **axes)
 
+    def nextafter(x: Array, toward: Array, /) -> Array:
+        return x + (compat.nextafter(x.detach(), toward.detach()) - x.detach())
+
     xp = ModuleType(compat.__name__)
     vars(xp).update(vars(compat), count_nonzero=count_nonzero, moveaxis=torch.movedim)
+    vars(xp).update(nextafter=nextafter)
     return xp
 
 
-def _step(name: str, *, on_cuda: bool = False) -> Any:
+def _step(name: str, *, on_cuda: bool = False, on_cpu: bool = True) -> Any:
     """A method of the seam that goes to a kernel if it can. None can be differentiated."""
 
     def method(self: Steps, *arguments: Any) -> Any:
         tensors = _tensors(arguments)
         if self.use_kernels and tensors and plain(tensors) and not tracked(tensors):
-            if tensors[0].is_cpu:
+            if on_cpu and tensors[0].is_cpu:
                 return host.call(getattr(numpy_backend.BACKEND, name), *arguments)
-            if on_cuda and tensors[0].is_cuda and not cuda.refusal():
-                return cuda.call(tensors[0].device, name, *arguments)
-        backend = replace(self, chunk=GPU_CHUNK) if tensors and tensors[0].is_cuda else self
+            if on_cuda and (cuda := self.cuda_for(tensors)):
+                return getattr(cuda, name)(*arguments)
+        backend = replace(self, chunk=card.GPU_CHUNK) if tensors and tensors[0].is_cuda else self
         return getattr(Generic, name)(backend, *arguments)
 
     return method
@@ -61,6 +67,7 @@ def _tensors(value: Any) -> list[torch.Tensor]:
 @dataclass(eq=False)
 class Steps(Generic):
     use_kernels: bool = True  # otherwise every device runs the generic core
+    cuda: Cuda | None = None
 
     fit_columns = _step("fit_columns", on_cuda=True)
     exact_sums = _step("exact_sums", on_cuda=True)
@@ -76,15 +83,38 @@ class Steps(Generic):
     grouped = _step("grouped")
     rolling = _step("rolling")
     row_pass = _step("row_pass")
-    lstsq = _step("lstsq")
+    statistic = _step("statistic", on_cuda=True, on_cpu=False)
+    _lstsq = _step("lstsq")
+
+    def cuda_for(self, tensors: Iterable[Array | None]) -> Cuda | None:
+        """The backend whose kernels can read these plain tensors as they lie, if there is one."""
+        for tensor in tensors:
+            if tensor is not None and (not tensor.is_cuda or tensor.is_neg()):
+                return None
+        return self.cuda if self.use_kernels else None
+
+    def lstsq(self, problem: Problem, *choices: Any) -> Any:
+        if is_captured(problem.X):
+            raise not_capturable("lstsq")
+        return self._lstsq(problem, *choices)
+
+    def reads(self, array: Array) -> bool:
+        cuda = self.cuda_for([array]) if plain([array]) and not tracked([array]) else None
+        return cuda is not None and cuda.reads(array)
+
+    def require_room(self, size: int, what: str, cure: str, like: Array | None = None) -> None:
+        if like is None or not like.is_cuda or torch.version.hip:
+            return super().require_room(size, what, cure)
+        card.card(like.get_device()).require_room(size, what, cure)
 
     def add_by_label(self, values: Array, labels: Array, count: int) -> Array:
         return values.new_zeros((len(values), count, values.shape[2])).index_add(1, labels, values)
 
     def describe(self) -> dict[str, str]:
         runs = {"cpu": "generic core" if numpy_backend.KERNEL is None else "CPU kernel"}
-        if torch.cuda.is_available():
-            runs["cuda"] = f"generic core ({cuda.refusal()})" if cuda.refusal() else "CUDA kernels"
+        for device in range(torch.cuda.device_count()):
+            others = "generic core (the kernels are for NVIDIA's cards)"
+            runs[f"cuda:{device}"] = card.card(device).describe() if self.cuda else others
         return runs
 
     def widest_float(self, array: Array) -> Any:
@@ -93,24 +123,51 @@ class Steps(Generic):
         return super().widest_float(array)
 
     def concrete(self, array: Array) -> bool:
-        return not isinstance(array, torch.Tensor) or plain([array]) or readable(array)
+        if not isinstance(array, torch.Tensor):
+            return True
+        return (plain([array]) or readable(array)) and not is_captured(array)
 
     def to_host(self, array: Array) -> Any:
+        if is_captured(array):
+            raise not_capturable("this call")
         if torch._C._are_functorch_transforms_active():  # where a tensor has no memory
             dtype = str(array.dtype).removeprefix("torch.")
             return np.array(array.tolist(), dtype).reshape(array.shape)
         return array.numpy(force=True)
 
     def ends_in_tiny_column(self, X: Array) -> bool:
+        if (
+            self.cuda
+            and X.is_cuda
+            and (known := self.cuda.launcher.ends_in_tiny_column(X)) is not None
+        ):
+            return known
         if X.ndim != 2 or not self.concrete(X):
             return False
         in_place = X.is_cpu and plain([X])  # a slice costs more than the search
-        return numpy_backend.tiny_at_end(self.to_host(X if in_place else X[-RESIDUE_ROWS:]).real)
+        return numpy_backend.tiny_at_end(
+            self.to_host(X if in_place else self.widened(X[-RESIDUE_ROWS:])).real
+        )
 
     def all_ok(self, status: Array) -> bool:
-        if status.shape == (1,) and plain([status]):  # the commonest case, at half the cost
+        if (
+            self.cuda
+            and status.is_cuda
+            and (known := self.cuda.launcher.all_ok(status)) is not None
+        ):
+            return known
+        if (
+            status.shape == (1,) and status.is_cpu and plain([status])
+        ):  # the commonest case, at half the cost
             return not status.item()
         return self.concrete(status) and numpy_backend.BACKEND.all_ok(self.to_host(status))
+
+    def is_known_ok(self, status: Array) -> bool:
+        return (
+            self.all_ok(status)
+            if status.is_cpu
+            else bool(self.cuda and self.cuda.is_known_ok(status))
+        )
 
     def is_sparse(self, array: Array) -> bool:
         return bool(array.layout != torch.strided)

@@ -57,6 +57,13 @@ def readable(tensor: Tensor) -> bool:
     return not (inner.is_meta or is_fake(inner) or any(map(_functorch.is_batchedtensor, wrappers)))
 
 
+def is_captured(tensor: Tensor) -> bool:
+    """Whether what is done with it goes into a CUDA graph."""
+    return (
+        tensor.is_cuda and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    )
+
+
 def _layers(tensor: Any) -> list[Tensor]:
     """`torch.func` wraps a tensor once for each transformation."""
     layers = [tensor]

@@ -35,7 +35,7 @@ def _layout(operands: Sequence[Any], options: Options) -> Solution:
     return solution_layout(operands[0].shape[-1], operands[1].shape[-1], options)
 
 
-@torch.library.custom_op("gramfit::uncompiled", mutates_args=())
+@torch.library.custom_op("gramfit::uncompiled", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
 def _operation(operands: list[Tensor], name: str, text: str, leading: list[int]) -> list[Tensor]:
     recipe = decode(text)
     inputs = recipe.problem(operands[:-1]), operands[-1]

@@ -42,6 +42,7 @@ def fit(backend: Backend, problem: Problem, P: Array, options: Options) -> Solut
         f"the penalised sums of {p:,} columns",
         "fit fewer problems at a time; for a diagonal with no zeros, divide X's columns by its "
         "roots and pass ridge=1",
+        P,
     )
 
     def flat(problem: Problem) -> Solution:

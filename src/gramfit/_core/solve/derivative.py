@@ -38,7 +38,7 @@ def fit(backend: Backend, problem: Problem, options: Options) -> Solution:
     """
 
     def flat(problem: Problem) -> Solution:
-        problem = fitting.with_a_row(backend, problem, options)
+        problem = fitting.with_a_row(backend, fitting.widened(backend, problem), options)
         held = each(backend.hold, problem)
         if options.nonnegative:
             return _on_free_columns(backend, problem, backend.fit(held, options), options)

@@ -25,23 +25,35 @@ U = TypeVar("U")
 _ROOMY_CELLS = 2**22  # a job smaller than this need not ask whether there is room
 
 
-def fit(backend: Backend, problem: Problem, options: Options) -> Solution:
-    """The values of `Backend.fit`, in terms of the backend's other methods."""
+def fit(
+    backend: Backend, problem: Problem, options: Options, first: Solution | None = None
+) -> Solution:
+    """The values of `Backend.fit`, in terms of the backend's other methods.
+
+    `first` is the result of `fit_columns`, if the caller has that already.
+    """
     *batch, n, p = problem.X.shape
     rows = by_rows(n, p, options, ridged=problem.ridge is not None)
     require_room(backend, problem, options, rows)
 
-    def flat(problem: Problem) -> Solution:
-        problem = with_a_row(backend, problem, options)
+    def flat(given: tuple[Problem, Solution | None]) -> Solution:
+        problem = with_a_row(backend, widened(backend, given[0]), options)
         if options.nonnegative:
             solution = nonnegative.fit(backend, problem, options)
+        elif rows:
+            solution = _by_rows(backend, problem, options)
         else:
-            solution = (_by_rows if rows else _by_columns)(backend, problem, options)
+            solution = _by_columns(backend, problem, options, given[1])
         if problem.ridge is None or backend.all_ok(solution.status):
             return solution
         return with_prior(backend, solution, problem.ridge, options)
 
-    return with_one_batch_axis(backend, flat, problem, tuple(batch))
+    return with_one_batch_axis(backend, flat, (problem, first), tuple(batch))
+
+
+def widened(backend: Backend, problem: Problem) -> Problem:
+    """With X and Y as floats, if the door left them as they were stored."""
+    return Problem(backend.widened(problem.X), backend.widened(problem.Y), *problem[2:])
 
 
 def _by_rows(backend: Backend, problem: Problem, options: Options) -> Solution:
@@ -56,10 +68,12 @@ def _by_rows(backend: Backend, problem: Problem, options: Options) -> Solution:
     )
 
 
-def _by_columns(backend: Backend, problem: Problem, options: Options) -> Solution:
+def _by_columns(
+    backend: Backend, problem: Problem, options: Options, first: Solution | None
+) -> Solution:
     n, p = problem.X.shape[-2:]
     own = for_size(options, n, p)
-    solution = backend.fit_columns(problem, own)
+    solution = first or backend.fit_columns(problem, own)
     if p == 0 or backend.all_ok(solution.status):
         return solution
     if not options.minimum_norm:
@@ -158,11 +172,12 @@ def require_room(backend: Backend, problem: Problem, options: Options, rows: boo
             f"{fits:,} {'fit' if fits == 1 else 'fits'} of {n:,} rows, {p:,} columns and {k:,} "
             f"{'response' if k == 1 else 'responses'}",
             "fit fewer problems, columns or responses at a time",
+            problem.X,
         )
 
 
 def require_room_for_each(
-    backend: Backend, shape: tuple[int, int, int], options: Options, matrices: int
+    backend: Backend, shape: tuple[int, int, int], options: Options, matrices: int, like: Array
 ) -> None:
     """For `(fits, p, k)` that are all held at once, each with this many p × p `matrices`."""
     fits, p, k = shape
@@ -172,6 +187,7 @@ def require_room_for_each(
             f"{fits:,} {'fit' if fits == 1 else 'fits'} of {p:,} columns and {k:,} "
             f"{'response' if k == 1 else 'responses'}",
             "take fewer problems, ridges, columns or responses at a time",
+            like,
         )
 
 

@@ -44,6 +44,7 @@ def fit(backend: Backend, problem: Problem, options: Options) -> Solution:
         8 * 6 * fits * (p + 2) * (p + 1 + problem.Y.shape[-1]),
         f"the sums of {p:,} columns for non-negative fits",
         "fit fewer problems or columns at a time",
+        problem.X,
     )
 
     def exactly(problem: Problem, start: Array | None = None) -> Solution:

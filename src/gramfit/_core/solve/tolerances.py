@@ -27,6 +27,9 @@ _MAX_EXPONENT = {64: 1023, 32: 127}
 
 # The longest chain of plain additions in a fast pass. `fast_noise` depends on it.
 BLOCK_ROWS = 128
+# On tensor cores the later additions are plain too: so many blocks make a total, and so many totals
+# the sum of a segment. A chain of c loses at most c·u/3, so with these the three lose under 64 u.
+BLOCKS_IN_TOTAL, TOTALS_IN_SEGMENT = 40, 20
 
 # The promise's (a, b) and the statistics' relative error, by the (result, working) widths.
 _PROMISE = {

@@ -89,7 +89,8 @@ class RowScores:
     def totals(self, way: Way) -> tuple[Array, Array]:
         count = self._problem.X.shape[-2] if way.labels is None else way.sets
         size = 8 * count * math.prod(self._plane.level.shape) * self._plane.basis.shape[-1]
-        self._backend.require_room(size, "the clusters' totals", "take fewer responses at a time")
+        cure = "take fewer responses at a time"
+        self._backend.require_room(size, "the clusters' totals", cure, self._problem.X)
         results = self._noted(self._run(self._wanted._replace(clusters=count), way.labels))
         return split_totals(self._backend.xp, results.totals, self._plane.level.shape[-1])
 

@@ -149,7 +149,7 @@ class AdaptiveFit {
         Sums<double> residuals = sums_;
         residuals.hi = memory, residuals.lo = memory + sums_size(spec_);
         sum_all(pass, rows_, spec_, residuals, threads_, e.beta);
-        refine(CpuThread{}, spec, sums_, residuals, e);
+        refine(CpuThread{}, spec, sums_, residuals_in(spec, residuals), e);
         passes_.refine += 1;
     }
 

@@ -201,7 +201,7 @@ class SmallFits {
             for (Index j = 0, at = q_ + r; j <= q_; ++j, at += m_)
                 residuals.hi[at] = totals[j].hi, residuals.lo[at] = totals[j].lo;
         }
-        refine(workers, spec_, sums_, residuals, e);
+        refine(workers, spec_, sums_, residuals_in(spec_, residuals), e);
     }
 
     const Problem& problem_;

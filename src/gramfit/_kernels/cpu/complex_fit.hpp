@@ -101,7 +101,7 @@ class ComplexFit {
         sum_all(pass, rows_, view_spec(), viewed_, threads_, beta);
         OwnSums residuals(spec_);
         fold_responses(residuals);
-        refine(CpuThread{}, spec, sums_, residuals, e);
+        refine(CpuThread{}, spec, sums_, residuals_in(spec, residuals), e);
     }
 
     const Rows& rows_;

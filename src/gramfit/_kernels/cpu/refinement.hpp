@@ -49,44 +49,23 @@ GF_INLINE void solve_for_steps(const CpuThread&, Estimate<Number>& e) {
     }
 }
 
-// The bound on μ from the trace grows with the number of columns, and μ need not. A few steps of
-// the power method from random vectors give another (Dixon, 1983; `probe_margin` in
-// _core/solve/tolerances.py). Returns whether that one settles the fit.
 __attribute__((noinline)) inline bool settle_by_probing(const Spec& spec, const Sums<double>& sums,
                                                         Estimate<double>& e) {
-    constexpr int PROBES = 8, MOST_STEPS = 4;
     const Index q = e.q, size = PROBES / LANES * q;
-    const auto settles_at = [&](double growth) {
-        const double ratio = square_root(growth / e.growth);
-        e.growth = growth;
-        for (Index r = 0; r < e.k; ++r) e.slack[r] *= ratio, judge(spec, sums, e, r);
-        return is_settled(sums, e);
-    };
-    // The diagonal bounds μ from below, and the probes seldom come within ten times that.
-    double hope = 10, bound = e.growth;
-    for (Index j = 0; j < q; ++j)
-        hope = larger(hope, 10 * e.variance[j] * e.lengths[j] * e.lengths[j]);
-    if (!e.sound || !(2 * hope < bound)) return false;
-    if (!settles_at(hope)) return settles_at(bound);
-    const Buffer<Vec, 1> probes(size + q);
+    const Buffer<Vec, 128> probes(size + q);
     Vec* const product = probes + size;
-    unsigned long long state = 0;
-    for (Index at = 0; at < size * LANES; ++at) {  // uniform on (-1, 1), by Knuth's generator
-        state = state * 6364136223846793005 + 1442695040888963407;
-        probes[at / LANES][at % LANES] = double(Index(state)) * 0x1p-63;
-    }
-    for (int step = 1; step <= MOST_STEPS; ++step) {
+    return settle_by_probing(OneWorker{}, spec, sums, e, [&](int step) {
+        unsigned long long state = 0;
+        for (Index at = 0; step == 1 && at < size * LANES; ++at)
+            probes[at / LANES][at % LANES] = uniform(state);
         Vec squares{};
         for (Vec* z = probes; z < product; z += q) {
             for (Index j = 0; j < q; ++j) z[j] *= e.lengths[j];
             apply_inverse(e, z, product);
             for (Index j = 0; j < q; ++j) z[j] = product[j] * e.lengths[j], squares += z[j] * z[j];
         }
-        const double power = spec.limits.probe_margin * lane_sums<1>(&squares)[0];
-        const double found = __builtin_pow(power, 0.5 / step);
-        if (found < bound && settles_at(bound = found)) return true;
-    }
-    return settles_at(bound);
+        return lane_sums<1>(&squares)[0];
+    });
 }
 
 // Residuals in plain doubles are as noisy as the fast sums, but μ then multiplies only their own

@@ -237,7 +237,7 @@ class Roller {
             if (!(bits_of(needed) & workers.chosen)) break;
             Vec* const before = state_ + state_size_;
             copy(before, state_, state_size_);
-            refine(workers, spec_, sums, residuals(s, sums, e.beta), e);
+            refine(workers, spec_, sums, residuals_in(spec_, residuals(s, sums, e.beta)), e);
             for (Index i = 0; i < state_size_; ++i) state_[i] = needed ? state_[i] : before[i];
         }
         report(workers, spec_, sums, e, out_, offset_);

@@ -12,8 +12,8 @@
 #include <memory>
 #include <stdexcept>
 
+#include "../xla_abi.hpp"
 #include "rank_api.hpp"
-#include "xla_abi.hpp"
 
 namespace gramfit {
 namespace {
@@ -223,18 +223,8 @@ void execute(const xla::Call& call) {
     }
 }
 
-void* failure(const xla::Call& call, xla::Failure kind, const char* message) {
-    xla::ErrorReport report{{sizeof report, nullptr}, message, kind};
-    return call.api->make_error(&report);
-}
-
 void* handle(const xla::Call* call) noexcept {
-    if (call->head.extension && call->head.extension->kind == xla::ASKS_VERSION) {
-        xla::Metadata& answer = *reinterpret_cast<xla::VersionQuery*>(call->head.extension)->answer;
-        answer.version = {{sizeof(xla::Version), nullptr}, xla::MAJOR, xla::MINOR};
-        answer.traits = 0;
-        return nullptr;
-    }
+    if (xla::answer_version(*call, 0)) return nullptr;
     try {
         execute(*call);
         return nullptr;

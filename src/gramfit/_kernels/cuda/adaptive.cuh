@@ -1,45 +1,81 @@
 // What one fit does between its passes: _core/solve/adaptive.py, as a machine that can stop at any
-// pass and go on in a later launch. Every branch here is taken by the whole block.
+// pass and go on in a later launch. Every branch here is taken by all its workers.
+//
+// Most fits need only their first fast sums and some residuals. The usual kernels have just those
+// steps, and stop at any other. The general kernel has them all.
 #pragma once
 
 #include "scaling.cuh"
+#include "sweep.cuh"
 
 namespace gramfit {
 
+// Who factors the sums. A positive number means these workers, in registers of so many columns.
+constexpr int GENERAL = -1, FACTORED = 0;
+
+template <class Workers, int COLUMNS>
 class AdaptiveFit {
+    static constexpr bool general = COLUMNS == GENERAL;
+
   public:
     Progress now;
 
-    GF_INLINE AdaptiveFit(const Block& workers, const Fit& fit, const Progress& progress)
+    GF_INLINE AdaptiveFit(const Workers& workers, const Fit& fit, const Progress& progress)
         : now(progress), workers(workers), fit(fit), job(fit.job) {}
 
-    // Take in the pass that `now.step` asked for, and choose the next.
+    // Prepare the first fast pass.
+    GF_INLINE void start(Part part = {}) {
+        if (part.index == part.count - 1) look_for_tiny_column(workers, fit);
+        choose_shift(Next::BEGIN, part);
+        if (part.index == 0 && workers.rank == 0) *fit.live_rows() = 0;
+        now.step = FAST;
+        workers.sync();
+    }
+
+    // Take in the step that `now.step` asked for, and choose the next.
     GF_INLINE void advance() {
         workers.sync();
         const int made = now.step;
         now.fast_passes += made == FAST, now.exact_passes += made == EXACT;
         now.residual_passes += made == RESIDUAL;
-        Next next = made == START                   ? start()
-                    : made == SURVEY                ? surveyed()
-                    : made == FAST || made == EXACT ? summed()
-                                                    : Next::SOLVE;
+        Next next = made == FAST || made == EXACT ? summed() : Next::SOLVE;
+        if constexpr (general) {
+            if (made == START) next = begun();
+            if (made == RESTART) next = Next::RESTART;
+            if (made == SURVEY) next = surveyed();
+        }
         if (next == Next::CHECK) next = checked();
         // A second solve starts from the sums again.
-        for (int from = made; next == Next::SOLVE; from = EXACT)
-            next = now.exact ? solved<DoubleDouble<double>>(from) : solved<double>(from);
+        for (int from = made; next == Next::SOLVE; from = EXACT) {
+            if constexpr (!general) next = solved<double>(from);
+            else if (now.exact) next = solved_apart<DoubleDouble<double>>(from);
+            else next = solved_apart<double>(from);
+        }
         workers.sync();
         prepare(next);
         workers.sync();
     }
 
+    // Tell the host, and whoever counts the passes, of a finished fit.
+    GF_INLINE void announce() const {
+        GF_ROLLED GF_SHARE(r, job.call.flags && job.goal != SUM ? fit.k : 0)
+            if (fit.statuses()[r] != OK) job.flag(NOT_OK);
+        if (!job.passes || workers.rank) return;
+        Index* const counts = job.passes + 3 * fit.index;
+        counts[0] = now.fast_passes, counts[1] = now.residual_passes, counts[2] = now.exact_passes;
+    }
+
   private:
-    // RESTART sums again from the data's own units, RESHIFT with new scales, and RESUM as it is.
-    enum class Next { RESTART, RESHIFT, RESUM, SURVEY, REFINE, FACTOR, CHECK, SOLVE, END };
+    // BEGIN and RESTART sum from the data's own units, RESHIFT with new scales, and RESUM as it is.
+    enum class Next { BEGIN, RESTART, RESHIFT, RESUM, SURVEY, REFINE, SUBTRACT, CHECK, SOLVE, END };
+
+    GF_INLINE bool is_exact() const { return general && now.exact; }
+    GF_INLINE bool is_single() const { return general && GF_SINGLE && now.single; }
 
     GF_INLINE Spec spec() const {
         Spec spec = fit.spec(now.anchor);
-        if (now.uneven) spec.limits.alias_raw = 0;
-        if (now.single) {
+        if (general && now.uneven) spec.limits.alias_raw = 0;
+        if (is_single()) {
             // Mixed-precision refinement, as on the CPU: the same steps, each a precision lower.
             Limits& limits = spec.limits;
             limits.exact_noise = limits.fast_noise, limits.fast_noise = limits.single_noise;
@@ -48,57 +84,68 @@ class AdaptiveFit {
         return spec;
     }
 
-    GF_INLINE Sums<double> sums(int step = FAST) const {
-        const Target at = fit.target(step);
-        const double nobs =
-            double(fit.is_weighted() || job.goal == SOLVE ? Index(*fit.live_rows()) : job.n);
-        return {at.hi, at.lo, fit.shift(), fit.scale(), now.row_scale, nobs};
+    GF_INLINE Sums<double> sums() const {
+        const Target at = fit.target(FAST);
+        const bool counted = fit.is_weighted() || (general && job.goal == SOLVE);
+        const double nobs = double(counted ? Index(*fit.live_rows()) : job.n);
+        return {at.hi, at.lo, fit.shift(), fit.scale(), general ? now.row_scale : 1, nobs};
     }
 
-    GF_INLINE Next start() {
+    GF_INLINE Next begun() {
         now.exact = job.goal != FIT, now.single = job.single;
-        if (job.goal == SOLVE) return take_sums();
-        if (job.goal == FIT && !job.spec.intercept && fit.ridge() == 0)
+        look_for_tiny_column(workers, fit);
+        return job.goal == SOLVE ? take_sums() : Next::BEGIN;
+    }
+
+    // Only a fit's first sums may have an anchor.
+    GF_INLINE void choose_shift(Next next, Part part = {}) {
+        const bool scaled = next == Next::RESHIFT;
+        if (next == Next::BEGIN && !fit.spec().intercept && !is_exact() && fit.ridge() == 0)
             now.anchor = likely_anchor(workers, fit);
-        return Next::RESTART;
+        if (!scaled) now.row_scale = 1, now.range_checked = now.weighed = false;
+        const bool shifted = is_shifted(spec());
+        GF_ROLLED for (int j = part.index * workers.size + workers.rank; j < fit.m();
+                       j += part.count * workers.size) {
+            if (!shifted || j == 0) fit.shift()[j] = 0;
+            if (!scaled) fit.scale()[j] = 1;
+        }
+        if (shifted) sample_shift(workers, fit, now.row_scale, scaled, part);
+        if (is_single()) round_shift_to_floats(workers, fit);
     }
 
     GF_INLINE void prepare(Next next) {
-        if (next == Next::RESTART) {
-            GF_SHARE(j, fit.m()) fit.scale()[j] = 1;
-            now.row_scale = 1, now.range_checked = now.weighed = false;
+        if constexpr (general) {
+            if (next <= Next::RESHIFT) choose_shift(next);
         }
-        if (next == Next::RESTART || next == Next::RESHIFT)
-            reset_shift(workers, fit, spec(), now.row_scale);
-        if (now.single && next == Next::RESTART) round_shift_to_floats(workers, fit);
-        if (next == Next::SURVEY)
-            GF_SHARE(j, fit.m()) fit.peaks()[j] = 0;
+        if (next == Next::SURVEY) GF_ROLLED GF_SHARE(j, fit.m()) fit.peaks()[j] = 0;
         if (next <= Next::RESUM && workers.rank == 0) *fit.live_rows() = 0;
-        now.step = next == Next::END      ? DONE
-                   : next == Next::SURVEY ? SURVEY
-                   : next == Next::REFINE ? RESIDUAL
-                   : next == Next::FACTOR ? (now.exact ? ELIMINATE : CHOLESKY)
-                   : now.exact            ? EXACT
-                                          : FAST;
+        if (next != Next::SUBTRACT) now.covered = 0;
+        now.step = next == Next::END                   ? DONE
+                   : next == Next::SURVEY              ? SURVEY
+                   : next == Next::REFINE              ? RESIDUAL
+                   : next == Next::SUBTRACT            ? ELIMINATE
+                   : next == Next::RESTART && !general ? RESTART
+                   : now.exact                         ? EXACT
+                                                       : FAST;
     }
 
     GF_INLINE Next summed() {
-        if (now.single) return suits_floats() ? Next::CHECK : leave_floats();
+        if (is_single()) return suits_floats() ? Next::CHECK : leave_floats();
         if (now.range_checked) return Next::CHECK;
         now.range_checked = true;
         bool outside = false;
-        GF_SHARE(j, fit.m()) outside = outside || !in_range(spec(), sums(), fit.ridge(), j);
+        GF_ROLLED GF_SHARE(j, fit.m()) outside |= !in_range(spec(), sums(), fit.ridge(), j);
         return workers.any(outside) ? Next::SURVEY : Next::CHECK;
     }
 
-    // CuPy has floats flush to zero, and a column that only looks constant for that reason must not
-    // pass. Beside a shift of 2⁻³⁰ or more, the square of any other float's gap is a normal number.
+    // A column that only looks constant because its squares underflowed must not pass. Beside a
+    // shift of 2⁻³⁰ or more, the square of any other float's gap is a normal number.
     GF_INLINE bool suits_floats() const {
         bool outside = false;
-        GF_SHARE(j, fit.m()) {
-            const bool flushed =
+        GF_ROLLED GF_SHARE(j, fit.m()) {
+            const bool vanished =
                 squares_of(spec(), sums(), j) == 0 && magnitude(fit.shift()[j]) < 0x1p-30;
-            outside = outside || flushed || !in_range(spec(), sums(), fit.ridge(), j);
+            outside = outside || vanished || !in_range(spec(), sums(), fit.ridge(), j);
         }
         return !workers.any(outside);
     }
@@ -126,11 +173,19 @@ class AdaptiveFit {
             now.anchor = 0;
             return leave_floats();
         }
-        if (now.exact && now.recentrings < MOST_RECENTRINGS) {
-            now.recentrings += 1;
-            if (recentre(workers, fit, sums(), 2)) return Next::RESUM;
+        if constexpr (general) {
+            if (now.exact && now.recentrings < MOST_RECENTRINGS) {
+                now.recentrings += 1;
+                if (recentre(workers, fit, sums(), 2)) return Next::RESUM;
+            }
+            if (job.goal == SUM) return give_sums();
         }
-        return job.goal == SUM ? give_sums() : Next::SOLVE;
+        return Next::SOLVE;
+    }
+
+    template <class Number>
+    GF_APART Next solved_apart(int made) {
+        return solved<Number>(made);
     }
 
     template <class Number>
@@ -138,19 +193,20 @@ class AdaptiveFit {
         constexpr bool exact = Arithmetic<Number>::exact;
         const Spec spec = this->spec();
         const Sums<double> sums = this->sums();
+        const Team warp = workers.warp();
         Estimate<Number> e(spec, fit.estimate_memory());
         if (made == RESIDUAL) {
+            const Target residuals = fit.target(RESIDUAL);
             e.growth = now.growth, e.sound = now.sound;
             e.noise = exact ? spec.limits.exact_noise : spec.limits.fast_noise;
-            refine(workers, spec, sums, this->sums(RESIDUAL), e);
+            refine(workers, spec, sums, Residuals<double>{residuals.hi, residuals.lo, e.k}, e);
             now.refinements += 1;
         } else {
-            if (made != CHOLESKY && made != ELIMINATE) {
-                start_factor(spec, sums, e);
-                if (job.grid_factor) return Next::FACTOR;
-                eliminate(workers, spec, fit.ridge(), e);
+            if (!factor(spec, sums, e, made)) return Next::SUBTRACT;
+            conclude(workers, spec, sums, fit.ridge(), e, !exact);
+            if constexpr (!exact && (COLUMNS <= 0 || COLUMNS > NARROW)) {
+                if (e.m > NARROW && !is_settled(sums, e, warp)) probe(workers, fit, spec, sums, e);
             }
-            conclude(workers, spec, sums, fit.ridge(), e, made == CHOLESKY);
             now.growth = e.growth, now.sound = e.sound, now.refinements = 0;
             if constexpr (exact) {
                 if (!now.uneven && fit.is_weighted() && may_be_aliased_by_rounding(spec, e) &&
@@ -158,27 +214,44 @@ class AdaptiveFit {
                     return Next::SOLVE;
             }
         }
-        const bool settled = is_settled(sums, e), polish = job.polish && now.refinements == 0;
+        const bool settled = is_settled(sums, e, warp), polish = job.polish && !now.refinements;
         const bool may_refine = job.goal == FIT && now.refinements < spec.limits.refinements;
         if ((!settled || polish) && may_refine && is_refinable(spec, e)) return Next::REFINE;
-        if (!settled && !exact) return now.single ? leave_floats() : go_exact();
-        const Index cells = (spec.p + spec.intercept) * (spec.p + spec.intercept);
-        GF_SHARE(at, cells) job.out.null[fit.index * cells + at] = 0;
+        if (!settled && !exact) return is_single() ? leave_floats() : go_exact();
+        const int cells = int((spec.p + spec.intercept) * (spec.p + spec.intercept));
+        double* const null = job.out.null;
+        if (null) GF_SHARE(at, cells) null[fit.index * cells + at] = 0;
         workers.sync();
         report(workers, spec, sums, e, job.out, fit.index);
         return Next::END;
     }
 
-    // The kernels around cuSOLVER read the sums where they are, and need only the diagonal.
+    // Factor the sums, or at least one more panel. Returns whether that was the last.
     template <class Number>
-    GF_INLINE void start_factor(const Spec& spec, const Sums<double>& sums, Estimate<Number>& e) {
-        using A = Arithmetic<Number>;
-        if (!A::exact && job.grid_factor) {
-            GF_SHARE(j, e.q) e.pivot_rows[j * e.m + j] = A::of(sums.hi[j * e.m + j]);
-            load_diagonal(workers, spec, sums, fit.ridge(), e);
+    GF_INLINE bool factor(const Spec& spec, const Sums<double>& sums, Estimate<Number>& e,
+                          int made) {
+        const double ridge = fit.ridge();
+        if constexpr (general) {
+            if (made != ELIMINATE) load(workers, spec, sums, ridge, e), now.covered = 0;
+            const Int top = larger(Int(now.covered), first_row(spec));
+            now.covered = least<Index>(e.q, now.covered + job.panel);
+            GF_ROLLED for (Int i = top; i < now.covered; ++i)
+                eliminate_row(workers, spec, ridge, e, i, top, i);
+            if (now.covered < e.q) return false;
         } else {
-            load(workers, spec, sums, fit.ridge(), e);
+            double* const memory = fit.estimate_memory();
+            if constexpr (COLUMNS > NARROW)
+                factor_apart<COLUMNS>(fit.p, fit.k, spec.intercept, now.anchor, sums.hi, ridge,
+                                      memory);
+            else if constexpr (COLUMNS > 0)
+                factor_in_registers<COLUMNS>(workers, spec, sums.hi, ridge, memory);
+            measure_columns(workers, spec, sums, ridge, e);
+            const Team team = team_of(workers, e.q, e.q);
+            GF_ROLLED GF_BY_TEAM(i, e.q) invert_pivot(team, spec, ridge, e, i);
+            workers.sync();
         }
+        if constexpr (!Arithmetic<Number>::exact) find_coefficients(workers, e);
+        return true;
     }
 
     GF_INLINE Next go_exact() {
@@ -192,9 +265,9 @@ class AdaptiveFit {
     GF_INLINE Next take_sums() {
         const SumsBatch& from = job.sums;
         const Index entries = fit.entries(), m = fit.m(), i = fit.index;
-        GF_SHARE(at, entries)
+        GF_ROLLED GF_SHARE(at, entries)
             fit.target(EXACT).set(at, {from.hi[i * entries + at], from.lo[i * entries + at]});
-        GF_SHARE(j, m)
+        GF_ROLLED GF_SHARE(j, m)
             fit.shift()[j] = from.shift[i * m + j], fit.scale()[j] = from.scale[i * m + j];
         if (workers.rank == 0) *fit.live_rows() = Bits(from.nobs[i]);
         now.row_scale = from.row_scale[i];
@@ -206,22 +279,33 @@ class AdaptiveFit {
     GF_INLINE Next give_sums() {
         const SumsBatch& to = job.sums;
         const Index q = fit.q(), m = fit.m(), first = fit.index * fit.entries();
-        for (Index i = 0; i <= q; ++i) {
-            GF_SHARE(j, m) {
-                const Index from = j >= i ? i * m + j : j * m + (i < q ? i : j);
+        GF_ROLLED for (Int i = 0; i <= q; ++i) {
+            GF_ROLLED GF_SHARE(j, m) {
+                const Int from = j >= i ? i * m + j : j * m + (i < q ? i : j);
                 Target{to.hi, to.lo}.set(first + i * m + j, fit.target(EXACT).get(from));
             }
         }
-        GF_SHARE(j, m) to.shift[fit.index * m + j] = fit.shift()[j];
-        GF_SHARE(j, m) to.scale[fit.index * m + j] = fit.scale()[j];
+        GF_ROLLED GF_SHARE(j, m) to.shift[fit.index * m + j] = fit.shift()[j];
+        GF_ROLLED GF_SHARE(j, m) to.scale[fit.index * m + j] = fit.scale()[j];
         if (workers.rank == 0)
             to.row_scale[fit.index] = now.row_scale, to.nobs[fit.index] = Index(sums().nobs);
         return Next::END;
     }
 
-    const Block& workers;
-    const Fit& fit;
+    const Workers workers;
+    const Fit fit;
     const Job& job;
 };
+
+GF_INLINE Progress at_start() { return {1, 0, 0, START}; }
+
+// Keep what later launches and the host need to know of a fit that is not whole.
+template <class Adaptive>
+GF_INLINE void leave(const Fit& fit, const Adaptive& adaptive) {
+    if (adaptive.now.step == DONE) adaptive.announce();
+    if (threadIdx.x) return;
+    fit.saved() = adaptive.now;
+    if (adaptive.now.step == DONE) atomicAdd(&fit.job.counters->finished, Bits(1));
+}
 
 }  // namespace gramfit

@@ -1,119 +1,98 @@
-// The factorisation of wide fits, which would take one block too long. Fast sums go to cuSOLVER's
-// Cholesky. Exact sums are eliminated here, a panel of rows at a time. Either way the result is
-// what `eliminate` leaves, and the same rule decides the rank.
-#include "job.cuh"
+// The elimination of fast sums that one block's registers cannot hold: a panel of rows at a time,
+// by the whole grid. The rows that are not yet finished lie in the fit's spare memory, in the
+// layout of sweep.cuh.
+#include "sweep.cuh"
+#include "tensor.cuh"
 
 using namespace gramfit;
 
-// A block's unit of work here is one row of one fit that waits for STEP.
-template <int STEP, class Number, class Work>
-GF_INLINE void for_rows(const Job& job, Index begin, Index end, Work work) {
-    const Index rows = end - begin;
-    for (Index unit = blockIdx.x; unit < job.fits * rows; unit += gridDim.x) {
-        const Fit fit = fit_of(job, unit / rows);
-        if (STEP != DONE && fit.saved().step != STEP) continue;
-        const Spec spec = fit.spec(fit.saved().anchor);
-        Estimate<Number> e(spec, fit.estimate_memory());
-        work(fit, spec, e, begin + unit % rows);
+constexpr int PANEL = 64;  // the most rows in one, and the other columns that a block takes
+
+// A launch's argument.
+struct Span {
+    int bottom, top;
+};
+
+struct Unfinished {
+    const Fit fit;
+    const Spec spec;
+    const Estimate<double> e;
+    const int top, bottom;
+
+    GF_INLINE Unfinished(const Job& job, Index slot, Span rows)
+        : fit(fit_of(job, slot)), spec(fit.spec(fit.saved().anchor)),
+          e(spec, fit.estimate_memory()), top(rows.top), bottom(rows.bottom) {}
+
+    // Null for a zero: no earlier panel has reached such a column below the diagonal. A row gets
+    // its penalty only when its own panel is finished.
+    GF_INLINE const double* place(int i, int j) const {
+        const double* const rows = top ? fit.spare() : fit.target(FAST).hi;
+        return j >= top && j < i ? nullptr : rows + (i * int(e.m) + j);
     }
-}
+};
 
-// Whether cuSOLVER is to see column j. It gets a row of the identity in place of any other.
-GF_INLINE bool is_factored(const Fit& fit, const Spec& spec, const Estimate<double>& e, Index j) {
-    return fit.saved().step == CHOLESKY && takes_part(spec, j) && e.lengths[j] != 0;
-}
-
-// Write the matrices A, (fits, q, q), and the right-hand sides [I, XᵀY]ᵀ, (fits, m, q). The library
-// factors every fit, so those that wait for another step get the identity.
-extern "C" __global__ void __launch_bounds__(MOST_THREADS)
-    write_system(const Job job, double* matrices, double* sides) {
+// Finish the rows of a panel. Every block sweeps the panel's own square, and
+// beside it some of the other columns.
+GF_KERNEL(GF_THREADS, 1) eliminate_panel(GF_JOB, const Span rows) {
+    const int groups = pieces(int(job.spec.p + job.spec.k) + 1, PANEL), group = blockIdx.x % groups;
+    if (blockIdx.x / groups >= job.in_progress()) return;
     const Block workers;
-    const Index q = job.spec.p + 1, m = q + job.spec.k;
-    for_rows<DONE, double>(job, 0, m, [&](const Fit& fit, const Spec& spec, auto& e, Index i) {
-        const double* const sums = fit.target(FAST).hi;
-        GF_SHARE(j, q) {
-            const bool seen =
-                is_factored(fit, spec, e, j) && (i >= q || is_factored(fit, spec, e, i));
-            const double* const from = i == j ? e.pivot_rows : sums;  // with the penalty
-            const double entry = seen ? from[least(i, j) * m + larger(i, j)] : double(i == j);
-            sides[(fit.index * m + i) * q + j] = i < q ? double(i == j) : entry;
-            if (i < q) matrices[(fit.index * q + i) * q + j] = entry;
+    const Unfinished matrix(job, blockIdx.x / groups, rows);
+    const int count = matrix.bottom - matrix.top;
+    const auto column = [&](int c) {  // or -1
+        if (c < PANEL) return c < count ? matrix.top + c : -1;
+        const int j = group * PANEL + c - PANEL;
+        return j < matrix.e.m && (j < matrix.top || j >= matrix.bottom) ? j : -1;
+    };
+    const auto place = [&](int i, int c) {
+        return column(c) < 0 ? nullptr : matrix.place(matrix.top + i, column(c));
+    };
+    const auto is_used = [&](int i) { return takes_part(matrix.spec, matrix.top + i); };
+    const auto keep = [&](int i, int c, double entry) {
+        if (column(c) < 0 || (c < PANEL && group)) return;
+        keep_entry(matrix.e, matrix.top + i, column(c), entry);
+        if (c == i)
+            matrix.e.inverse[matrix.top + i] = entry > 0 && is_used(i) ? __drcp_rn(entry) : 0;
+    };
+    sweep<GF_THREADS, PANEL, 2 * PANEL>(workers, count, matrix.fit.ridge(), matrix.top == 0, place,
+                                        is_used, keep);
+}
+
+// Subtract them from the rows below. A block takes a square of PANEL, and each warp 16 × 32 of it.
+GF_KERNEL(256, 2) subtract_panel(GF_JOB, const Span rows) {
+    const int q = int(job.spec.p) + 1, m = q + int(job.spec.k), bottom = rows.bottom;
+    const int across = pieces(m, PANEL), squares = across * pieces(q - bottom, PANEL);
+    if (blockIdx.x / squares >= job.in_progress()) return;
+    const Lane lane;
+    const int row = bottom + blockIdx.x % squares / across * PANEL + lane.warp / 2 * 16;
+    const int left = blockIdx.x % across * PANEL + lane.warp % 2 * 32;
+    if (row >= q || left >= m || (left >= bottom && left + 32 <= row)) return;
+    const Unfinished matrix(job, blockIdx.x / squares, rows);
+    const Estimate<double>& e = matrix.e;
+
+    const auto each = [&](auto visit) {
+        GF_UNROLL for (int at = 0; at < 16; ++at) {
+            const int i = row + at / 8 * 8 + lane.g;
+            const int j = left + at / 2 % 4 * 8 + 2 * lane.t + at % 2;
+            if (i < q && j < m && (j < bottom || j >= i)) visit(at / 8, at / 2 % 4, at % 2, i, j);
         }
+    };
+    double sum[2][4][2] = {};
+    each([&](int a, int b, int half, int i, int j) {
+        if (const double* const at = matrix.place(i, j)) sum[a][b][half] = *at;
     });
-}
-
-// Whether row i of L gives back its diagonal entry of A. cuSOLVER stops at a pivot that is not
-// positive and leaves finite numbers behind, and to read its status would be to wait for the GPU.
-// A sum of i squares, here or there, is off by less than i times the noise of the sums.
-GF_INLINE bool is_complete(const Block& workers, const Spec& spec, const double* row, Index i,
-                           double diagonal) {
-    const double squares = add_up(workers, 0, i + 1, 0.0,
-                                  [&](Index j, double sum) { return fused(row[j], row[j], sum); });
-    const double allowed = least(row[i] * row[i] / 2, (i + 1) * spec.limits.fast_noise * diagonal);
-    return workers.any(workers.rank == 0 && row[i] > 0 && magnitude(squares - diagonal) <= allowed);
-}
-
-// Row j of β = L⁻ᵀ L⁻¹XᵀY. Its rounding is about u·√(A⁻¹ⱼⱼ·μ)·‖y‖, which is within the error model.
-GF_INLINE void take_coefficients(const Block& workers, Estimate<double>& e, const double* solved,
-                                 Index j) {
-    for (int first = 0; first < int(e.k); first += workers.size) {
-        const Split split(workers, least(workers.size, int(e.k) - first), pieces<Index>(e.q, 8));
-        const Index r = first + split.item;
-        double sum[1] = {};
-        for (Index i = split.works() ? j + split.lane : e.q; i < e.q; i += split.lanes)
-            sum[0] = fused(solved[j * e.q + i], solved[(e.q + r) * e.q + i], sum[0]);
-        add_lanes(workers, split, sum);
-        if (split.lane == 0) e.beta[j * e.k + r] = {sum[0], 0};
+    _Pragma("unroll 4") for (int first = rows.top; first < bottom; first += 4) {
+        const int k = first + lane.t;  // a panel that is not the last is a multiple of 4
+        const double* const pivots = e.pivot_rows + k * e.m;
+        double by[2];
+        GF_UNROLL for (int a = 0; a < 2; ++a)
+            by[a] = -pivots[least(row + 8 * a + lane.g, q - 1)] * e.inverse[k];
+        GF_UNROLL for (int b = 0; b < 4; ++b) {
+            const int j = least(left + 8 * b + lane.g, m - 1);
+            mma(sum[0][b], sum[1][b], by[0], by[1],
+                (j < bottom ? e.directions + k * e.q : pivots)[j]);
+        }
     }
-}
-
-// From A = LLᵀ and `solved` = (L⁻¹[I, XᵀY])ᵀ to the elimination's LDLᵀ form, in which row i is
-// that of [Lᵀ, L⁻¹XᵀY] or of L⁻¹ times Lᵢᵢ. A row that failed gets no pivot, as an aliased one.
-extern "C" __global__ void __launch_bounds__(MOST_THREADS)
-    read_factor(const Job job, const double* factors, const double* all_solved) {
-    const Block workers;
-    const Index q = job.spec.p + 1, m = q + job.spec.k;
-    for_rows<CHOLESKY, double>(job, 0, q, [&](const Fit& fit, const Spec& spec, auto& e, Index i) {
-        const double *L = factors + fit.index * q * q, *solved = all_solved + fit.index * m * q;
-        const bool good = is_complete(workers, spec, L + i * q, i, e.pivot_rows[i * m + i]);
-        const double root = good && is_factored(fit, spec, e, i) ? L[i * q + i] : 0;
-        GF_SHARE(j, m)
-            e.pivot_rows[i * m + j] = j < i ? 0 : root * (j < q ? L[j * q + i] : solved[j * q + i]);
-        GF_SHARE(j, q) e.directions[i * q + j] = j < i ? root * solved[j * q + i] : double(j == i);
-        workers.sync();
-        invert_pivot(workers, spec, fit.ridge(), e, i);
-        take_coefficients(workers, e, solved, i);
-    });
-}
-
-// Finish rows `top` to `bottom`, from which all rows above them have been subtracted.
-extern "C" __global__ void __launch_bounds__(MOST_THREADS)
-    eliminate_panel(const Job job, const Index top, const Index bottom) {
-    const Block workers;
-    for_rows<ELIMINATE, DoubleDouble<double>>(
-        job, 0, 1, [&](const Fit& fit, const Spec& spec, auto& e, Index) {
-            const Index begin = larger(top, first_row(spec));
-            for (Index i = begin; i < bottom; ++i)
-                eliminate_row(workers, spec, fit.ridge(), e, i, begin, i);
-        });
-}
-
-// Subtract those rows, no more than a block has threads, from all below them.
-extern "C" __global__ void __launch_bounds__(MOST_THREADS)
-    subtract_panel(const Job job, const Index top, const Index bottom) {
-    const Block workers;
-    const Index q = job.spec.p + 1, m = q + job.spec.k;
-    // Past what `add_lanes` writes.
-    DoubleDouble<double>* const by = workers.scratch<DoubleDouble<double>>() + workers.size;
-    for_rows<ELIMINATE, DoubleDouble<double>>(
-        job, bottom, q, [&](const Fit&, const Spec& spec, auto& e, Index i) {
-            const Index begin = larger(top, first_row(spec)), count = bottom - begin;
-            const auto* const pivots = e.pivot_rows + begin * m + i;
-            workers.sync();
-            GF_SHARE(j, count) by[j] = pivots[j * m] * e.inverse[begin + j];
-            workers.sync();
-            subtract_rows(workers, e.pivot_rows + i * m + i, by, pivots, m, count, m - i);
-            subtract_rows(workers, e.directions + i * q, by, e.directions + begin * q, q, count,
-                          bottom);
-        });
+    double* const to = matrix.fit.spare();
+    each([&](int a, int b, int half, int i, int j) { to[i * e.m + j] = sum[a][b][half]; });
 }

@@ -1,22 +1,60 @@
 // What every kernel is given, and where a fit keeps its state between steps.
-// _backends/cupy/job.py lays out the same records.
+// _backends/cuda/job.py lays out the same records.
 #pragma once
 
-#include "workers.cuh"
+#include "columns.cuh"
+
+// A kernel may be compiled for the value of any of these, which changes only its speed.
+#ifndef GF_X_KIND
+#define GF_X_KIND job.X.kind
+#define GF_Y_KIND job.Y.kind
+#define GF_WEIGHTS_KIND job.weights.kind
+#endif
+#ifndef GF_X_ROW_STRIDE
+#define GF_X_ROW_STRIDE job.X.row_stride
+#endif
+#ifndef GF_X_COLUMN_STRIDE
+#define GF_X_COLUMN_STRIDE job.X.column_stride
+#endif
+#ifndef GF_K
+#define GF_K job.spec.k
+#endif
+#ifndef GF_P
+#define GF_P job.spec.p
+#define GF_INTERCEPT job.spec.intercept
+#define GF_DETAIL job.spec.detail
+#endif
+
+#ifndef GF_SINGLE
+#define GF_SINGLE job.single
+#endif
+
+#define GF_KERNEL(threads, blocks) extern "C" __global__ void __launch_bounds__(threads, blocks)
+#define GF_JOB const __grid_constant__ Job job
 
 namespace gramfit {
 
-using Bits = unsigned long long;
-
-// What a fit needs next: one of four passes over its rows, or the factorisation of its fast or its
-// exact sums by the whole grid.
-enum Step { DONE, START, FAST, EXACT, RESIDUAL, SURVEY, CHOLESKY, ELIMINATE };
+// What a fit needs next: to begin, to begin again, a pass over its rows, or to have a panel of its
+// elimination subtracted from the rows below.
+enum Step { DONE, START, RESTART, FAST, EXACT, RESIDUAL, SURVEY, ELIMINATE };
 enum Goal { FIT, SUM, SOLVE };
 
-// A batch of float32 or float64 matrices, with strides in bytes.
-struct View {
-    const char* data;
-    Index fit_stride, row_stride, column_stride, single;
+// What the host is told. The last two are about fits that a sequence of launches left unfinished.
+enum Flag { NOT_OK, TINY_COLUMN, WANTS_RESIDUALS, WANTS_MORE };
+
+// Any number of threads may do so at once.
+GF_INLINE void raise_flag(int* flag) {
+#ifdef __CUDACC__
+    *static_cast<volatile int*>(flag) = 1;
+#else
+    __atomic_store_n(flag, 1, __ATOMIC_RELAXED);
+#endif
+}
+
+// How every kernel's record begins. The launcher fills it in.
+struct Call {
+    int* flags;   // in the host's memory; null if the host will not wait
+    Index first;  // the first of the fits now in progress
 };
 
 // A batch of Sums in C order: the result of SUM, or the input of SOLVE.
@@ -25,35 +63,55 @@ struct SumsBatch {
     Index* nobs;
 };
 
-// The addresses come first. All after them is the same for every call of one shape.
+// Of the fits that are finished, and of the general kernel's turns.
+struct Counters {
+    Bits finished, taken, done, left;
+};
+
+// How each fit's rows are shared out in a pass.
+struct Cut {
+    Index segments, rows;
+};
+
 struct Job {
+    Call call;
     View X, Y, weights, ridge;  // the last two may have no data
     Solutions out;
     SumsBatch sums;
     Index* passes;  // fits × 3, or null: how many fast, residual and exact passes were made
-    // Workspaces of `room` doubles: one for each fit if rows are cut into segments, else one for
-    // each block, or null for shared memory.
+    // Null if each fit is taken from start to end by one block or less: it is then `whole`.
+    Counters* counters;
+    // Workspaces of `room` doubles: one for each fit in progress, or if they are whole one for each
+    // block of the general kernel, or null for shared memory.
     double* work;
-    double* partials;  // fits × segments × (hi, lo)
-    int* waiting;      // fits × k: minus the Step, in the first entry of an unfinished fit
-    Index fits, n, goal, polish, room;
-    Index chain;  // the most plain additions in a row
-    // With no segments, one block takes a fit from start to end.
-    Index segments, segment_rows;
-    Index grid_factor;  // whether the whole grid factors the sums; only with segments
-    Index single;       // whether a fit first tries products in floats; only with segments
-    Index tiny;  // whether `tiny_fits` has run, and left `waiting` only the fits it could not
+    double* partials;  // `partial_room` doubles for each fit in progress: its segments' sums
+    Index fits, at_once, n, goal, room, partial_room;
+    Index polish;   // whether to refine a fit that keeps the promise without
+    Index samples;  // the rows from which the shift is found
+    Index single;   // whether a fit first tries products in floats
+    Index panel;    // rows that the general kernel eliminates before the grid subtracts them
+    Cut fast, residual, general;  // for the tensor cores; for residuals; for the other passes
+    Index turn_rows;              // of a segment, in one turn of the general kernel
+    double lowest_peak, highest_peak;  // of a tiny column in its last rows; 0 if none is sought
+    Index unaided, minimum_norm;  // for unaided.cuh, as are the next two
+    double largest_multiple, multiple_slack;
     Spec spec;
+
+    GF_INLINE Index in_progress() const { return least(at_once, fits - call.first); }
+    GF_INLINE void flag(Flag which) const {
+        if (call.flags) raise_flag(call.flags + which);
+    }
 };
 
-// Every thread of a block holds the same copy.
+// Every thread on a fit holds the same copy.
 struct Progress {
     double row_scale, growth;
+    Index covered;  // rows of each segment that the pass has read, or rows that are eliminated
     int step, anchor, refinements, fast_passes, residual_passes, exact_passes, recentrings;
     bool exact, sound, range_checked, weighed, uneven, single;
 };
 
-// Where a pass leaves its sums, in the layout of Sums.
+// Where a pass leaves its sums: in the layout of Sums, or of Residuals with no gaps.
 struct Target {
     double *hi, *lo;
 
@@ -63,56 +121,26 @@ struct Target {
     }
 };
 
-// CuPy compiles with -ftz=true, under which a plain conversion would flush subnormals to zero.
-GF_INLINE double widened(float value) {
-#ifdef __CUDACC__
-    double wide;
-    asm("cvt.f64.f32 %0, %1;" : "=d"(wide) : "f"(value));
-    return wide;
-#else
-    return value;
-#endif
-}
-
-struct Column {
-    const char* data;
-    Index stride;
-    bool single;
-
-    GF_INLINE double operator[](Index row) const {
-        const char* const at = data + row * stride;
-        return single ? widened(__ldg(reinterpret_cast<const float*>(at)))
-                      : __ldg(reinterpret_cast<const double*>(at));
-    }
-};
-
-// Column c of one fit's matrix.
-GF_INLINE Column column_of(const View& view, Index fit, Index c) {
-    return {view.data + fit * view.fit_stride + c * view.column_stride, view.row_stride,
-            view.single != 0};
-}
-
 // One fit of a job: its rows and its workspace.
 struct Fit {
-    static constexpr Index HEADER = 8;  // doubles: the Progress, then the count of rows
+    static constexpr Index HEADER = 10;  // doubles: the Progress, then the count of rows
     static_assert(sizeof(Progress) <= (HEADER - 1) * sizeof(double), "the header is too short");
 
     const Job& job;
     const Index index;
     double* const work;
-    // Hidden, and hidden anew by `again`, so that a loop does not keep every offset in registers.
-    const int p = afresh(int(job.spec.p)), k = afresh(int(job.spec.k));
+    const int words = 2;  // of each sum. A workspace that will see only fast sums may have one
+    const int p = int(GF_P), k = int(GF_K);
 
-    GF_INLINE Fit again() const { return {job, index, work}; }
     GF_INLINE Spec spec(int anchor = 0) const {
-        Spec spec = job.spec;
-        spec.p = p, spec.k = k, spec.anchor = anchor;
-        return spec;
+        return {p, k, int(GF_INTERCEPT), int(GF_DETAIL), anchor, job.spec.limits};
     }
-    GF_INLINE Index q() const { return p + 1; }
-    GF_INLINE Index m() const { return p + 1 + k; }
-    GF_INLINE Index entries() const { return (q() + 1) * m(); }
-    GF_INLINE bool is_weighted() const { return job.weights.data != nullptr; }
+    GF_INLINE int q() const { return p + 1; }
+    GF_INLINE int m() const { return p + 1 + k; }
+    GF_INLINE int entries(int step = FAST) const {
+        return (q() + 1) * (step == RESIDUAL ? k : m());
+    }
+    GF_INLINE bool is_weighted() const { return GF_WEIGHTS_KIND != ABSENT; }
 
     GF_INLINE Progress& saved() const { return *reinterpret_cast<Progress*>(work); }
     GF_INLINE Bits* live_rows() const { return reinterpret_cast<Bits*>(work + HEADER - 1); }
@@ -120,47 +148,62 @@ struct Fit {
     GF_INLINE double* scale() const { return shift() + m(); }
     GF_INLINE Bits* peaks() const { return reinterpret_cast<Bits*>(scale() + m()); }
     GF_INLINE Target target(int step) const {
-        double* const hi = scale() + 2 * m() + (step == RESIDUAL ? 2 * entries() : 0);
-        return {hi, hi + entries()};
+        double* const hi = scale() + 2 * m() + (step == RESIDUAL ? 0 : 2 * entries(RESIDUAL));
+        return {hi, hi + entries(step)};
     }
-    GF_INLINE double* estimate_memory() const { return target(RESIDUAL).lo + entries(); }
-    GF_INLINE Target partial(Index segment) const {
-        double* const hi = job.partials + (index * job.segments + segment) * 2 * entries();
-        return {hi, hi + entries()};
+    // What fast sums leave unused.
+    GF_INLINE double* spare() const { return target(FAST).lo; }
+    GF_INLINE double* estimate_memory() const { return target(FAST).hi + words * entries(); }
+
+    // Where a segment's sums go. A lone segment's are the fit's.
+    GF_INLINE double* partials() const {
+        return job.partials + (index - job.call.first) * job.partial_room;
+    }
+    GF_INLINE Target partial(int step, const Cut& cut, Index segment) const {
+        if (cut.segments == 1) return target(step);
+        double* const hi = partials() + segment * 2 * entries(step);
+        return {hi, hi + entries(step)};
     }
 
-    // Whether a pass fills this entry: the upper triangle and the responses' squares, or for
-    // residuals the responses' columns.
-    GF_INLINE bool fills(int step, Index i, Index j) const {
-        return j >= (step == RESIDUAL ? q() : i);
-    }
+    // The tensor cores give each segment one word for a sum, with no gaps below the diagonal.
+    GF_INLINE int packed(int i, int j) const { return i * m() - i * (i + 1) / 2 + j; }
+    GF_INLINE int packed_entries() const { return packed(q(), m()); }
 
-    // Column j of [weights, X, Y].
-    GF_INLINE Column column(Index j) const {
-        return j == 0    ? column_of(job.weights, index, 0)
-               : j < q() ? column_of(job.X, index, j - 1)
-                         : column_of(job.Y, index, j - q());
+    GF_INLINE Column weights() const { return column_of(job.weights, GF_WEIGHTS_KIND, index, 0); }
+    GF_INLINE Index column_stride() const { return GF_X_COLUMN_STRIDE; }
+    GF_INLINE Column design(Index c) const {
+        const char* const data = job.X.data + index * job.X.fit_stride + c * column_stride();
+        return {data, GF_X_ROW_STRIDE, int(GF_X_KIND)};
     }
-    GF_INLINE double weight(Index row) const { return is_weighted() ? column(0)[row] : 1.0; }
+    GF_INLINE Column response(Index r) const { return column_of(job.Y, GF_Y_KIND, index, r); }
+    // Column j of [1, X, Y], from 1 on.
+    GF_INLINE Column column(Index j) const { return j < q() ? design(j - 1) : response(j - q()); }
+    GF_INLINE double weight(Index row) const { return is_weighted() ? weights()[row] : 1.0; }
     GF_INLINE double ridge() const {
-        return job.ridge.data ? column_of(job.ridge, index, 0)[0] : 0.0;
+        if (!job.ridge.data) return 0;
+        return column_of(job.ridge, job.ridge.kind == FLOAT32 ? FLOAT32 : FLOAT64, index, 0)[0];
     }
+    GF_INLINE int* statuses() const { return job.out.status + index * k; }
 };
 
-// One of the fits whose rows are cut into segments.
-GF_INLINE Fit fit_of(const Job& job, Index index) {
-    return {job, index, job.work + index * job.room};
+// One of the fits in progress, if they are not whole.
+GF_INLINE Fit fit_of(const Job& job, Index slot) {
+    return {job, job.call.first + slot, job.work + slot * job.room};
 }
 
 // A weight in the scaling's units. A negative one spoils the sums, as NaN does.
-GF_INLINE double scaled_weight(double weight, double row_scale) {
+GF_INLINE double scaled_weight(double weight, double row_scale = 1) {
     return weight < 0 ? not_a_number() : weight * row_scale * row_scale;
 }
 
 // Rows `top` to `bottom`, of which there is at least one.
 struct Rows {
     Index top, bottom;
-    bool first = true;  // or else their sums are added to those of an earlier launch
+    bool first = true;  // or else their sums are added to those of an earlier turn
 };
+
+GF_INLINE Rows rows_of(const Job& job, const Cut& cut, Index segment) {
+    return {segment * cut.rows, least(job.n, (segment + 1) * cut.rows)};
+}
 
 }  // namespace gramfit

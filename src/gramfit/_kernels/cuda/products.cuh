@@ -1,4 +1,4 @@
-// The fused pass: shift, weights, XᵀX and XᵀY in one read of the rows, plainly or in double-double.
+// XᵀX and XᵀY without tensor cores: in double-double, and for cards whose float64 is slow, plainly.
 //
 // A block stages some rows of [1, X, Y] in shared memory, and each thread adds their products to a
 // square tile of sums in its registers. Meanwhile the loads of the next rows are in flight.
@@ -8,13 +8,15 @@
 
 namespace gramfit {
 
+constexpr int SCRATCH = 24;  // doubles of shared memory for each thread
+
 // SIDE² sums and DEPTH waiting loads must fit in a thread's registers. A tile's columns are staged
 // PITCH apart, which for plain sums is odd, so that different tiles read different banks.
 template <class Number>
 struct Tile {
     static constexpr bool exact = Arithmetic<Number>::exact;
     static constexpr bool single = sizeof(Number) == sizeof(float);
-    static constexpr int SIDE = exact ? 3 : 6, PITCH = SIDE + 1, DEPTH = exact ? 8 : 14;
+    static constexpr int SIDE = exact ? 3 : 6, PITCH = SIDE + 1, DEPTH = exact ? 12 : 14;
 };
 
 // The cells of a square that hold wanted sums: from the diagonal on in its first `rows` rows, which
@@ -91,9 +93,9 @@ class Loader {
         place_ = own < 0 ? T::SIDE : (second ? offset : 0) + local + local / T::SIDE;
         // The ones are never loaded: they are the first zeros, less a shift of -1.
         const bool ones = own == 0 && j == 0;
-        const Column column = ones ? Column{} : fit.column(j);
-        next_ = column.data + (top + row_) * column.stride;
-        jump_ = step * column.stride, single_ = column.single;
+        const Column column = own < 0 ? fit.weights() : fit.column(larger(j, 1));
+        next_ = ones ? nullptr : column.data + (top + row_) * column.stride;
+        jump_ = step * column.stride, kind_ = column.kind;
         scale_ = j ? fit.scale()[j] : row_scale;
         shift_ = ones ? -1 : fit.shift()[j];
     }
@@ -103,24 +105,19 @@ class Loader {
     GF_INLINE void fetch(int count) {
         mine_ = pieces(count - row_, step);
         if (!next_) return;
-        if (T::single || single_) {
-            GF_UNROLL for (int u = 0; u < T::DEPTH; ++u)
-                if (u < mine_) raw_[u].x = __ldg(reinterpret_cast<const int*>(take()));
-        } else {
-            GF_UNROLL for (int u = 0; u < T::DEPTH; ++u)
-                if (u < mine_) raw_[u] = __ldg(reinterpret_cast<const int2*>(take()));
-        }
+        GF_UNROLL for (int u = 0; u < T::DEPTH; ++u)
+            if (u < mine_) raw_[u] = gramfit::fetch(kind_, take());
     }
 
     // Put the fetched rows in place. Returns how many weights this thread saw that are not zero.
     GF_INLINE int put(Number* stage, int stride) const {
-        Number* to = stage + afresh(row_ * stride + place_);
+        Number* to = stage + row_ * stride + place_;
         int live = 0;
         if constexpr (T::single) {
             // There are no weights or scales, and the shift is a float.
             const float shift = float(shift_);
             GF_UNROLL for (int u = 0; u < T::DEPTH; ++u, to += step * stride)
-                if (u < mine_) *to = __int_as_float(raw_[u].x) - shift;
+                if (u < mine_) *to = __uint_as_float(unsigned(raw_[u])) - shift;
         } else if (place_ == T::SIDE) {
             GF_UNROLL for (int u = 0; u < T::DEPTH; ++u, to += step * stride)
                 if (u < mine_) *to = A::of(scaled_weight(value(u), scale_)), live += value(u) != 0;
@@ -135,40 +132,83 @@ class Loader {
 
   private:
     GF_INLINE const char* take() { return (next_ += jump_) - jump_; }
-    GF_INLINE double value(int u) const {
-        return single_ ? widened(__int_as_float(raw_[u].x))
-                       : __hiloint2double(raw_[u].y, raw_[u].x);
-    }
+    GF_INLINE double value(int u) const { return widen(kind_, raw_[u]); }
 
     const char* next_;
     Index jump_;
-    bool single_;
     double scale_, shift_;
-    int row_, place_, mine_;
-    int2 raw_[T::DEPTH] = {};
+    int kind_, row_, place_, mine_;
+    Bits raw_[T::DEPTH] = {};
 };
 
-// Add one staged row to a tile. A row of zero weight may hold anything, so it is passed over.
-template <class Number, int COUNT>
-GF_INLINE void add_row(Number (&sums)[COUNT], const Number* row, int left, int right,
-                       bool weighted) {
-    constexpr int SIDE = Tile<Number>::SIDE;
-    Number a[SIDE];
-    GF_UNROLL for (int i = 0; i < SIDE; ++i) a[i] = row[left + i];
-    if (!Tile<Number>::single && weighted) {
-        const double weight = high(row[SIDE]);
-        if (weight == 0) return;
-        GF_UNROLL for (int i = 0; i < SIDE; ++i) a[i] = a[i] * weight;
-    }
-    GF_UNROLL for (int j = 0; j < SIDE; ++j) {
-        const Number b = row[right + j];
-        GF_UNROLL for (int i = 0; i < SIDE; ++i) {
-            Number& sum = sums[i * SIDE + j];
-            if constexpr (Tile<Number>::exact) sum = sum + a[i] * b;
-            else if constexpr (Tile<Number>::single) sum = fmaf(a[i], b, sum);
-            else sum = fused(a[i], b, sum);
+// The rows of a stage that one thread adds to its tile, which lies at `left` and `right` in each.
+template <class Number>
+struct Staged {
+    const Number *first, *end;
+    int step, left, right;
+    bool weighted;
+
+    // `visit(row, weight)`. A row of zero weight may hold anything, so it is passed over.
+    template <class Visit>
+    GF_INLINE void each(Visit visit) const {
+        GF_ROLLED for (const Number* row = first; row < end; row += step) {
+            const double weight = weighted ? high(row[Tile<Number>::SIDE]) : 1;
+            if (weight != 0) visit(row, weight);
         }
     }
+};
+
+template <class Number, int COUNT>
+GF_INLINE void add_rows(Number (&sums)[COUNT], const Staged<Number>& rows) {
+    constexpr int SIDE = Tile<Number>::SIDE;
+    rows.each([&](const Number* row, double weight) {
+        Number a[SIDE];
+        GF_UNROLL for (int i = 0; i < SIDE; ++i) a[i] = row[rows.left + i] * Number(weight);
+        GF_UNROLL for (int at = 0; at < COUNT; ++at) {
+            const Number b = row[rows.right + at % SIDE];
+            if constexpr (Tile<Number>::single) sums[at] = fmaf(a[at / SIDE], b, sums[at]);
+            else sums[at] = fused(a[at / SIDE], b, sums[at]);
+        }
+    });
+}
+
+// In double-double at six operations a product, as in cpu/tiles.hpp. Each sum starts from twice the
+// Cauchy-Schwarz bound on its terms, and a margin. Its high word then changes by exact steps, and
+// what a step misses of its product goes to the low word.
+template <int COUNT>
+GF_INLINE void add_rows(DoubleDouble<double> (&sums)[COUNT],
+                        const Staged<DoubleDouble<double>>& rows) {
+    using Number = DoubleDouble<double>;
+    constexpr int SIDE = Tile<Number>::SIDE;
+    double norms[2 * SIDE] = {};
+    rows.each([&](const Number* row, double weight) {
+        GF_UNROLL for (int i = 0; i < 2 * SIDE; ++i) {
+            const double z = row[i < SIDE ? rows.left + i : rows.right + i - SIDE].hi;
+            norms[i] = fused(z * weight, z, norms[i]);
+        }
+    });
+    GF_UNROLL for (double& norm : norms) norm = square_root(norm);
+    const auto start = [&](int at) { return 2.0625 * norms[at / SIDE] * norms[SIDE + at % SIDE]; };
+    Number running[COUNT];
+    GF_UNROLL for (int at = 0; at < COUNT; ++at) running[at] = {start(at), 0};
+    int count = 0;
+    rows.each([&](const Number* row, double weight) {
+        Number left[SIDE];
+        GF_UNROLL for (int i = 0; i < SIDE; ++i)
+            left[i] = rows.weighted ? row[rows.left + i] * weight : row[rows.left + i];
+        GF_UNROLL for (int at = 0; at < COUNT; ++at) {
+            const Number a = left[at / SIDE], b = row[rows.right + at % SIDE];
+            Number& sum = running[at];
+            const double next = fused(a.hi, b.hi, sum.hi);
+            const double missed = fused(a.hi, b.hi, sum.hi - next);
+            sum = {next, sum.lo + fused(a.hi, b.lo, fused(a.lo, b.hi, missed))};
+        }
+        // The low word rounds in proportion to its size, so it is emptied every few products.
+        if (++count % 8) return;
+        GF_UNROLL for (Number& sum : running) sum = normalised(sum.hi, sum.lo);
+    });
+    GF_UNROLL for (int at = 0; at < COUNT; ++at)
+        sums[at] = sums[at] + Number{running[at].hi - start(at), running[at].lo};
 }
 
 template <class Number>
@@ -200,8 +240,9 @@ GF_INLINE void commit(Number (&sums)[COUNT], int top, int left, int q, int m, Ta
 
 // One task of the pass, over some rows. Task 0 also counts the rows that have a weight.
 template <class Number>
-GF_INLINE void sum_products(const Block& workers, const Fit& fit, double row_scale, int task,
-                            Rows rows, Target to) {
+GF_APART void sum_products(const Fit& given, double row_scale, int task, Rows rows, Target to) {
+    const Block workers;
+    const Fit fit = given;
     using T = Tile<Number>;
     const Panels<Number> panels(workers, fit.spec());
     const auto [left, right] = panels.spans(task);
@@ -219,7 +260,7 @@ GF_INLINE void sum_products(const Block& workers, const Fit& fit, double row_sca
     Loader<Number> loader(workers, fit, row_scale, left, right, offset, rows.top);
     Number* const stage = workers.scratch<Number>();
     // The tree over the lanes adds the rest. `single_noise` allows chains twice as long.
-    const int chain = int(fit.job.chain) * (T::single ? 2 : 1) - 8;
+    const int chain = GF_CHAIN * (T::single ? 2 : 1) - 8;
     const int room = workers.size * SCRATCH * int(sizeof(double)) / int(sizeof(Number)) / stride;
     const int height =
         loader.step * least(T::DEPTH, least(room, chain * split.lanes) / loader.step);
@@ -237,14 +278,15 @@ GF_INLINE void sum_products(const Block& workers, const Fit& fit, double row_sca
             live += loader.put(stage, stride);
             workers.sync();
             loader.fetch(rows_from(top + height));
-            GF_ROLLED for (int r = split.works() ? split.lane : count; r < count; r += split.lanes)
-                add_row(sums, stage + r * stride, tile.hi * T::PITCH, offset + tile.lo * T::PITCH,
-                        fit.is_weighted());
+            if (!split.works() || split.lane >= count) continue;
+            add_rows(sums, Staged<Number>{stage + split.lane * stride, stage + count * stride,
+                                          split.lanes * stride, tile.hi * T::PITCH,
+                                          offset + tile.lo * T::PITCH, fit.is_weighted()});
         }
         add_lanes(workers, split, sums);
         if (split.lane == 0)
-            commit(sums, afresh(left.first + tile.hi * T::SIDE),
-                   afresh(right.first + tile.lo * T::SIDE), panels.q, panels.m, to, fresh);
+            commit(sums, left.first + tile.hi * T::SIDE, right.first + tile.lo * T::SIDE, panels.q,
+                   panels.m, to, fresh);
         if (task == 0 && live) atomicAdd(fit.live_rows(), Bits(live));
     }
 }

@@ -1,6 +1,6 @@
 // Small operations on finished sums and fits. As array operations, each would be dozens or hundreds
 // of launches.
-#include "workers.cuh"
+#include "job.cuh"
 
 #define for GF_ROLLED for
 #include "../solve/merge.hpp"
@@ -8,11 +8,17 @@
 
 using namespace gramfit;
 
-// A block for each fit. `memory` has room for two Changes for each block.
-extern "C" __global__ void __launch_bounds__(MOST_THREADS)
-    merge_sums(const TripleSums a, const TripleSums b, const TripleSums out, const Index fits,
-               const Index rows, const Index m, double* memory) {
+struct Merge {
+    Call call;
+    TripleSums a, b, out;
+    double* memory;  // two Changes for each block
+    Index fits, rows, m;
+};
+
+// A block for each fit.
+GF_KERNEL(256, 1) merge_sums(const Merge job, Index) {
     const Block workers;
+    const auto& [call, a, b, out, memory, fits, rows, m] = job;
     for (Index fit = blockIdx.x; fit < fits; fit += gridDim.x) {
         merge(workers, Totals(a, fit, rows, m), Totals(b, fit, rows, m), Totals(out, fit, rows, m),
               memory + blockIdx.x * (2 * Change::WORDS * m));
@@ -31,11 +37,17 @@ GF_INLINE double norm_of(const double* row, Index count) {
     return top * square_root(squares);
 }
 
+struct Errors {
+    Call call;
+    Solutions all;
+    double* errors;
+    Index fits, q, k, width;
+};
+
 // `stderr` of _core/stats/inference.py, with a thread for each of its fits × q × k entries. The
 // root has `width` columns, and `intercept_root` is null without an intercept.
-extern "C" __global__ void __launch_bounds__(MOST_THREADS)
-    standard_errors(const Solutions all, const Index fits, const Index q, const Index k,
-                    const Index width, double* errors) {
+GF_KERNEL(256, 1) standard_errors(const Errors job, Index) {
+    const auto& [call, all, errors, fits, q, k, width] = job;
     const Index threads = Index(gridDim.x) * blockDim.x;
     for (Index at = Index(blockIdx.x) * blockDim.x + threadIdx.x; at < fits * q * k;
          at += threads) {

@@ -1,4 +1,4 @@
-// Choose the shifts and scales in which a pass reads the rows: _core/solve/scaling.py, by a block.
+// Choose the shifts and scales in which a pass reads the rows: _core/solve/scaling.py.
 #pragma once
 
 #include "job.cuh"
@@ -24,82 +24,115 @@ struct Sample {
 };
 
 // A row of positive weight from stratum s, within a bounded search. The places follow no period.
-GF_INLINE Sample draw(const Fit& fit, double row_scale, int s, int samples) {
-    const Index top = fit.job.n * s / samples, height = fit.job.n * (s + 1) / samples - top;
-    for (Index probe = 0; probe < least<Index>(height, 32); ++probe) {
+GF_INLINE Sample draw(const Fit& fit, double row_scale, int s) {
+    const Index n = fit.job.n, samples = fit.job.samples;
+    const Index top = Index(double(n) / samples * s);
+    const Index height = (s + 1 < samples ? Index(double(n) / samples * (s + 1)) : n) - top;
+    GF_ROLLED for (int probe = 0; probe < least<Index>(height, 32); ++probe) {
         const Index scatter = (s + 1 + probe * samples) * 40503 & 0xffff;
-        const Index row = top + (height <= 32 ? (s + probe) % height : scatter * height >> 16);
+        const Index row = top + (height <= 32 ? (s + probe) % int(height) : scatter * height >> 16);
         const double weight = scaled_weight(fit.weight(row), row_scale);
         if (weight > 0) return {row, weight};
     }
     return {top, 0};
 }
 
-// Shift by the weighted mean of one row for each thread. A poor shift costs only time, but a
-// constant column must become exactly zero, so the mean is of the gaps from a row that counts.
-GF_INLINE void sample_shift(const Block& workers, const Fit& fit, double row_scale) {
-    const int samples = int(least<Index>(fit.job.n, workers.size)), m = int(fit.m());
-    Sample* const drawn = workers.scratch<Sample>() + workers.size;  // past what `add_lanes` writes
+// One of `count` blocks that share out a fit's columns.
+struct Part {
+    int index = 0, count = 1;
+};
+
+// The first column of X that is constant and not zero in a sample, numbered from 1; or 0. The sums
+// will confirm it.
+template <class Workers>
+GF_INLINE int likely_anchor(const Workers& workers, const Fit& fit) {
+    const Index n = fit.job.n;
+    const auto is_plausible = [&](int c) {
+        const Column x = fit.design(c);
+        bool constant = x[0] != 0;
+        GF_UNROLL for (int i = 0; i < 4; ++i) constant &= x[(n - 1) >> i] == x[0];
+        return constant;
+    };
+    const Team warp = workers.warp();
+    GF_ROLLED for (int left = 0; left < fit.p; left += workers.size) {
+        if (!workers.any(left + workers.rank < fit.p && is_plausible(left + workers.rank)))
+            continue;
+        GF_ROLLED for (int first = left; first < least(fit.p, left + workers.size);
+                       first += warp.size) {
+            const int c = first + warp.rank;
+            unsigned found = __ballot_sync(warp.mask, c < fit.p && is_plausible(c));
+            GF_ROLLED for (; found; found &= found - 1) {
+                const int candidate = first + __ffs(found) - __ffs(warp.mask);
+                const Column x = fit.design(candidate);
+                const Index row = least(n - 1, n * workers.rank / workers.size + workers.rank % 7);
+                if (!workers.any(x[row] != x[0])) return 1 + candidate;
+            }
+        }
+    }
+    return 0;
+}
+
+// Shift by the weighted mean of a sample. A poor shift costs only time, but a constant column must
+// become exactly zero, so the mean is of the gaps from a row that counts.
+template <class Workers>
+GF_INLINE void sample_shift(const Workers& workers, const Fit& fit, double row_scale, bool scaled,
+                            Part part) {
+    constexpr int AT_ONCE = 8;
+    const int samples = int(fit.job.samples), m = int(fit.m());
+    Sample* const drawn = workers.template scratch<Sample>();
     workers.sync();
-    if (workers.rank < samples) drawn[workers.rank] = draw(fit, row_scale, workers.rank, samples);
+    GF_ROLLED GF_SHARE(s, samples) drawn[s] = draw(fit, row_scale, int(s));
     workers.sync();
     int lead = 0;
-    while (lead + 1 < samples && drawn[lead].weight == 0) ++lead;
-    for (int first = 1; first < m; first += workers.size) {
-        const Split split(workers, least(workers.size, m - first), pieces(samples, 4));
-        const int j = first + split.item;
+    GF_ROLLED while (lead + 1 < samples && drawn[lead].weight == 0) ++lead;
+    const Team team = team_of(workers, pieces(m - 1, part.count));
+    GF_ROLLED for (int j = 1 + part.index * team.count + team.index; j < m;
+                   j += part.count * team.count) {
         const Column column = fit.column(j);
-        const double scale = fit.scale()[j], reference = column[drawn[lead].row] * scale;
-        double sums[3] = {};
-        for (int s = split.works() ? split.lane : samples; s < samples; s += split.lanes) {
-            const double weight = drawn[s].weight, value = column[drawn[s].row];
-            const double gap = weight > 0 ? value * scale - reference : 0;
-            sums[0] += weight, sums[1] += weight * gap, sums[2] += weight * gap * gap;
+        const double scale = scaled ? fit.scale()[j] : 1, reference = column[drawn[lead].row];
+        double total = 0, gaps = 0, squares = 0;
+        GF_ROLLED for (int first = team.rank; first < samples; first += AT_ONCE * team.size) {
+            Bits raw[AT_ONCE];
+            GF_UNROLL for (int u = 0; u < AT_ONCE; ++u)
+                raw[u] = column.raw(drawn[least(first + u * team.size, samples - 1)].row);
+            GF_UNROLL for (int u = 0; u < AT_ONCE; ++u) {
+                const int s = first + u * team.size;
+                const double weight = s < samples ? drawn[s].weight : 0;
+                const double value = weight > 0 ? widen(column.kind, raw[u]) : reference;
+                const double gap = value * scale - reference * scale;
+                total += weight, gaps += weight * gap, squares += weight * gap * gap;
+            }
         }
-        add_lanes(workers, split, sums);
-        const double offset = sums[1] / sums[0], mean = reference + offset;
-        const double variance = sums[2] / sums[0] - offset * offset;
+        const double share = 1 / team.sum(total);
+        const double offset = team.sum(gaps) * share, mean = reference * scale + offset;
+        const double variance = team.sum(squares) * share - offset * offset;
         // A column that looks centred is better left alone than moved by sampling error.
-        if (split.lane == 0)
+        if (team.rank == 0)
             fit.shift()[j] = mean * mean * samples < 4 * variance ? 0 : on_grid(mean, variance);
     }
 }
 
-GF_INLINE void reset_shift(const Block& workers, const Fit& fit, const Spec& spec,
-                           double row_scale) {
-    GF_SHARE(j, fit.m()) fit.shift()[j] = 0;
-    if (is_shifted(spec)) sample_shift(workers, fit, row_scale);
-}
-
 // Keep 24 bits of each shift, by Veltkamp's splitting.
-GF_INLINE void round_shift_to_floats(const Block& workers, const Fit& fit) {
+template <class Workers>
+GF_INLINE void round_shift_to_floats(const Workers& workers, const Fit& fit) {
     workers.sync();
-    GF_SHARE(j, fit.m()) {
+    GF_ROLLED GF_SHARE(j, fit.m()) {
         const double shift = fit.shift()[j], wide = shift * (0x1p29 + 1);
         fit.shift()[j] = wide - (wide - shift);
     }
 }
 
-// The first column of X that is constant and not zero in a sample, numbered from 1; or 0.
-// The sums will confirm it.
-GF_INLINE int likely_anchor(const Block& workers, const Fit& fit) {
-    const Index n = fit.job.n, row = n * workers.rank / workers.size;
-    const Index scattered = least(n - 1, row + workers.rank % 7);
-    int* const plausible = workers.scratch<int>();
-    for (int first = 1; first < fit.q(); first += workers.size) {
-        const int count = least(workers.size, int(fit.q()) - first);
-        workers.sync();
-        if (workers.rank < count) {
-            const Column x = fit.column(first + workers.rank);
-            plausible[workers.rank] = (x[0] != 0) & (x[0] == x[n / 2]) & (x[0] == x[n - 1]);
-        }
-        workers.sync();
-        for (int c = 0; c < count; ++c) {
-            const Column x = fit.column(first + c);
-            if (plausible[c] && !workers.any(x[scattered] != x[0])) return first + c;
-        }
+// `ends_in_tiny_column` of _core/seam.py, which spares the host a second wait.
+template <class Workers>
+GF_INLINE void look_for_tiny_column(const Workers& workers, const Fit& fit) {
+    const Job& job = fit.job;
+    GF_ROLLED GF_SHARE(c, job.highest_peak > 0 ? fit.p : 0) {
+        const Column x = fit.design(c);
+        double peak = 0;
+        GF_UNROLL for (int back = 1; back <= GF_TAIL_ROWS; ++back)
+            peak = larger(magnitude(x[larger<Index>(job.n - back, 0)]), peak);
+        if (peak >= job.lowest_peak && peak <= job.highest_peak) job.flag(TINY_COLUMN);
     }
-    return 0;
 }
 
 // Give new scales, from their peaks, to the columns whose sums are out of range, or to `all`.
@@ -107,7 +140,7 @@ GF_INLINE int likely_anchor(const Block& workers, const Fit& fit) {
 GF_INLINE bool rescale(const Block& workers, const Fit& fit, const Sums<double>& sums, bool all) {
     const double ridge = fit.ridge();
     bool changed = all;
-    GF_SHARE(j, fit.m()) {
+    GF_ROLLED GF_SHARE(j, fit.m()) {
         if (j == 0 || (!all && in_range(fit.spec(), sums, ridge, j))) continue;
         const double size = __longlong_as_double(Index(fit.peaks()[j]));
         const double penalty =
@@ -122,7 +155,7 @@ GF_INLINE bool rescale(const Block& workers, const Fit& fit, const Sums<double>&
 // Whether the weights of these sums are too uneven for `alias_raw`.
 GF_INLINE bool has_uneven_weights(const Block& workers, const Fit& fit, const Sums<double>& sums) {
     double reciprocals[1] = {};
-    GF_SHARE(row, fit.job.n) {
+    GF_ROLLED GF_SHARE(row, fit.job.n) {
         const double weight = fit.weight(row);
         if (weight > 0) reciprocals[0] += 1 / scaled_weight(weight, sums.row_scale);
     }
@@ -131,10 +164,11 @@ GF_INLINE bool has_uneven_weights(const Block& workers, const Fit& fit, const Su
 }
 
 // Move to its mean each column whose shift is over `allowed` spreads from it. True if any moved.
-GF_INLINE bool recentre(const Block& workers, const Fit& fit, const Sums<double>& sums,
+template <class Workers>
+GF_INLINE bool recentre(const Workers& workers, const Fit& fit, const Sums<double>& sums,
                         double allowed) {
     bool moved = false;
-    GF_SHARE(j, fit.job.spec.intercept ? fit.m() : 0) {
+    GF_ROLLED GF_SHARE(j, fit.spec().intercept ? fit.m() : 0) {
         const double offset = sums.hi[j] / sums.hi[0];
         const double variance = squares_of(fit.spec(), sums, j) / sums.hi[0] - offset * offset;
         if (j == 0 || !(offset * offset > allowed * allowed * variance)) continue;

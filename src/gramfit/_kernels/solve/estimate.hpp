@@ -1,23 +1,28 @@
 // The state of one small solve, and the workers that share it.
 //
-// `Workers` are the threads that share a fit: one on the CPU, a thread, warp or block on a GPU. All
-// its members make every call with the same arguments, and each holds its own Estimate whose
-// arrays are shared. A Real may also be a vector with one fit in each lane, so nothing here
-// branches on a value.
+// `Workers` are the threads that share a fit: one on the CPU, and on a GPU a block or all or part
+// of a warp. All its members make every call with the same arguments, and each holds its own
+// Estimate whose arrays are shared. A Real may also be a vector with one fit in each lane, so
+// nothing here branches on a value.
+//
+// Workers may divide into teams. The teams share out responses or rows, and the members of a team
+// share the sums along each.
 #pragma once
 
 #include "double_double.hpp"
 #include "records.hpp"
 
-#define GF_SHARE(i, count) for (Index i = workers.rank; i < (count); i += workers.size)
+#define GF_SHARE(i, count) for (Int i = workers.rank; i < (count); i += workers.size)
+#define GF_BY_TEAM(i, items) for (Int i = team.index; i < (items); i += team.count)
+#define GF_IN_TEAM(j, begin, end) for (Int j = (begin) + team.rank; j < (end); j += team.size)
 
 namespace gramfit {
 inline namespace GF_TARGET {
 
 // One worker on one fit. Other Workers types have the same members.
 struct OneWorker {
-    static constexpr Index rank = 0, size = 1;
-    static constexpr Index strip = 32;  // columns of the triangular inverse taken at a time
+    static constexpr Int rank = 0, size = 1;
+    static constexpr Int strip = 32;  // columns of the triangular inverse taken at a time
     GF_INLINE void sync() const {}
     GF_INLINE bool any(bool condition) const { return condition; }
     // `stride` leads to the same entry of the next fit, for a Real that holds several.
@@ -27,24 +32,46 @@ struct OneWorker {
     }
 };
 
+// A team of one, and number `index` of `count` teams. Larger teams have the same members.
+struct Alone {
+    static constexpr Int rank = 0, size = 1;
+    Int index = 0, count = 1;
+    GF_INLINE void sync() const {}
+    template <class Number>
+    GF_INLINE Number sum(Number own) const {
+        return own;
+    }
+    template <class Mask>
+    GF_INLINE Mask all(Mask own) const {
+        return own;
+    }
+};
+
+// This worker's team, for so many items, each with a `length` of neighbouring entries in memory.
+// A Workers type may overload it.
+template <class Workers>
+GF_INLINE Alone team_of(const Workers& workers, Int /*items*/, Int /*length*/ = 0) {
+    return {workers.rank, workers.size};
+}
+
 // row[c] -= Σⱼ by[j] · rows[j][c]. All the cubic work is here, and a Workers type may overload it.
 template <class Workers, class Number>
 GF_INLINE void subtract_rows(const Workers& workers, Number* row, const Number* by,
-                             const Number* rows, Index stride, Index count, Index width) {
+                             const Number* rows, Int stride, Int count, Int width) {
     GF_SHARE(c, width) {
         Number value = row[c];
-        for (Index j = 0; j < count; ++j)
+        for (Int j = 0; j < count; ++j)
             value = Arithmetic<Number>::less_product(value, by[j], rows[j * stride + c]);
         row[c] = value;
     }
 }
 
-// `sum = add(i, sum)` for i from `begin` to `end`, starting at `zero`. A Workers type may overload
-// it to share out the terms, and then only its first member need get the total.
+// `sum = add(i, sum)` for i from `begin` to `end`, starting at `zero`. Workers or a team may
+// overload it to share out the terms, and then only the first member need get the total.
 template <class Workers, class Real, class Add>
-GF_INLINE Real add_up(const Workers&, Index begin, Index end, Real zero, Add add) {
+GF_INLINE Real add_up(const Workers&, Int begin, Int end, Real zero, Add add) {
     Real sum = zero;
-    for (Index i = begin; i < end; ++i) sum = add(i, sum);
+    for (Int i = begin; i < end; ++i) sum = add(i, sum);
     return sum;
 }
 
@@ -53,7 +80,7 @@ struct Estimate {
     using Real = typename Arithmetic<Number>::Real;
     using Mask = decltype(Real{} < Real{});
 
-    Index q, k, m;
+    Int q, k, m;
     Number* pivot_rows;  // q × m: row i, with the kept rows before it eliminated
     Number* directions;  // q × q: row i is eᵢ less the regression of column i on those before it
     Number* inverse;     // q: 1 / pivot, or 0 for a column left out
@@ -96,25 +123,25 @@ struct Estimate {
         scratch = settled + k;
     }
 
-    GF_INLINE Real direction(Index i, Index j) const { return high(directions[i * q + j]); }
-    GF_INLINE Real weight(Index i) const { return high(inverse[i]); }
+    GF_INLINE Real direction(Int i, Int j) const { return high(directions[i * q + j]); }
+    GF_INLINE Real weight(Int i) const { return high(inverse[i]); }
 };
 
 GF_INLINE bool is_shifted(const Spec& spec) { return spec.intercept || spec.anchor; }
 
 // Whether column j of [1, X] is in the system that is solved.
-GF_INLINE bool takes_part(const Spec& spec, Index j) {
+GF_INLINE bool takes_part(const Spec& spec, Int j) {
     return j == 0 ? is_shifted(spec) : j != spec.anchor;
 }
 
 template <class Real>
-GF_INLINE Real squares_of(const Spec& spec, const Sums<Real>& sums, Index j) {
-    const Index q = spec.p + 1;
+GF_INLINE Real squares_of(const Spec& spec, const Sums<Real>& sums, Int j) {
+    const Int q = spec.p + 1;
     return sums.hi[(j < q ? j : q) * (q + spec.k) + j];
 }
 
 template <class Real>
-GF_INLINE Real penalty_of(const Sums<Real>& sums, Real ridge, Index j) {
+GF_INLINE Real penalty_of(const Sums<Real>& sums, Real ridge, Int j) {
     const Real unit = sums.scale[j] * sums.row_scale;
     return ridge == Real{} || j == 0 ? Real{} : ridge * unit * unit;
 }
@@ -122,7 +149,7 @@ GF_INLINE Real penalty_of(const Sums<Real>& sums, Real ridge, Index j) {
 // Whether column j's sums neither overflowed nor underflowed. Those that fail must be rescaled,
 // or found to hold zeros or bad values, before the sums are solved.
 template <class Real>
-GF_INLINE auto in_range(const Spec& spec, const Sums<Real>& sums, Real ridge, Index j) {
+GF_INLINE auto in_range(const Spec& spec, const Sums<Real>& sums, Real ridge, Int j) {
     const double smallest = spec.limits.smallest_square;
     const Real squares = squares_of(spec, sums, j), shift = sums.shift[j];
     const Real penalty = j <= spec.p ? penalty_of(sums, ridge, j) : Real{};

@@ -10,7 +10,7 @@ inline namespace GF_TARGET {
 // Column j's squared norm about its mean (about 0 if nothing is shifted), and about 0.
 template <class Real>
 GF_INLINE DoubleDouble<Real> centred_and_raw(const Spec& spec, const Sums<Real>& sums,
-                                             Real per_weight, Index j) {
+                                             Real per_weight, Int j) {
     const Real squares = squares_of(spec, sums, j);
     if (!is_shifted(spec) || j == 0) return {squares, squares};
     const Real offset = sums.hi[j] * per_weight, mean = offset + sums.shift[j];
@@ -18,11 +18,10 @@ GF_INLINE DoubleDouble<Real> centred_and_raw(const Spec& spec, const Sums<Real>&
     return {centred, centred + sums.hi[0] * mean * mean};
 }
 
-// Add the penalty to the diagonal of `pivot_rows`, and take each column's measures from it.
+// Each column's penalty and norms.
 template <class Workers, class Number, class Real>
-GF_INLINE void load_diagonal(const Workers& workers, const Spec& spec, const Sums<Real>& sums,
-                             Real ridge, Estimate<Number>& e) {
-    using A = Arithmetic<Number>;
+GF_INLINE void measure_columns(const Workers& workers, const Spec& spec, const Sums<Real>& sums,
+                               Real ridge, Estimate<Number>& e) {
     const Limits& limits = spec.limits;
     const Real per_weight = 1.0 / sums.hi[0];
     GF_SHARE(j, e.m) {
@@ -30,9 +29,7 @@ GF_INLINE void load_diagonal(const Workers& workers, const Spec& spec, const Sum
         e.norms[j] = spec.intercept ? centred : raw;
         if (j >= e.q) continue;
         e.penalty[j] = penalty_of(sums, ridge, j);
-        Number& diagonal = e.pivot_rows[j * e.m + j];
-        diagonal = diagonal + A::of(e.penalty[j]);
-        e.lengths[j] = square_root(high(diagonal));
+        e.lengths[j] = square_root(squares_of(spec, sums, j) + e.penalty[j]);
         // Until the inverse is known, `variance` holds the pivot below which a column is aliased.
         const Real mean = is_shifted(spec) ? sums.hi[j] * per_weight + sums.shift[j] : Real{};
         const Real rounding = limits.alias_raw * leading_bit(mean * (1 + 8 * limits.alias_raw));
@@ -47,32 +44,34 @@ template <class Workers, class Number, class Real>
 GF_INLINE void load(const Workers& workers, const Spec& spec, const Sums<Real>& sums, Real ridge,
                     Estimate<Number>& e) {
     using A = Arithmetic<Number>;
-    for (Index i = 0; i < e.q; ++i) {
+    for (Int i = 0; i < e.q; ++i) {
         GF_SHARE(c, e.m) {
-            const Index at = i * e.m + c;
+            const Int at = i * e.m + c;
             e.pivot_rows[at] = c < i ? A::of(Real{})
                                      : A::of(sums.hi[at], A::exact ? sums.lo[at] : Real{});
         }
         GF_SHARE(c, e.q) e.directions[i * e.q + c] = A::of(Real{} + (c == i ? 1.0 : 0.0));
     }
     if (workers.rank == 0) e.inverse[0] = A::of(Real{});
+    measure_columns(workers, spec, sums, ridge, e);
+    GF_SHARE(j, e.q) e.pivot_rows[j * e.m + j] = e.pivot_rows[j * e.m + j] + A::of(e.penalty[j]);
     workers.sync();
-    load_diagonal(workers, spec, sums, ridge, e);
 }
 
 // The first row of the system: that of the ones, unless nothing is shifted.
-GF_INLINE Index first_row(const Spec& spec) { return is_shifted(spec) ? 0 : 1; }
+GF_INLINE Int first_row(const Spec& spec) { return is_shifted(spec) ? 0 : 1; }
 
-// Keep column i or leave it out, once its pivot and direction are known.
+// Keep column i or leave it out, once its pivot and direction are known. A team will do as
+// `workers`.
 template <class Workers, class Number, class Real>
 GF_INLINE void invert_pivot(const Workers& workers, const Spec& spec, Real ridge,
-                            Estimate<Number>& e, Index i) {
+                            Estimate<Number>& e, Int i) {
     using A = Arithmetic<Number>;
     const Limits& limits = spec.limits;
     const Real cancelled = ridge > Real{}
                                ? Real{} + limits.exact_noise
                                : Real{} + limits.alias_cancelled * limits.alias_cancelled;
-    const Real terms = add_up(workers, first_row(spec), i + 1, Real{}, [&](Index c, Real sum) {
+    const Real terms = add_up(workers, first_row(spec), i + 1, Real{}, [&](Int c, Real sum) {
         return fused(magnitude(e.direction(i, c)), e.lengths[c], sum);
     });
     if (workers.rank == 0) {
@@ -89,17 +88,17 @@ GF_INLINE void invert_pivot(const Workers& workers, const Spec& spec, Real ridge
 // Finish row i, which lacks only the subtraction of rows `begin` to `end`.
 template <class Workers, class Number, class Real>
 GF_INLINE void eliminate_row(const Workers& workers, const Spec& spec, Real ridge,
-                             Estimate<Number>& e, Index i, Index begin, Index end) {
-    const Index q = e.q, m = e.m;
+                             Estimate<Number>& e, Int i, Int begin, Int end) {
+    const Int q = e.q, m = e.m;
     Number *row = e.pivot_rows + i * m, *direction = e.directions + i * q;
-    for (Index j = begin + workers.rank; j < end; j += workers.size)
+    for (Int j = begin + workers.rank; j < end; j += workers.size)
         e.multipliers[j] = e.pivot_rows[j * m + i] * e.inverse[j];
     workers.sync();
     subtract_rows(workers, row + i, e.multipliers + begin, e.pivot_rows + begin * m + i, m,
                   end - begin, m - i);
-    for (Index c = first_row(spec); c < end; c += workers.strip) {
-        const Index width = end - c < workers.strip ? end - c : workers.strip;
-        const Index j = c > begin ? c : begin;
+    for (Int c = first_row(spec); c < end; c += workers.strip) {
+        const Int width = end - c < workers.strip ? end - c : workers.strip;
+        const Int j = c > begin ? c : begin;
         subtract_rows(workers, direction + c, e.multipliers + j, e.directions + j * q + c, q,
                       end - j, width);
     }
@@ -110,20 +109,50 @@ GF_INLINE void eliminate_row(const Workers& workers, const Spec& spec, Real ridg
 // Before row i, the workers may subtract rows `first` to `end` from several rows at once. Returns
 // the first row that row i still lacks, which for the row before it was `begin`.
 template <class Workers, class Number>
-GF_INLINE Index subtract_ahead(const Workers&, Estimate<Number>&, Index /*i*/, Index first,
-                               Index /*begin*/, Index /*end*/) {
+GF_INLINE Int subtract_ahead(const Workers&, Estimate<Number>&, Int /*i*/, Int first,
+                               Int /*begin*/, Int /*end*/) {
     return first;
 }
 
 template <class Workers, class Number, class Real>
 GF_INLINE void eliminate(const Workers& workers, const Spec& spec, Real ridge,
                          Estimate<Number>& e) {
-    const Index first = first_row(spec);
+    const Int first = first_row(spec);
     // Rows from `end` on were all left out, as most are when there are more columns than rows.
-    for (Index i = first, end = first, begin = first; i < e.q; ++i) {
+    for (Int i = first, end = first, begin = first; i < e.q; ++i) {
         begin = subtract_ahead(workers, e, i, first, begin, end);
         eliminate_row(workers, spec, ridge, e, i, begin, end);
         if (workers.any(e.weight(i) != Real{})) end = i + 1;
+    }
+}
+
+// A Workers type may overload it.
+template <class Workers, class Number>
+GF_INLINE void find_variances(const Workers& workers, Estimate<Number>& e) {
+    using Real = typename Estimate<Number>::Real;
+    GF_SHARE(j, e.q) e.variance[j] = Real{};
+    for (Int i = 0; i < e.q; ++i) {
+        const Real weight = e.weight(i);
+        GF_SHARE(j, i + 1) {
+            const Real entry = e.direction(i, j);
+            e.variance[j] = fused(entry * weight, entry, e.variance[j]);
+        }
+    }
+}
+
+// Each direction's share in the intercept.
+template <class Workers, class Number, class Real>
+GF_INLINE void find_shares(const Workers& workers, const Spec& spec, const Sums<Real>& sums,
+                           Estimate<Number>& e) {
+    using A = Arithmetic<Number>;
+    const auto team = team_of(workers, e.q, e.q);
+    GF_BY_TEAM(i, e.q) {
+        const Number* const direction = e.directions + i * e.q;
+        const Number share =
+            add_up(team, 1, is_shifted(spec) ? i + 1 : 1, direction[0], [&](Int j, Number sum) {
+                return A::less_product(sum, A::of(sums.shift[j]), direction[j]);
+            });
+        if (team.rank == 0) e.at_zero[i] = high(share);
     }
 }
 
@@ -132,25 +161,13 @@ template <class Workers, class Number, class Real>
 GF_INLINE void measure(const Workers& workers, const Spec& spec, const Sums<Real>& sums,
                        Estimate<Number>& e) {
     using A = Arithmetic<Number>;
-    const Index q = e.q;
-    GF_SHARE(j, q) e.variance[j] = Real{};
-    for (Index i = 0; i < q; ++i) {
-        const Real weight = e.weight(i);
-        GF_SHARE(j, i + 1) {
-            const Real entry = e.direction(i, j);
-            e.variance[j] = fused(entry * weight, entry, e.variance[j]);
-        }
-    }
-    GF_SHARE(i, q) {
-        Number share = e.directions[i * q];
-        for (Index j = 1; is_shifted(spec) && j <= i; ++j)
-            share = A::less_product(share, A::of(sums.shift[j]), e.directions[i * q + j]);
-        e.at_zero[i] = high(share);
-    }
+    find_variances(workers, e);
+    find_shares(workers, spec, sums, e);
     workers.sync();
+    const auto team = team_of(workers, 1);
     Real excess{}, at_zero{};
     e.sound = Real{} == Real{};
-    for (Index j = 0; j < q; ++j) {
+    GF_IN_TEAM(j, 0, e.q) {
         const auto kept = e.weight(j) != Real{};
         excess += kept ? e.variance[j] * e.lengths[j] * e.lengths[j] - 1.0 : Real{};
         at_zero = fused(e.at_zero[j] * e.weight(j), e.at_zero[j], at_zero);
@@ -158,7 +175,8 @@ GF_INLINE void measure(const Workers& workers, const Spec& spec, const Sums<Real
         if (!A::exact && takes_part(spec, j))
             e.sound = e.sound && (spec.anchor ? kept : kept || e.lengths[j] == Real{});
     }
-    if (workers.rank == 0) e.variance[q] = at_zero;
+    excess = team.sum(excess), at_zero = team.sum(at_zero), e.sound = team.all(e.sound);
+    if (workers.rank == 0) e.variance[e.q] = at_zero;
     const Real half = magnitude(excess) * 0.5;
     e.growth = 1.0 + half + square_root(half * (half + 2.0));
     e.noise = Real{} + (A::exact ? spec.limits.exact_noise : spec.limits.fast_noise);
@@ -170,19 +188,21 @@ template <class Workers, class Number, class Real>
 GF_INLINE void substitute(const Workers& workers, const Spec& spec, const Sums<Real>& sums,
                           Real ridge, Estimate<Number>& e, bool has_beta) {
     using A = Arithmetic<Number>;
-    const Index q = e.q, m = e.m;
+    const Int q = e.q, m = e.m;
     Number* rest = reinterpret_cast<Number*>(e.scratch);
-    GF_SHARE(r, e.k) {
-        const Index at = q * m + q + r;
-        Number left = A::of(sums.hi[at], A::exact ? sums.lo[at] : Real{});
-        for (Index i = 0; i < q; ++i) {
+    const auto team = team_of(workers, e.k);
+    GF_BY_TEAM(r, e.k) {
+        const Int at = q * m + q + r;
+        const Number squares = A::of(sums.hi[at], A::exact ? sums.lo[at] : Real{});
+        const Number left = add_up(team, 0, q, squares, [&](Int i, Number sum) {
             const Number t = e.pivot_rows[i * m + q + r];
-            left = A::less_product(left, t * e.inverse[i], t);
-        }
-        rest[r] = left;
+            return A::less_product(sum, t * e.inverse[i], t);
+        });
+        if (team.rank == 0) rest[r] = left;
     }
+    workers.sync();
     // Each response stays with one worker, so there is nothing to wait for.
-    for (Index i = has_beta ? -1 : q - 1; i >= 0; --i) {
+    for (Int i = has_beta ? -1 : q - 1; i >= 0; --i) {
         Number* row = e.pivot_rows + i * m;
         if (i + 1 < q && takes_part(spec, i))
             subtract_rows(workers, row + q, row + i + 1, row + m + q, m, q - 1 - i, e.k);
@@ -191,13 +211,14 @@ GF_INLINE void substitute(const Workers& workers, const Spec& spec, const Sums<R
             e.beta[i * e.k + r] = A::widened(row[q + r] + A::of(Real{}));
         }
     }
+    workers.sync();
     const bool penalised = workers.any(ridge != Real{});
-    GF_SHARE(r, e.k) {
-        for (Index i = 1; penalised && i < q; ++i) {
+    GF_BY_TEAM(r, e.k) {
+        const Number rss = add_up(team, 1, penalised ? q : 1, rest[r], [&](Int i, Number sum) {
             const Number beta = A::of(e.beta[i * e.k + r].hi, e.beta[i * e.k + r].lo);
-            rest[r] = A::less_product(rest[r], beta * e.penalty[i], beta);
-        }
-        e.rss[r] = high(rest[r]);
+            return A::less_product(sum, beta * e.penalty[i], beta);
+        });
+        if (team.rank == 0) e.rss[r] = high(rss);
     }
 }
 

@@ -5,6 +5,13 @@
 namespace gramfit {
 
 using Index = long long;
+// A count or a place within one fit's small solve. A GPU's registers have 32 bits, and it is given
+// no fit too large for them.
+#ifdef GF_GPU
+using Int = int;
+#else
+using Int = Index;
+#endif
 
 enum Status { OK, RANK_DEFICIENT, ILL_CONDITIONED, NONFINITE, EMPTY };
 enum Detail { COEF, STATISTICS, FACTOR };

@@ -6,11 +6,18 @@
 namespace gramfit {
 inline namespace GF_TARGET {
 
-template <class Number>
-GF_INLINE auto columns_finite(const Estimate<Number>& e) {
-    auto sum = e.lengths[0];
-    for (Index j = 1; j < e.q; ++j) sum += e.lengths[j];
-    return is_finite(sum);
+template <class Number, class Team>
+GF_INLINE auto columns_finite(const Estimate<Number>& e, const Team& team) {
+    typename Estimate<Number>::Real sum{};
+    GF_IN_TEAM(j, 0, e.q) sum += e.lengths[j];
+    return is_finite(team.sum(sum));
+}
+
+// A Workers type may overload it.
+template <class Workers, class Entry>
+GF_INLINE void write_square(const Workers& workers, double* to, Int size, Entry entry) {
+    for (Int i = 0; i < size; ++i)
+        GF_SHARE(j, size) workers.store(to + i * size + j, size * size, entry(i, j));
 }
 
 // Writes entry (i, j) of a q × q result. Without an intercept the ones column has no place, unless
@@ -18,14 +25,10 @@ GF_INLINE auto columns_finite(const Estimate<Number>& e) {
 template <class Workers, class Entry>
 GF_INLINE void write_matrix(const Workers& workers, const Spec& spec, double* matrices, Index fit,
                             Entry entry) {
-    const Index first = spec.intercept ? 0 : 1, q = spec.p + 1 - first;
-    for (Index i = 0; i < q; ++i) {
-        const Index row = i + first == spec.anchor ? 0 : i + first;
-        GF_SHARE(j, q) {
-            const Index column = j + first == spec.anchor ? 0 : j + first;
-            workers.store(matrices + (fit * q + i) * q + j, q * q, entry(row, column));
-        }
-    }
+    const Int first = spec.intercept ? 0 : 1, q = spec.p + 1 - first;
+    const auto column = [&](Int j) { return j + first == spec.anchor ? 0 : j + first; };
+    write_square(workers, matrices + fit * q * q, q,
+                 [&](Int i, Int j) { return entry(column(i), column(j)); });
 }
 
 // `spoil` is NaN for a fit that failed, and 0 otherwise.
@@ -33,7 +36,7 @@ template <class Workers, class Number, class Real>
 GF_INLINE void report_design(const Workers& workers, const Spec& spec, const Sums<Real>& sums,
                              const Estimate<Number>& e, Real spoil, const Solutions& out,
                              Index fit) {
-    const Index anchor = spec.anchor;
+    const Int anchor = spec.anchor;
     const Real* roots = e.variance;
     if (out.root || out.factor) {
         workers.sync();
@@ -41,20 +44,20 @@ GF_INLINE void report_design(const Workers& workers, const Spec& spec, const Sum
         workers.sync();
     }
     if (out.root) {
-        write_matrix(workers, spec, out.root, fit, [&](Index j, Index i) {
+        write_matrix(workers, spec, out.root, fit, [&](Int j, Int i) {
             const bool at_anchor = anchor && j == 0;
             const Real entry = at_anchor ? e.at_zero[i] / sums.shift[anchor] : e.direction(i, j);
             return entry * roots[i] * sums.row_scale * sums.scale[j ? j : anchor];
         });
-        const Index q = spec.p + spec.intercept;
+        const Int q = spec.p + spec.intercept;
         GF_SHARE(i, q) {
             const Real entry = spec.intercept ? e.at_zero[i] * roots[i] * sums.row_scale : spoil;
             workers.store(out.intercept_root + fit * q + i, q, entry);
         }
     }
     if (out.factor)
-        write_matrix(workers, spec, out.factor, fit, [&](Index i, Index j) {
-            const Index column = j ? j : anchor;
+        write_matrix(workers, spec, out.factor, fit, [&](Int i, Int j) {
+            const Int column = j ? j : anchor;
             Real entry = j >= i ? high(e.pivot_rows[i * e.m + j]) : Real{};
             if (anchor && i == 0) entry = (j ? entry : Real{}) + sums.shift[column] * sums.hi[0];
             return entry * roots[i] / sums.row_scale / sums.scale[column];
@@ -69,11 +72,11 @@ GF_FUNCTION void report_null(const Workers& workers, const Spec& spec, const Sum
     workers.sync();
     GF_SHARE(i, e.q) {
         Real terms{};
-        for (Index j = 0; j <= i; ++j) terms += magnitude(e.direction(i, j)) * e.lengths[j];
+        for (Int j = 0; j <= i; ++j) terms += magnitude(e.direction(i, j)) * e.lengths[j];
         least[i] = spec.limits.alias_cancelled * terms;
     }
     workers.sync();
-    write_matrix(workers, spec, out.null, fit, [&](Index j, Index i) {
+    write_matrix(workers, spec, out.null, fit, [&](Int j, Int i) {
         const Real entry = e.direction(i, j);
         const auto matters = magnitude(entry) * e.lengths[j] >= least[i];
         const Real kept = i == j ? entry : (matters ? entry : Real{});
@@ -89,24 +92,24 @@ GF_INLINE auto is_normal(const Spec& spec, Real norm) {
 }
 
 // Whether the working dtype can hold the slopes' rows of `root`.
-template <class Number, class Real>
-GF_INLINE auto roots_are_normal(const Spec& spec, const Sums<Real>& sums,
-                                const Estimate<Number>& e) {
+template <class Number, class Real, class Team>
+GF_INLINE auto roots_are_normal(const Spec& spec, const Sums<Real>& sums, const Estimate<Number>& e,
+                                const Team& team) {
     auto normal = Real{} == Real{};
-    for (Index j = 1; spec.detail >= STATISTICS && j < e.q; ++j) {
+    GF_IN_TEAM(j, 1, spec.detail >= STATISTICS ? e.q : 1) {
         const Real norm = j == spec.anchor ? square_root(e.variance[e.q]) / magnitude(sums.shift[j])
                                            : square_root(e.variance[j]);
         normal =
             normal && (norm == Real{} || is_normal(spec, norm * sums.row_scale * sums.scale[j]));
     }
-    return normal;
+    return team.all(normal);
 }
 
 // Response r's entry in a result that has `rows` rows of `k` for each fit. A Workers type whose
 // Real holds several responses overloads it.
 template <class Workers, class T, class Real>
-GF_INLINE void store_response(const Workers& workers, T* to, Index row, Index r, Index k,
-                              Index rows, Real value) {
+GF_INLINE void store_response(const Workers& workers, T* to, Index row, Int r, Int k,
+                              Int rows, Real value) {
     workers.store(to + row * k + r, rows * k, value);
 }
 
@@ -114,28 +117,31 @@ GF_INLINE void store_response(const Workers& workers, T* to, Index row, Index r,
 template <class Workers, class Number, class Real>
 GF_INLINE void report(const Workers& workers, const Spec& spec, const Sums<Real>& sums,
                       const Estimate<Number>& e, const Solutions& out, Index fit) {
-    const Index first = spec.intercept ? 0 : 1, q = e.q - first, p = spec.p, k = e.k;
+    const Int first = spec.intercept ? 0 : 1, q = e.q - first, p = spec.p, k = e.k;
     const Real zero{}, nan = zero + not_a_number();
-    const auto finite = columns_finite(e), usable = finite && sums.nobs > zero;
-    const auto roots_hold = roots_are_normal(spec, sums, e);
+    auto team = team_of(workers, 1);
+    const auto finite = columns_finite(e, team), usable = finite && sums.nobs > zero;
+    const auto roots_hold = roots_are_normal(spec, sums, e, team);
     const Limits& limits = spec.limits;
     auto deficient = zero != zero;
-    for (Index j = first; j < e.q; ++j) {
+    GF_IN_TEAM(j, first, e.q) {
         const auto aliased = usable && e.weight(j == spec.anchor ? 0 : j) == zero;
         deficient = deficient || aliased;
-        if (workers.rank == 0) workers.store(out.aliased + fit * q + j - first, q, aliased);
+        if (team.index == 0) workers.store(out.aliased + fit * q + j - first, q, aliased);
     }
+    deficient = !team.all(!deficient);
     if (workers.rank == 0) workers.store(out.nobs + fit, 1, sums.nobs);
     GF_SHARE(j, p) {
         const Real origin = spec.intercept ? sums.shift[1 + j] / sums.scale[1 + j] : zero;
         workers.store(out.origin + fit * p + j, p, origin);
     }
-    GF_SHARE(r, k) {
+    team = team_of(workers, k);
+    GF_BY_TEAM(r, k) {
         const auto good = finite && is_finite(squares_of(spec, sums, e.q + r));
         const Real unit = good && usable ? 1.0 / sums.scale[e.q + r] : nan;
         const Real yy = e.norms[e.q + r], negligible = limits.absolute * limits.absolute * yy;
         auto accurate = e.accurate[r] != zero && roots_hold;
-        for (Index j = first; j < e.q; ++j) {
+        GF_IN_TEAM(j, first, e.q) {
             const Real beta = j == 0             ? e.intercept[r]
                               : j == spec.anchor ? e.intercept[r] / sums.shift[j]
                                                  : e.beta[j * k + r].hi;
@@ -146,6 +152,8 @@ GF_INLINE void report(const Workers& workers, const Spec& spec, const Sums<Real>
                         beta * e.norms[j] * beta <= negligible);
             store_response(workers, out.coef, fit * q + j - first, r, k, q, coef);
         }
+        accurate = team.all(accurate);
+        if (team.rank) continue;
         if (out.residual) {
             const Real per_row = 1.0 / sums.row_scale;
             const Real residual = square_root(larger(zero, e.rss[r])) * per_row * unit;

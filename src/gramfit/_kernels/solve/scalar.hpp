@@ -37,6 +37,7 @@ inline namespace GF_TARGET {
 GF_INLINE double fused(double a, double b, double c) { return fma(a, b, c); }
 GF_INLINE double square_root(double a) { return sqrt(a); }
 GF_INLINE double magnitude(double a) { return fabs(a); }
+GF_INLINE double power(double a, double b) { return pow(a, b); }
 #else
 // a·b + c, with one rounding if GF_HAS_FMA.
 GF_INLINE double fused(double a, double b, double c) {
@@ -44,6 +45,7 @@ GF_INLINE double fused(double a, double b, double c) {
 }
 GF_INLINE double square_root(double a) { return __builtin_sqrt(a); }
 GF_INLINE double magnitude(double a) { return __builtin_fabs(a); }
+GF_INLINE double power(double a, double b) { return __builtin_pow(a, b); }
 #endif
 
 GF_INLINE double not_a_number() {

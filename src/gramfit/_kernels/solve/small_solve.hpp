@@ -10,16 +10,17 @@ namespace gramfit {
 inline namespace GF_TARGET {
 
 // ‖y‖² + Σ (βⱼ‖xⱼ‖)², and the penalty paid.
-template <class Number, class Real>
+template <class Number, class Real, class Team = Alone>
 GF_INLINE DoubleDouble<Real> size_and_penalty(const Spec& spec, const Sums<Real>& sums,
-                                      const Estimate<Number>& e, Index r) {
-    Real size = squares_of(spec, sums, e.q + r), paid{};
-    for (Index j = 0; j < e.q; ++j) {
+                                              const Estimate<Number>& e, Int r,
+                                              const Team& team = {}) {
+    Real size = team.rank ? Real{} : squares_of(spec, sums, e.q + r), paid{};
+    GF_IN_TEAM(j, 0, e.q) {
         const Real beta = e.beta[j * e.k + r].hi, term = beta * e.lengths[j];
         size = fused(term, term, size);
         paid = fused(beta * e.penalty[j], beta, paid);
     }
-    return {size, paid};
+    return {team.sum(size), team.sum(paid)};
 }
 
 // Whether the factor is good enough for what is asked of it.
@@ -31,25 +32,31 @@ GF_INLINE auto factor_holds(const Spec& spec, const Estimate<Number>& e) {
 }
 
 // Compare response r's error bounds with the promise. Squares spare the roots, and only tighten it.
-template <class Number, class Real>
-GF_INLINE void judge(const Spec& spec, const Sums<Real>& sums, Estimate<Number>& e, Index r) {
+template <class Number, class Real, class Team = Alone>
+GF_INLINE void judge(const Spec& spec, const Sums<Real>& sums, Estimate<Number>& e, Int r,
+                     const Team& team = {}) {
+    team.sync();
     const Limits& limits = spec.limits;
-    const Index q = e.q;
+    const Int q = e.q;
     const Real slack = e.slack[r] * e.slack[r], yy = e.norms[q + r], one = Real{} + 1.0;
     const double a = limits.relative * limits.relative, b = limits.absolute * limits.absolute;
     auto within = factor_holds(spec, e);
-    for (Index j = 1; j < q; ++j) {
+    GF_IN_TEAM(j, 1, q) {
         const Real beta = e.beta[j * e.k + r].hi, xx = e.norms[j];
         within = within && e.variance[j] * xx * slack <= a * (beta * xx * beta) + b * yy;
     }
-    e.intercept[r] = Real{};
+    within = team.all(within);
+    Real intercept{};
     if (is_shifted(spec)) {
-        DoubleDouble<Real> sum = e.beta[r] + DoubleDouble<Real>{sums.shift[q + r], Real{}};
-        for (Index j = 1; j < q; ++j) sum = sum - e.beta[j * e.k + r] * sums.shift[j];
-        const Real weight = sums.hi[0], beta = e.intercept[r] = sum.hi;
-        const Real raw = centred_and_raw(spec, sums, e.weight(0), q + r).lo;
+        const DoubleDouble<Real> level = e.beta[r] + DoubleDouble<Real>{sums.shift[q + r], Real{}};
+        const Real beta = intercept = add_up(team, 1, q, level, [&](Int j, auto sum) {
+                                          return sum - e.beta[j * e.k + r] * sums.shift[j];
+                                      }).hi;
+        const Real weight = sums.hi[0], raw = centred_and_raw(spec, sums, e.weight(0), q + r).lo;
         within = within && e.variance[q] * weight * slack <= a * (beta * weight * beta) + b * raw;
     }
+    if (team.rank) return;
+    e.intercept[r] = intercept;
     e.accurate[r] = within ? one : Real{};
     if (spec.detail >= STATISTICS)
         within = within && e.rss_error[r] <= limits.statistics * (e.rss[r] + limits.exact_fit * yy);
@@ -63,11 +70,14 @@ GF_INLINE void conclude(const Workers& workers, const Spec& spec, const Sums<Rea
     measure(workers, spec, sums, e);
     workers.sync();
     substitute(workers, spec, sums, ridge, e, has_beta);
-    GF_SHARE(r, e.k) {
-        const auto [size, paid] = size_and_penalty(spec, sums, e, r);
-        e.slack[r] = e.noise * square_root(e.growth * size);
-        e.rss_error[r] = e.noise * size + 2.0 * square_root(paid) * e.slack[r];
-        judge(spec, sums, e, r);
+    const auto team = team_of(workers, e.k);
+    GF_BY_TEAM(r, e.k) {
+        const auto [size, paid] = size_and_penalty(spec, sums, e, r, team);
+        if (team.rank == 0) {
+            e.slack[r] = e.noise * square_root(e.growth * size);
+            e.rss_error[r] = e.noise * size + 2.0 * square_root(paid) * e.slack[r];
+        }
+        judge(spec, sums, e, r, team);
     }
     workers.sync();
 }
@@ -87,45 +97,58 @@ GF_INLINE void estimate(const Workers& workers, const Spec& spec, const Sums<Rea
 template <class Workers, class Number>
 GF_INLINE void solve_for_steps(const Workers& workers, Estimate<Number>& e) {
     using Real = typename Estimate<Number>::Real;
-    const Index q = e.q, k = e.k;
+    const Int q = e.q, k = e.k;
     Real *gradient = e.scratch, *along = e.scratch + q * k;
     GF_SHARE(at, q * k) {
-        const Index i = at / k, r = at % k;
+        const Int i = at / k, r = at % k;
         Real sum{};
-        for (Index j = 0; j <= i; ++j) sum = fused(e.direction(i, j), gradient[j * k + r], sum);
+        for (Int j = 0; j <= i; ++j) sum = fused(e.direction(i, j), gradient[j * k + r], sum);
         along[at] = sum * e.weight(i);
     }
     workers.sync();
     Number* const steps = e.pivot_rows + q;
     GF_SHARE(at, q * k) {
-        const Index j = at / k, r = at % k;
+        const Int j = at / k, r = at % k;
         Real step{};
-        for (Index i = j; i < q; ++i) step = fused(e.direction(i, j), along[i * k + r], step);
+        for (Int i = j; i < q; ++i) step = fused(e.direction(i, j), along[i * k + r], step);
         steps[j * e.m + r] = Arithmetic<Number>::of(step);
     }
     workers.sync();
 }
 
-// Add the regression of the residuals of `e.beta`. `residuals` has the layout of `sums`, with the
-// residuals as its responses, summed exactly; its columns of X are not read.
+// [1, X]ᵀWr above rᵀWr, summed exactly: q + 1 rows of k, which begin `pitch` apart.
+template <class Real>
+struct Residuals {
+    const Real *hi, *lo;
+    Int pitch;
+};
+
+// Those among sums whose responses are the residuals.
+template <class Real>
+GF_INLINE Residuals<Real> residuals_in(const Spec& spec, const Sums<Real>& sums) {
+    return {sums.hi + spec.p + 1, sums.lo + spec.p + 1, Int(spec.p + 1 + spec.k)};
+}
+
+// Add the regression of the residuals of `e.beta`.
 template <class Workers, class Number, class Real>
 GF_FUNCTION void refine(const Workers& workers, const Spec& spec, const Sums<Real>& sums,
-                        const Sums<Real>& residuals, Estimate<Number>& e) {
+                        const Residuals<Real>& residuals, Estimate<Number>& e) {
     const Limits& limits = spec.limits;
-    const Index q = e.q, k = e.k;
+    const Int q = e.q, k = e.k;
     Real* const gradient = e.scratch;
     GF_SHARE(at, q * k) {
-        const Index j = at / k, from = j * e.m + q + at % k;
+        const Int j = at / k, from = j * residuals.pitch + at % k;
         const DoubleDouble<Real> sum{residuals.hi[from], residuals.lo[from]};
         gradient[at] = e.weight(j) != Real{} ? (sum - e.beta[at] * e.penalty[j]).hi : Real{};
     }
     workers.sync();
     solve_for_steps(workers, e);
     const Number* const steps = e.pivot_rows + q;
-    GF_SHARE(r, k) {
-        const Real squares = squares_of(spec, residuals, q + r);
-        Real rss = squares, moved{}, pull{};
-        for (Index j = 0; j < q; ++j) {
+    const auto team = team_of(workers, k);
+    GF_BY_TEAM(r, k) {
+        const Real squares = residuals.hi[q * residuals.pitch + r];
+        Real rss = team.rank ? Real{} : squares, moved{}, pull{};
+        GF_IN_TEAM(j, 0, q) {
             const Real step = high(steps[j * e.m + r]);
             DoubleDouble<Real>& beta = e.beta[j * k + r];
             const Real g = gradient[j * k + r], length = e.lengths[j];
@@ -134,16 +157,19 @@ GF_FUNCTION void refine(const Workers& workers, const Spec& spec, const Sums<Rea
             pull += g != Real{} ? g / length * (g / length) : Real{};
             beta = beta + DoubleDouble<Real>{step, Real{}};
         }
-        const auto [size, paid] = size_and_penalty(spec, sums, e, r);
+        rss = team.sum(rss), moved = team.sum(moved), pull = team.sum(pull);
+        const auto [size, paid] = size_and_penalty(spec, sums, e, r, team);
         const Real rounding = limits.exact_noise * square_root(size);
         const Real disturbance = e.noise * square_root(moved) +
                                  limits.exact_noise * square_root(squares + paid) +
                                  limits.fast_noise * square_root(pull);
-        e.rss[r] = rss;
-        e.slack[r] = square_root(e.growth) * disturbance + rounding;
-        e.rss_error[r] = limits.fast_noise * squares + disturbance * square_root(moved) +
-                         2.0 * (square_root(paid) * e.slack[r] + rounding * square_root(squares));
-        judge(spec, sums, e, r);
+        const Real slack = square_root(e.growth) * disturbance + rounding;
+        if (team.rank == 0) {
+            e.rss[r] = rss, e.slack[r] = slack;
+            e.rss_error[r] = limits.fast_noise * squares + disturbance * square_root(moved) +
+                             2.0 * (square_root(paid) * slack + rounding * square_root(squares));
+        }
+        judge(spec, sums, e, r, team);
     }
     workers.sync();
 }
@@ -154,7 +180,7 @@ GF_INLINE bool may_be_aliased_by_rounding(const Spec& spec,
                                           const Estimate<DoubleDouble<double>>& e) {
     const double share = spec.limits.alias_centred * spec.limits.alias_centred;
     bool found = false;
-    for (Index j = 1; spec.intercept && j < e.q; ++j)
+    for (Int j = 1; spec.intercept && j < e.q; ++j)
         found = found || (e.weight(j) == 0 && e.pivot_rows[j * e.m + j].hi > share * e.norms[j]);
     return found;
 }
@@ -165,11 +191,55 @@ GF_INLINE bool is_uneven(const Spec& spec, const Sums<double>& sums, double reci
 }
 
 // Whether no further pass is called for.
-template <class Number, class Real>
-GF_INLINE auto is_settled(const Sums<Real>& sums, const Estimate<Number>& e) {
+template <class Number, class Real, class Team = Alone>
+GF_INLINE auto is_settled(const Sums<Real>& sums, const Estimate<Number>& e,
+                          const Team& team = {}) {
     auto settled = e.sound;
-    for (Index r = 0; r < e.k; ++r) settled = settled && e.settled[r] != Real{};
-    return settled || !columns_finite(e) || sums.nobs == Real{};
+    GF_IN_TEAM(r, 0, e.k) settled = settled && e.settled[r] != Real{};
+    return team.all(settled) || !columns_finite(e, team) || sums.nobs == Real{};
+}
+
+// The bound on μ from the trace grows with the number of columns, and μ need not. A few steps of
+// the power method from random vectors give another (Dixon, 1983; `probe_margin` in
+// _core/solve/tolerances.py). Returns whether that one settles the fit.
+//
+// `probe(step)` multiplies PROBES vectors by the inverse once more, and gives their sum of squares.
+// Before step 1 it draws them, with `uniform`.
+constexpr int PROBES = 8;
+
+// On (-1, 1), by Knuth's generator.
+GF_INLINE double uniform(unsigned long long& state) {
+    state = state * 6364136223846793005 + 1442695040888963407;
+    return double(Index(state)) * 0x1p-63;
+}
+
+template <class Workers, class Probe>
+GF_INLINE bool settle_by_probing(const Workers& workers, const Spec& spec, const Sums<double>& sums,
+                                 Estimate<double>& e, Probe probe) {
+    constexpr int MOST_STEPS = 4;
+    const auto settles_at = [&](double growth) {
+        const double ratio = square_root(growth / e.growth);
+        const auto team = team_of(workers, e.k);
+        e.growth = growth;
+        workers.sync();
+        GF_BY_TEAM(r, e.k) {
+            if (team.rank == 0) e.slack[r] *= ratio;
+            judge(spec, sums, e, r, team);
+        }
+        workers.sync();
+        return is_settled(sums, e, team_of(workers, 1));
+    };
+    // The diagonal bounds μ from below, and the probes seldom come within ten times that.
+    double hope = 10, bound = e.growth;
+    for (Int j = 0; j < e.q; ++j)
+        hope = larger(hope, 10 * e.variance[j] * e.lengths[j] * e.lengths[j]);
+    if (!e.sound || !(2 * hope < bound)) return false;
+    if (!settles_at(hope)) return settles_at(bound);
+    for (int step = 1; step <= MOST_STEPS; ++step) {
+        const double found = power(spec.limits.probe_margin * probe(step), 0.5 / step);
+        if (found < bound && settles_at(bound = found)) return true;
+    }
+    return settles_at(bound);
 }
 
 // Whether a refinement would converge, and could settle the fit.

@@ -1,6 +1,6 @@
-// The part of XLA's foreign-function interface that xla.cpp uses, declared here so that gramfit
-// builds without jaxlib. tests/backends/jax/test_ffi.py holds each offset and code against
-// jaxlib's header.
+// The part of XLA's foreign-function interface that the CPU kernel and the CUDA launcher use,
+// declared here so that gramfit builds without jaxlib. tests/backends/jax/test_ffi.py holds each
+// offset and code against jaxlib's header.
 #pragma once
 
 #include <cstddef>
@@ -14,6 +14,7 @@ constexpr int MAJOR = 0, MINOR = 3;
 enum Dtype { BOOL = 1, INT32 = 4, FLOAT32 = 11, COMPLEX64 = 15 };
 enum Failure { INVALID_ARGUMENT = 3, RESOURCE_EXHAUSTED = 8 };
 constexpr int ASKS_VERSION = 1;  // the kind of extension that XLA sends when a handler registers
+constexpr int CAPTURABLE = 1;    // the trait of a handler whose launches may go into a CUDA graph
 
 struct Extension {
     std::size_t size;
@@ -81,11 +82,18 @@ struct ErrorReport {
     int failure;
 };
 
+struct StreamQuery {
+    Head head;
+    void *context, *stream;
+};
+
 struct Api {
     Head head;
     Version version;
     const void* internal;
     void* (*make_error)(ErrorReport*);
+    void* unused[3];
+    void* (*get_stream)(StreamQuery*);  // returns an error, or null
 };
 
 struct Call {
@@ -96,5 +104,20 @@ struct Call {
     Buffers operands, results;
     Attributes attributes;
 };
+
+// Whether the call only asked for this.
+inline bool answer_version(const Call& call, std::uint32_t traits) {
+    if (!call.head.extension || call.head.extension->kind != ASKS_VERSION) return false;
+    Metadata& answer = *reinterpret_cast<VersionQuery*>(call.head.extension)->answer;
+    answer.version = {{sizeof(Version), nullptr}, MAJOR, MINOR};
+    answer.traits = traits;
+    return true;
+}
+
+// What a handler returns if it failed.
+inline void* failure(const Call& call, Failure kind, const char* message) {
+    ErrorReport report{{sizeof report, nullptr}, message, kind};
+    return call.api->make_error(&report);
+}
 
 }  // namespace gramfit::xla

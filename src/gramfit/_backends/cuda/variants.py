@@ -1,0 +1,307 @@
+"""Which kernels take a job, and what each is compiled for.
+
+A variant serves a range of shapes, so that a new shape seldom needs the compiler. The registers
+that a kernel may use follow from its `threads`, and the `blocks` that share a multiprocessor.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from gramfit._backends.cuda.program import Variant
+from gramfit._core.records import Detail, Options
+from gramfit._core.solve.tolerances import BLOCK_ROWS, BLOCKS_IN_TOTAL, RESIDUE_ROWS
+
+# These repeat the kernels' constants.
+WARP = 32
+NARROW = 40  # the most columns of [1, X, Y] that one warp sums
+WIDEST = 136  # and that one block factors in its registers
+GENERAL_THREADS = 256
+
+LARGEST_SOLVE = 2**27  # q²(k + 4): twice the multiply-adds that are left to one block
+
+ABSENT, FLOAT32 = 0, 5
+KINDS = {
+    name: kind
+    for kind, names in enumerate(
+        (
+            *("float64", "complex64", "int64", "uint64", "float32", "int32", "uint32"),
+            *("float16", "bfloat16", "int16", "uint16", "int8", "uint8 bool"),
+        ),
+        start=1,
+    )
+    for name in names.split()
+}
+
+
+def item_size(kind: int) -> int:
+    return (
+        8 if kind < FLOAT32 else 4 if kind < KINDS["float16"] else 2 if kind < KINDS["int8"] else 1
+    )
+
+
+class Hardware(NamedTuple):
+    """What a plan depends on, of a card. The last few say where one route gives way to another."""
+
+    architecture: int
+    multiprocessors: int
+    shared: int  # doubles that a block may have
+    fast_float64: bool
+    watchdog: bool  # a display's, which ends a launch after about two seconds
+
+    # One block reads this many numbers in about the time of the launches that it spares.
+    block_cells: int = 2**16
+    many_fits: int = 1024  # make it worth compiling for their own shape
+    widest_in_block: int = WIDEST
+    widest_triangle: int = 184  # columns of [1, X, Y] that one block sums
+    widest_panel: int = 128
+    waves: int = 1
+    least_rows: int = 128  # that pay for a segment's own sums
+    # Float32 products save more than their residual pass costs from so many columns, with twelve
+    # more for each response. These are the CPU kernel's figures.
+    narrowest_single: int = 56
+    panel_rows: int = 64  # of an elimination by the grid; half as many in the general kernel
+    # Under a watchdog. A consumer card runs some 2**38 float64 instructions a second.
+    launch_work: int = 2**37
+    spare_bytes: int = (
+        40 * 2**20
+    )  # for the segments' sums, or a fortieth of the data if that is more
+    workspace_bytes: int = 2**29  # for the fits of a batch that are in progress together
+
+    @property
+    def tensor_cores(self) -> bool:
+        """Where float64 is slow, plain multiply-adds beat them."""
+        return self.fast_float64 and self.architecture >= 80
+
+
+class Shape(NamedTuple):
+    """`fits` designs of `n` rows, or with `n = 0` as many finished sums."""
+
+    fits: int
+    n: int
+    p: int
+    k: int
+    kinds: tuple[int, int, int]  # of X, Y and the weights
+    by_columns: bool = False  # X's columns lie together, as in Fortran
+    dense: bool = False  # and the entries of its columns, or else of its rows, have no gaps
+
+    @property
+    def m(self) -> int:
+        return 1 + self.p + self.k
+
+
+class Route(NamedTuple):
+    """A job's variants. The usual kernels are `whole`, or else those from `sums` on, or none."""
+
+    general: Variant
+    whole: Variant | None = None
+    sums: tuple[Variant, ...] = ()
+    width: int = 0  # of X's panels
+    start: Variant | None = None
+    factor: Variant | None = None
+    solve: Variant | None = None
+    rows: Variant | None = None
+
+
+def pieces(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def multiple(count: int, size: int) -> int:
+    """The least multiple of `size` that holds `count`."""
+    return pieces(count, size) * size
+
+
+def is_solvable(p: int, k: int) -> bool:
+    """Whether the kernels take fits of this size. They count columns and tasks in 32 bits."""
+    return 0 < k < 2**24 and (p + 1) ** 2 * (k + 4) <= LARGEST_SOLVE
+
+
+def route(card: Hardware, shape: Shape, options: Options, fitting: bool) -> Route:
+    """`fitting` is false for a job that only sums, or only solves."""
+    (X, Y, weights), usual = shape.kinds, fitting and card.tensor_cores
+    common = {"chain": BLOCK_ROWS, "chains": BLOCKS_IN_TOTAL, "tail_rows": RESIDUE_ROWS}
+    common |= {"x_kind": X, "y_kind": Y, "weights_kind": weights}
+    team = _team(card, shape) if usual else None
+    whole = team is not None if usual else _block_for_each(card, shape)
+    single = fitting and not whole and _tries_floats(card, shape, options)
+    general = Variant.of("general.cu", whole=whole, single=single, **common)
+    if not usual:
+        return Route(general)
+    common |= {"k": 1} if shape.k == 1 else {}  # the usual kernels are much shorter for it
+    reading = common.copy()
+    if shape.dense:
+        reading["x_row_stride" if shape.by_columns else "x_column_stride"] = item_size(X)
+    if team is not None:
+        if shape.fits >= card.many_fits:
+            reading |= {"p": shape.p, "k": shape.k}
+            reading |= {"intercept": options.intercept, "detail": options.detail}
+        return Route(general, _whole(shape, team, reading))
+    sums: tuple[Variant, ...]
+    if shape.m <= NARROW:
+        sums, width = (_narrow(shape, reading),), 0
+    else:
+        sums, width = _tiled(card, shape, reading | {"by_columns": shape.by_columns})
+    in_block = shape.m <= card.widest_in_block
+    return Route(
+        general,
+        sums=sums,
+        width=width,
+        start=Variant.of("start.cu", **common),
+        factor=None if in_block else Variant.of("factor.cu", threads=256),
+        solve=_solve(shape.m if in_block else 0, common),
+        rows=_rows(shape, reading),
+    )
+
+
+def shared_doubles(variant: Variant) -> int:
+    """Two stages of rows and each thread's totals: panel.cuh."""
+
+    def pitch(columns: int) -> int:
+        return multiple(columns, 16) + 4
+
+    if variant.file == "triangle.cu":
+        tiles = variant["tiles"]
+        return 2 * variant["rows"] * pitch(8 * tiles) + 1024 * pieces(tensor_tiles(variant), 8)
+    if variant.file == "rectangle.cu":
+        height, breadth = variant["height"], variant["breadth"]
+        return 2 * variant["rows"] * (pitch(height) + pitch(breadth)) + height * breadth
+    return 0
+
+
+def tensor_tiles(variant: Variant) -> int:
+    """The 16 × 8 products that a block of a kernel of sums makes for each row."""
+    if variant.file == "rectangle.cu":
+        return variant["height"] * variant["breadth"] // 128
+    strips = pieces(variant["tiles"], 2)
+    return strips * (variant["tiles"] - strips + 1)
+
+
+def _team(card: Hardware, shape: Shape) -> int | None:
+    """The threads that take each fit from start to end, if so few can."""
+    (fits, n), tiles, count = shape[:2], pieces(shape.m, 8), card.multiprocessors
+    warps = pieces(n, BLOCK_ROWS * BLOCKS_IN_TOTAL)  # the fewest that may share the rows
+    small = n * shape.m <= card.block_cells or (2 * fits >= count and card.block_cells)
+    if shape.m > NARROW or warps > 8 or not small:
+        return None
+    if tiles <= 2 and n <= BLOCK_ROWS and fits >= 16 * count:
+        return 8 * tiles
+    if tiles <= 3 and warps == 1 and fits >= 4 * count:
+        return WARP
+    return 128 if warps <= 4 and fits > count else 256
+
+
+def _block_for_each(card: Hardware, shape: Shape) -> bool:
+    """In the general kernel: for fits too small to share out, or enough to fill the card."""
+    fits, n, p = shape[:3]
+    # A multiprocessor does about 40 multiply-adds while it reads one number.
+    if max(n, 1) * shape.m * (p // 2 + 40) <= 64 * card.block_cells and p <= 64:
+        return True
+    soon_over = hardest_work(shape) * card.multiprocessors <= card.launch_work
+    return fits >= 2 * card.multiprocessors and card.block_cells > 0 and soon_over
+
+
+def hardest_work(shape: Shape) -> int:
+    """The float64 instructions of one fit's exact pass, two residual passes and exact solve."""
+    q = shape.p + 1
+    return 25 * q * (shape.n * (shape.m + 4 * shape.k) + q * shape.m)
+
+
+def _tries_floats(card: Hardware, shape: Shape, options: Options) -> bool:
+    floats = shape.kinds == (FLOAT32, FLOAT32, ABSENT) and options.detail == Detail.COEF
+    wide = shape.p >= card.narrowest_single + 12 * shape.k and shape.n >= 4 * shape.p
+    return floats and wide and not card.fast_float64
+
+
+def _whole(shape: Shape, team: int, common: dict[str, int]) -> Variant:
+    tiles = pieces(shape.m, 8)
+    return Variant.of(
+        "whole.cu",
+        threads=max(team, 128),
+        blocks=1 if team == 256 else 4 if tiles <= 3 else 2,
+        team=team,
+        tiles=tiles,
+        ahead=((16, 16, 16, 8, 4) if team == 256 else (16 if team >= WARP else 8, 8, 4, 4, 4))[
+            tiles - 1
+        ],
+        pure=shape.p // 8 * 8,
+        **common,
+    )
+
+
+def _narrow(shape: Shape, common: dict[str, int]) -> Variant:
+    tiles = pieces(shape.m, 8)
+    blocks, ahead = ((6, 16), (4, 8), (3, 8), (2, 4), (2, 4))[tiles - 1]
+    settings = {
+        "tiles": tiles,
+        "ahead": ahead,
+        "pure": shape.p // 8 * 8,
+        "interleaved": shape.by_columns,
+    }
+    return Variant.of("narrow.cu", threads=128, blocks=blocks, **settings, **common)
+
+
+def _tiled(card: Hardware, shape: Shape, common: dict[str, int]) -> tuple[tuple[Variant, ...], int]:
+    """X is cut into equal panels, since a thin last one would waste whole tiles."""
+    p, k = max(shape.p, 1), shape.k
+
+    def sized(file: str, **settings: int) -> Variant:
+        """Two blocks share a multiprocessor if their registers allow, and a stage has
+        as many rows as there are registers and memory for."""
+        count = tensor_tiles(Variant.of(file, **settings))
+        settings |= {"threads": 256, "blocks": 1 + (count <= 25)}
+        deep = Variant.of(file, rows=32, **settings, **common)
+        roomy = count <= 88 and shared_doubles(deep) * deep["blocks"] <= card.shared
+        return deep if roomy else Variant.of(file, rows=16, **settings, **common)
+
+    def in_panels(width: int, columns: int) -> tuple[tuple[Variant, ...], int]:
+        """The responses go with each triangle if that then has no more than so many `columns`."""
+        last, side = p - (pieces(p, width) - 1) * width, multiple(width, 32)
+        pure = min(last, shape.p) // 32 * 32
+        tiles = pieces(width + 1 + k * (width + k < columns), 8)
+        found = [sized("triangle.cu", tiles=tiles, pure=pure)]
+        if width < p:
+            found.append(sized("rectangle.cu", height=side, breadth=side, responses=0, pure=pure))
+        if width + k >= 8 * tiles:
+            breadth = min(128, multiple(k, 32))
+            found.append(
+                sized("rectangle.cu", height=side, breadth=breadth, responses=1, pure=pure)
+            )
+        return tuple(found), width
+
+    choices = [in_panels(p, shape.m)] if shape.m <= card.widest_triangle else []
+    for widest in range(card.widest_panel, 0, -32):
+        choices.append(in_panels(multiple(pieces(p, pieces(p, widest)), 8), widest + 8))
+    return next(c for c in choices if max(map(shared_doubles, c[0])) <= card.shared)
+
+
+def _solve(m: int, common: dict[str, int]) -> Variant:
+    """For sums of `m` columns, or with 0 for those that the grid factors."""
+    columns, threads, blocks = next(
+        size
+        for size in (
+            (0, 512, 1),
+            (24, 128, 4),
+            (40, 256, 2),
+            (72, 256, 2),
+            (104, 256, 1),
+            (WIDEST, 256, 1),
+        )
+        if m <= size[0]
+    )
+    return Variant.of(
+        "solve.cu",
+        threads=threads,
+        blocks=blocks,
+        columns=columns,
+        in_flight=2 if 0 < m <= NARROW else 4 if m else 8,
+        **common,
+    )
+
+
+def _rows(shape: Shape, common: dict[str, int]) -> Variant:
+    p = max(shape.p, 1)
+    lanes = min(256, 1 << (pieces(p, 8) - 1).bit_length())
+    each = min(8, pieces(p, lanes))
+    settings = {"each": each, "lanes": lanes * (each * lanes >= p), "ahead": 2}
+    return Variant.of("rows.cu", threads=256, blocks=1 if each > 3 else 2, **settings, **common)
