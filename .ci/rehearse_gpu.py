@@ -1,7 +1,8 @@
 """Run `make gpu` as a cluster node would, with the stand-in in CuPy's place.
 
 The node is this environment without gramfit and the libraries in LACKING. It has no index, and is
-brought array-api-compat as a wheel. One test is made to fail, and CuPy's lstsq to raise.
+brought array-api-compat and the build backend as wheels. One test is made to fail, and CuPy's lstsq
+to raise.
 """
 
 import json
@@ -19,7 +20,7 @@ LACKING += ("torch", "jax", "dask", "distributed", "formulaic", "sklearn", "matp
 # Python imports this at start. Processes that will use CuPy get the stand-in.
 STARTUP = """
 import sys
-if {"pytest", "bench"} & set(sys.orig_argv) and "bench.gpu" not in sys.orig_argv:
+if {"pytest", "bench", "bench.probes"} & set(sys.orig_argv) and "bench.gpu" not in sys.orig_argv:
     sys.path.insert(0, %r)
     import tests.cuda.standin, cupy
     cupy.linalg.lstsq = lambda *given, **options: 1 / 0
@@ -49,8 +50,9 @@ def check(out):
     results = json.loads((out / "gpu.json").read_text())
     assert set(results["absent"]) == {"torch-cuda", "jax-cuda"}
     rows = {(row["workload"], row["case"]): row for row in results["rows"]}
-    assert rows["gpu-lstsq-4", "lstsq"]["failed"].startswith("ZeroDivisionError")
+    assert rows["gpu-lstsq-16", "lstsq/cond1e8"]["failed"].startswith("ZeroDivisionError")
     ours = [row for (_, case), row in rows.items() if case.startswith("gf.")]
+    assert ours.pop(0)["first_fit"] > 0
     assert len(ours) >= 20
     assert all("median" in row and row["digits"] > 5 for row in ours), ours
     assert "CuPy, on an H100" in (out / "gpu.md").read_text("utf-8")
@@ -58,8 +60,8 @@ def check(out):
 
 scratch = Path(sys.argv[1]).resolve()
 wheels, out, log = scratch / "wheels", scratch / "results", scratch / "gpu.log"
-download = [sys.executable, "-m", "pip", "download", "--no-deps", "--dest", wheels]
-subprocess.run([*download, "array-api-compat"], check=True)
+download = [sys.executable, "-m", "pip", "download", "--dest", wheels]
+subprocess.run([*download, "array-api-compat", "scikit-build-core"], check=True)
 make = ["make", "gpu", f"PYTHON={node(scratch / 'node')}", f"WHEELS={wheels}"]
 make += [f"GPU_ARGS=--out {out} --scale 2e-6 --only '{TESTS}'"]
 env = os.environ | {"PIP_NO_INDEX": "1", "PYTHONPATH": str(scratch / "node" / "startup")}

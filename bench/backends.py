@@ -1,5 +1,6 @@
 """How each array library moves data, compiles a function and waits for its device."""
 
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -72,9 +73,16 @@ def _jax(x64: bool, platform: str = "cpu") -> Backend:
     except RuntimeError as error:
         raise Unavailable("JAX finds no GPU") from error
 
+    programs: deque[Any] = deque(maxlen=1)
+
     def stage(function: Callable[..., Any], *arrays: Any) -> Call:
         compiled = jax.jit(function).lower(*arrays).compile()
+        programs.append(compiled)
         return lambda: jax.block_until_ready(compiled(*arrays))
+
+    def extra_bytes(_: Call) -> int:
+        """XLA sets it aside while compiling."""
+        return int(programs.pop().memory_analysis().temp_size_in_bytes)
 
     return Backend(
         "jax-cuda" if platform == "cuda" else "jax" if x64 else "jax32",
@@ -83,6 +91,7 @@ def _jax(x64: bool, platform: str = "cpu") -> Backend:
         put=lambda a: jax.device_put(a, device).block_until_ready(),
         stage=stage,
         float32=not x64,
+        extra_bytes=extra_bytes if platform == "cuda" else None,
     )
 
 
@@ -98,6 +107,13 @@ def _torch_cuda() -> Backend:
     if not torch.cuda.is_available():
         raise Unavailable("torch finds no GPU")
     stage = _waiting(torch.cuda.synchronize)
+
+    def extra_bytes(call: Call) -> int:
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        call()
+        return int(torch.cuda.max_memory_allocated() - before)
+
     return Backend(
         "torch-cuda",
         torch,
@@ -105,6 +121,7 @@ def _torch_cuda() -> Backend:
         put=lambda a: stage(torch.as_tensor(a).cuda)(),
         get=lambda a: np.asarray(a.cpu()),
         stage=stage,
+        extra_bytes=extra_bytes,
     )
 
 

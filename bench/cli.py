@@ -150,8 +150,8 @@ def _plan(
 
 def _backends(entry: Entry, asked: list[str] | None) -> Iterable[str]:
     if isinstance(entry, Workload):
-        return asked or entry.cases
-    return [entry.backend if isinstance(entry, Contest) else "numpy"]
+        return asked if asked and entry.suites != ("gpu",) else entry.cases
+    return [entry.backend]
 
 
 def _measure(

@@ -1,8 +1,8 @@
 """`make gpu`: the tests and the benchmark on a GPU host, which may have no network.
 
 Only the standard library is imported. The host's environment is used and left unchanged: what it
-lacks goes into a small one on top of it. Nothing is built, since the CUDA kernels compile at first
-use and the CPU kernel takes no part.
+lacks goes into a small one on top of it. Of gramfit's compiled parts only the launcher is built,
+since the CUDA kernels compile at first use and the CPU kernel takes no part.
 """
 
 import argparse
@@ -28,8 +28,8 @@ MAIN = ["gpu", "--skip", "gpu-lstsq-*"]
 PARTS = [
     (6, [*MAIN, "--backend", "cupy"]),
     (3, [*MAIN, "--backend", "torch-cuda", "--if-present"]),
-    (4, [*MAIN, "--backend", "jax-cuda", "--if-present"]),
-    (2, ["gpu-lstsq-*", "--backend", "cupy"]),
+    (5, [*MAIN, "--backend", "jax-cuda", "--if-present"]),
+    (1, ["gpu-lstsq-*", "--backend", "cupy"]),
 ]
 
 
@@ -48,6 +48,7 @@ def main() -> int:
     args.out = args.out.resolve()
     args.out.mkdir(parents=True, exist_ok=True)
     python = _environment(args.out / "environment", args.wheels, args.cuda)
+    _build(python, args.out / "package")
     steps = {"tests": _tests, "bench": _bench}
     failed = [name for name in args.steps if not steps[name](python, args)]
     print(f"The results are in {args.out}." + "".join(f" Step {name} failed." for name in failed))
@@ -56,7 +57,8 @@ def main() -> int:
 
 def _environment(folder: Path, wheels: Path | None, cuda: str) -> str:
     """A Python that has this one's packages, and those that it lacks."""
-    needed = {name: name.replace("_", "-") for name in ("numpy", "scipy", "array_api_compat")}
+    names = "numpy", "scipy", "array_api_compat", "scikit_build_core", "nanobind"
+    needed = {name: name.replace("_", "-") for name in names}
     needed |= {"pytest": "pytest>=8", "cupy": f"cupy-cuda{cuda}x[ctk]>=14.2"}
     lacking = [package for module, package in needed.items() if find_spec(module) is None]
     if not lacking:
@@ -76,8 +78,25 @@ def _environment(folder: Path, wheels: Path | None, cuda: str) -> str:
     return python
 
 
+def _build(python: str, folder: Path) -> None:
+    """Install the checkout there, and have later processes find it first."""
+    command = [python, "-m", "pip", "install", "--no-index", "--no-build-isolation", "--no-deps"]
+    command += ["--quiet", "--upgrade", "--target", str(folder), str(ROOT)]
+    command += [
+        f"--config-settings=cmake.define.GRAMFIT_{s}" for s in ("KERNEL=OFF", "LAUNCHER=ON")
+    ]
+    if subprocess.run(command).returncode:
+        sys.exit("gramfit's launcher did not build. It needs CMake and a C++17 compiler")
+    paths = str(folder), os.environ.get("PYTHONPATH")
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+
+
 def _tests(python: str, args: argparse.Namespace) -> bool:
-    command = [python, "-m", "pytest", "--backend=cupy", "-v", "-rsfE", "-k", args.only]
+    libraries = ["cupy", *filter(find_spec, ("torch", "jax"))]
+    command = [python, "-m", "pytest", "--gpu", *(f"--backend={name}" for name in libraries)]
+    command += ["-v", "-rsfE", "-k", args.only]
+    if find_spec("xdist"):  # much of the time is compiling
+        command += ["--numprocesses", "auto", "--maxprocesses", "16"]
     command += ["--continue-on-collection-errors", f"--junitxml={args.out / 'gpu-tests.xml'}"]
     log = args.out / "gpu-tests.log"
     log.unlink(missing_ok=True)
@@ -99,9 +118,8 @@ def _bench(python: str, args: argparse.Namespace) -> bool:
 
 def _run(command: Sequence[str], seconds: float, log: Path) -> bool:
     """Whether the command succeeded in time. Its output is shown and logged as it comes."""
-    paths = [str(ROOT / "src"), *filter(None, [os.environ.get("PYTHONPATH")])]
-    env = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "PYTHONUNBUFFERED": "1"}
-    env |= {"GRAMFIT_ISA": "generic", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    env = os.environ | {"PYTHONUNBUFFERED": "1", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    env |= {"GRAMFIT_ISA": "generic"}
     with (
         subprocess.Popen(["tee", "-a", log], stdin=subprocess.PIPE) as tee,
         subprocess.Popen(command, cwd=ROOT, env=env, stdout=tee.stdin, stderr=tee.stdin) as process,

@@ -11,15 +11,18 @@ import time
 import warnings
 from collections.abc import Callable
 from contextlib import redirect_stdout
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 import gramfit as gf
 from bench import problems
+from bench.backends import activate
 from bench.problems import Problem, Unavailable
 from bench.remote import ROOT, ProcessFailed
 from bench.solvers import SOLVERS
@@ -57,6 +60,29 @@ def extra_memory(solver: str, kind: str, n: int, p: int) -> Facts:
     """The rise of peak resident memory during one fit."""
     # glibc would otherwise keep freed blocks resident, and the fit could reuse them unseen.
     return _in_child("memory", solver, kind, n, p, MALLOC_MMAP_THRESHOLD_="65536")
+
+
+def first_call(backend: str) -> Facts:
+    """A process's first fit on a GPU, with no kernels on disk and then with them; and the host's
+    time in later fits, when the launcher does nothing."""
+    with TemporaryDirectory() as cache:
+        settings = {"GRAMFIT_CACHE_DIR": cache, "CUDA_CACHE_DISABLE": "1"}
+        cold, warm = (_in_child("first", backend, **settings) for _ in range(2))
+    return warm | {"first_fit": cold["first_fit"], "warm_fit": warm["first_fit"]}
+
+
+def _first_call(name: str) -> Facts:
+    from gramfit._backends.cuda.card import card
+
+    problem, backend = problems.bare(1000, 16), activate(name)
+    X, y = backend.put(problem.X), backend.put(problem.y)
+    facts = {"first_fit": clock(backend.stage(lambda: gf.solve(X, y)))[0]}
+    gf.ols(X, y)
+    card(0).driver = SimpleNamespace(run=lambda *_: 0)
+    for function in gf.solve, gf.ols:
+        times = [clock(partial(function, X, y))[0] for _ in range(1000)]
+        facts[f"host_{function.__name__}"] = statistics.median(times)
+    return facts
 
 
 def stream(n: int, p: int) -> Facts:
@@ -166,5 +192,5 @@ def _read(path: str) -> Facts:
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     name, *rest = json.loads(sys.argv[1])
-    child: Any = {"memory": _memory, "stream": _stream, "command": _command, "read": _read}[name]
-    print(json.dumps(child(*rest)))
+    children: Any = {"memory": _memory, "stream": _stream, "command": _command, "read": _read}
+    print(json.dumps({**children, "first": _first_call}[name](*rest)))

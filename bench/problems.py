@@ -137,6 +137,11 @@ def tall(n: int, p: int) -> Problem:
     return Problem(X, _respond(X))
 
 
+def bare(n: int, p: int) -> Problem:
+    """For a fit with no intercept."""
+    return replace(tall(n, p), ones=None)
+
+
 def wide(n: int, p: int) -> Problem:
     """n < p. Digits are those of the fitted values, which must equal y."""
     problem = tall(n, p)
@@ -166,7 +171,7 @@ def conditioned(problem: Problem, cond: float) -> Problem:
     p = problem.X.shape[1]
     U, V = np.linalg.qr(np.random.default_rng(6).standard_normal((2, p, p))).Q
     X = problem.X @ (U * np.geomspace(1, 1 / cond, p)) @ V
-    return Problem(X, _respond(X))
+    return Problem(X, _respond(X), ones=problem.ones)
 
 
 def aliased(problem: Problem) -> Problem:

@@ -14,6 +14,9 @@ WORST_CALLS = 10
 PROBED = {
     "seconds": "time",
     "first_fit": "first fit",
+    "warm_fit": "with the kernels on disk",
+    "host_solve": "host's time in solve",
+    "host_ols": "in ols",
     "gram_seconds": "of which in Gram",
     "read_seconds": "pyarrow's read",
     "growth": "late chunks' time over early",

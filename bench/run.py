@@ -44,13 +44,13 @@ def _recording(row: Row) -> Iterator[None]:
         if no_library or isinstance(error, Unavailable):
             row["skipped"] = str(error)
         else:
-            row["failed"] = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+            row["failed"] = f"{type(error).__name__}: {' '.join(str(error).split())[:1000]}"
 
 
 def run_probe(probe: Probe) -> list[Row]:
     rows: list[Row] = []
     for case, measure in probe.cases.items():
-        rows.append({"workload": probe.name, "backend": "numpy", "case": case})
+        rows.append({"workload": probe.name, "backend": probe.backend, "case": case})
         with _recording(rows[-1]):
             rows[-1].update(measure())
     return rows

@@ -7,7 +7,7 @@ the call to time. One that cannot import its library is skipped with that reason
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -43,6 +43,10 @@ _everywhere = partial(_solver, on=tuple(BACKENDS))
 
 def _on_design(d: Problem, function: Callable[..., Any], **options: Any) -> Job:
     return Job(function, (d.design, d.y), reorder=d.ones_first, **options)
+
+
+def _weighted(d: Problem, function: Callable[..., Any]) -> Job:
+    return Job(function, (d.design, d.y, cast(Array, d.weights)), reorder=d.ones_first)
 
 
 def _estimator(d: Problem, kind: Any, xp: Any, **options: Any) -> Job:
@@ -82,7 +86,9 @@ def _bias_first(coef: Array) -> Array:
 
 @_everywhere("gf.solve")
 def _solve(d: Problem, xp: Any) -> Job:
-    return _on_design(d, gf.solve)
+    if d.weights is None:
+        return _on_design(d, gf.solve)
+    return _weighted(d, lambda X, y, w: gf.solve(X, y, weights=w))
 
 
 @_everywhere("gf.lstsq")
@@ -154,6 +160,8 @@ def _gramfit_estimator(d: Problem, xp: Any) -> Job:
 @_everywhere("one-liner")
 def _one_liner(d: Problem, xp: Any) -> Job:
     solve = xp.linalg.solve
+    if d.weights is not None:
+        return _weighted(d, lambda X, y, w: solve(X.T @ (w[:, None] * X), X.T @ (w * y)))
     if d.X.ndim == 2:
         return _on_design(d, lambda X, y: solve(X.T @ X, X.T @ y))
     return _on_design(d, lambda X, y: solve(X.mT @ X, X.mT @ y[..., None])[..., 0])

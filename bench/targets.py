@@ -3,10 +3,11 @@
 import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from bench.ratios import Ratio, percent_faster, ratios
 from bench.results import Results, Row, excuse
-from bench.workloads import CONTESTS, GPU_COLUMNS, SWEEP, TALL
+from bench.workloads import CONTESTS, GPU_BATCHES, GPU_COLUMNS, GPU_SMALL, SWEEP, TALL, gpu_name
 
 Figure = Callable[[Results], float]
 
@@ -167,37 +168,43 @@ def _jax(on: str) -> Iterator[Target]:
         yield Target(workload, "compile time over that of plane", growth, "≤", FLAT)
 
 
-def _bandwidth_used(workload: str) -> Figure:
-    def percent(results: Results) -> float:
-        row = _row(results, workload, "cupy", "gf.ols")
-        read = row["x_bytes"] * (1 + 1 / row["shape"][-1])  # with y
-        return float(100 * read / row["median"] / results.limits[row["device"]]["bandwidth"])
-
-    return percent
-
-
 def _cupy() -> Iterator[Target]:
-    for solver in ("gf.solve", "gf.ols"):
-        yield _faster("line", solver, "one-liner", 1, "cupy")
-        yield _faster("batch-32x4", solver, "one-liner", 3, "cupy")
-    for p, bound in zip(GPU_COLUMNS, (3, 2, 1, 1, 0.8), strict=True):
-        workload = f"gpu-{p}"
-        yield _faster(workload, "gf.ols", "one-liner", bound, "cupy")
-        if p in TALL:
-            yield _faster(f"gpu-lstsq-{p}", "gf.ols", "lstsq", 5, "cupy")
-        if p <= 16:
-            yield Target(
-                workload, "share of copy bandwidth", _bandwidth_used(workload), "≥", 75, "%"
-            )
-        extra = _share_of_x(workload, "gf.ols", "cupy", unit=0.01)
+    def faster(workload: str, bound: float, variant: str = "", peer: str = "one-liner") -> Target:
+        return _faster(workload, f"gf.solve{variant}", peer + variant, bound, "cupy")
+
+    bounds = {2: 6, 4: 4.3, 8: 3, 16: 2, 32: 1.8, 64: 1.7, 128: 1.8, 256: 1.5, 1024: 2}
+    for p in GPU_COLUMNS:
+        yield faster(f"gpu-{p}", bounds.get(p, 1.3))
+    for p, bound in zip(TALL, (8, 2.5, 1.6, 1.5), strict=True):
+        yield faster(f"gpu-float32-{p}", bound, "/float32")
+    yield faster("gpu-fortran-16", 1.6, "/fortran")
+    yield faster("gpu-weights-16", 5, "/weights")
+    for p in (16, 256):
+        yield faster(f"gpu-cond1e3-{p}", 0.8, "/cond1e3")
+        yield faster(f"gpu-lstsq-{p}", 3, "/cond1e8", "lstsq")
+
+
+def _on_gpu(on: str) -> Iterator[Target]:
+    for shape in GPU_SMALL:
+        yield _faster(gpu_name(shape), "gf.solve", "one-liner", 1.3 if on == "jax-cuda" else 2, on)
+    for batch, bound in zip(GPU_BATCHES, (4, 4, 2, 4), strict=True):
+        yield _faster(gpu_name(batch), "gf.solve", "one-liner", bound, on)
+    for workload in (f"gpu-{p}" for p in TALL):
+        if on != "cupy":
+            ratio = _over(*(_field(workload, "gf.solve", "median", name) for name in (on, "cupy")))
+            yield Target(workload, "time of `gf.solve` over CuPy's", ratio, "≤", 1.1)
+        extra = _share_of_x(workload, "gf.solve", on, unit=0.01)
         yield Target(workload, "extra device memory over X's", extra, "<", 5, "%")
-
-
-def _other_gpu_arrays() -> Iterator[Target]:
-    for on in ("torch-cuda", "jax-cuda"):
-        for workload in (f"gpu-{p}" for p in GPU_COLUMNS):
-            ratio = _over(*(_field(workload, "gf.ols", "median", name) for name in (on, "cupy")))
-            yield Target(workload, f"time of `gf.ols` on {on} over CuPy", ratio, "≤", 1.2)
+    if on == "jax-cuda":
+        compiling = _field(gpu_name(GPU_SMALL[1]), "gf.solve", "compile", on)
+        yield Target(gpu_name(GPU_SMALL[1]), "compile time", compiling, "<", 4, " s")
+        return
+    first = partial(_field, f"gpu-first-{on}", "gf.solve", on=on)
+    yield Target("first call", "with no kernels on disk", first("first_fit"), "<", 4, " s")
+    yield Target("first call", "with them", first("warm_fit"), "<", 0.3, " s")
+    for name in ("solve", "ols"):
+        meaning, bound = f"the host's time in `gf.{name}`", 40 if on == "cupy" else 60
+        yield Target("later calls", meaning, first(f"host_{name}", unit=1e-6), "≤", bound, " µs")
 
 
 def _in_other_libraries() -> Iterator[Target]:
@@ -242,7 +249,8 @@ TARGETS = {
     "Import and memory": list(_resources()),
     "JAX under jit, x64 on": list(_jax("jax")),
     "JAX under jit, x64 off": list(_jax("jax32")),
-    "CuPy, on an H100": list(_cupy()),
-    "torch and JAX on a GPU": list(_other_gpu_arrays()),
+    "CuPy, on an H100": [*_cupy(), *_on_gpu("cupy")],
+    "torch, on an H100": list(_on_gpu("torch-cuda")),
+    "JAX under jit, on an H100": list(_on_gpu("jax-cuda")),
     "Sweep": list(_sweep()),
 }

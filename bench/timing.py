@@ -75,7 +75,12 @@ def warm_up(job: Job, backend: Backend, copies: int = 1) -> Runner:
     """Transfer, compile and make the first call, each on its own clock."""
     transfer, arrays = clock(lambda: [backend.put(a) for a in job.arrays])
     if copies > 1:
-        arrays = [backend.xp.tile(a, (copies, 1)[: a.ndim]) for a in arrays]
+        arrays = [
+            backend.xp.tile(a, (copies, 1)[: a.ndim])
+            if own.flags.c_contiguous
+            else backend.xp.tile(a.T, (1, copies)).T
+            for a, own in zip(arrays, job.arrays, strict=True)
+        ]
     compiling, call = clock(lambda: backend.stage(job.function, *arrays))
     first, result = clock(call)
     facts = {"transfer": transfer, "compile": compiling}

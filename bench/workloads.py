@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatch
 from functools import partial
+from typing import Any
 
 from bench import draws, gradients, panels, pipelines, probes, problems
 from bench.backends import ON_GPU
@@ -17,8 +18,12 @@ from bench.problems import Problem, Sizes
 Cases = tuple[str, ...]
 
 TALL = {4: 8_000_000, 16: 2_000_000, 64: 500_000, 256: 100_000}  # columns: rows
-GPU_ENTRIES = 500_000_000  # 4 GB of float64
-GPU_COLUMNS = (*TALL, 1024)
+GPU_ENTRIES = 2**29  # 4 GiB of float64
+GPU_COLUMNS = (2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 136, 192, 256, 1024)
+# Rows and columns, after the number of fits if there are many.
+GPU_SMALL: tuple[tuple[int, int], ...] = ((1000, 2), (1000, 16), (100_000, 16), (1_000_000, 8))
+GPU_SMALL += ((10_000, 64), (100_000, 128), (5000, 500))
+GPU_BATCHES = ((100_000, 32, 4), (20_000, 256, 16), (1000, 1000, 3), (1000, 2000, 64))
 NIST = (
     "Norris",
     "Pontius",
@@ -65,11 +70,12 @@ class Workload:
 
 @dataclass(frozen=True)
 class Probe:
-    """Figures from fresh processes, on NumPy."""
+    """Figures from fresh processes."""
 
     name: str
     suites: tuple[str, ...]
     cases: Mapping[str, Callable[[], probes.Facts]]
+    backend: str = "numpy"
 
 
 Entry = Workload | Probe | Contest
@@ -99,8 +105,8 @@ def _small(sizes: Sizes) -> Iterator[Entry]:
     cases = {"numpy": ("gf.solve", "gf.lstsq", *ALL_PEERS), **ELSEWHERE}
     cases |= dict.fromkeys(("jax", "torch"), ("gf.solve", *BASIC))
     repeats = sizes.rows(1000)
-    yield Workload("line", ("demo", "gpu"), problems.line, cases, repeats)
-    yield Workload("plane", ("demo", "gpu"), problems.plane, {**cases, "jax32": BASIC}, repeats)
+    yield Workload("line", ("demo",), problems.line, cases, repeats)
+    yield Workload("plane", ("demo",), problems.plane, {**cases, "jax32": BASIC}, repeats)
     yield Workload("small", ("demo",), problems.small, cases, repeats)
     yield Workload("prostate", ("demo",), partial(problems.prostate, sizes.data), cases, repeats)
     formula = {"numpy": ("gf.lm", "statsmodels-formula", "r-lm")}
@@ -142,8 +148,7 @@ def _many(sizes: Sizes) -> Iterator[Entry]:
 
     for fits, n, p in ((1000, 1000, 3), (100_000, 32, 4)):
         make = partial(problems.batch, sizes.rows(fits), n, p)
-        cases = dict.fromkeys(("numpy", *ON_GPU), ("gf.solve", "gf.ols", "one-liner"))
-        yield Workload(f"batch-{n}x{p}", ("many", "gpu"), make, cases)
+        yield workload(f"batch-{n}x{p}", make, "gf.solve", "gf.ols", "one-liner")
     rows, k = sizes.rows(1_000_000, 100), sizes.rows(10_000)
     yield workload("responses", partial(problems.responses, 1000, 8, k), "gf.ols-t", "lstsq")
     yield workload(
@@ -192,22 +197,48 @@ def _sweep(sizes: Sizes) -> Iterator[Entry]:
         yield Workload(f"sweep-{n}x{p}", ("sweep",), make, cases, effort=0.25)
 
 
-def _gpu(sizes: Sizes) -> Iterator[Entry]:
-    def workload(name: str, entries: int, p: int, *cases: str) -> Workload:
-        entries = max(64, int(entries * sizes.scale))
-        p = min(p, math.isqrt(entries // 4))
-        copies = min(64, max(1, entries // p // (64 * p)))
-        make = partial(problems.tall, entries // p // copies, p)
-        return Workload(name, ("gpu",), make, dict.fromkeys(ON_GPU, cases), copies=copies)
+def gpu_name(shape: Sequence[int]) -> str:
+    return "gpu-" + "x".join(map(str, shape))
 
+
+def _gpu(sizes: Sizes) -> Iterator[Entry]:
+    """X has just its stated columns, and no solver fits an intercept."""
+
+    def workload(
+        name: str, n: int, p: int, *cases: str, variant: str = "", on: Sequence[str] = ON_GPU
+    ) -> Workload:
+        entries = max(64, int(n * p * sizes.scale))
+        p = min(p, math.isqrt(entries // 4))
+        rows = entries // p
+        copies = math.gcd(rows, 1 << max(0, min(10, (rows // (256 * p)).bit_length())))
+        make = partial(problems.bare, rows // copies, p)
+        cases = tuple(f"{case}/{variant}" if variant else case for case in cases or usual)
+        return Workload(name, ("gpu",), make, dict.fromkeys(on, cases), copies=copies)
+
+    def tall(name: str, p: int, *cases: str, share: int = 1, **options: Any) -> Workload:
+        return workload(
+            f"gpu-{name}{p}", GPU_ENTRIES // share // p // 1024 * 1024, p, *cases, **options
+        )
+
+    usual = "gf.solve", "gf.ols", "one-liner"
+    for library in ON_GPU[:2]:
+        cases = {"gf.solve": partial(probes.first_call, library)}
+        yield Probe(f"gpu-first-{library}", ("gpu",), cases, library)
+    for n, p in GPU_SMALL:
+        yield workload(gpu_name((n, p)), n, p)
+    for fits, n, p in GPU_BATCHES:
+        make = partial(problems.batch, sizes.rows(fits), n if sizes.scale == 1 else 2 * p, p)
+        yield Workload(gpu_name((fits, n, p)), ("gpu",), make, dict.fromkeys(ON_GPU, usual))
     for p in GPU_COLUMNS:
-        yield workload(f"gpu-{p}", GPU_ENTRIES, p, "gf.ols", "one-liner", "cuml")
-    for p in (16, 256):
-        single = ("gf.ols/float32", "gf.solve/float32", "one-liner/float32")
-        yield workload(f"gpu-float32-{p}", GPU_ENTRIES, p, *single)
-    for p in (16, 256):
-        hard = ("gf.ols/cond1e8", "gf.ols/aliased", "gf.ols/noiseless", "one-liner/cond1e8")
-        yield workload(f"gpu-hard-{p}", GPU_ENTRIES // 4, p, *hard)
-    # Last and apart, since it is slow on tall data, and a fault in it can spoil the whole process.
+        yield tall("", p, on=ON_GPU if p in TALL else ["cupy"])
     for p in TALL:
-        yield workload(f"gpu-lstsq-{p}", GPU_ENTRIES // 4, p, "gf.ols", "lstsq")
+        yield tall("float32-", p, variant="float32", on=["cupy"])
+    yield tall("fortran-", 16, variant="fortran", on=["cupy"])
+    yield tall("weights-", 16, share=2, variant="weights", on=["cupy"])
+    for p in (16, 256):
+        yield tall("cond1e3-", p, share=4, variant="cond1e3", on=["cupy"])
+    # Last and apart, since it is slow on tall data, and a fault in it can spoil the whole process.
+    for p in (16, 256):
+        yield tall(
+            "lstsq-", p, "gf.solve", "gf.lstsq", "lstsq", share=4, variant="cond1e8", on=["cupy"]
+        )

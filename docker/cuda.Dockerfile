@@ -1,6 +1,6 @@
 # docker build -f docker/cuda.Dockerfile -t gramfit-cuda .
-# docker run --rm --gpus all gramfit-cuda                                    the benchmark
-# docker run --rm --gpus all gramfit-cuda python -m pytest --backend cupy    the tests
+# docker run --rm --gpus all gramfit-cuda    the benchmark
+# docker run --rm --gpus all gramfit-cuda python -m pytest --gpu --backend cupy --backend jax    the tests
 #
 # CuPy and JAX share CUDA libraries that come as wheels, so the host supplies only its driver.
 FROM python:3.12-slim-bookworm
