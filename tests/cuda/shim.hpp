@@ -123,6 +123,10 @@ inline unsigned long long atomicAdd(unsigned long long* to, unsigned long long x
     return __atomic_fetch_add(to, x, __ATOMIC_RELAXED);
 }
 
+inline void atomicExch(unsigned long long* to, unsigned long long x) {
+    __atomic_store_n(to, x, __ATOMIC_RELAXED);
+}
+
 // Plain, so that ThreadSanitizer objects if the order of such additions could vary.
 inline void atomicAdd(double* to, double x) { *to += x; }
 

@@ -2,10 +2,9 @@
 
 import numpy as np
 import pytest
+import scipy.optimize
 
 import gramfit as gf
-from gramfit._backends.generic import is_tiny_at_end
-from gramfit._backends.numpy import tiny_at_end
 from gramfit.sklearn import LinearRegression
 from tests.libraries import host
 from tests.promise import assert_promise, design, rows_for
@@ -13,7 +12,7 @@ from tests.promise import assert_promise, design, rows_for
 k = np.arange(120)
 noise = np.random.default_rng(0).normal(size=(2, 120))
 y = 3 + np.cos(np.pi * k / 6) + noise[0]
-RESIDUE = "column 3 is as small as rounding"
+RESIDUE = "column 3 is aliased.*rounding error"
 
 
 def seasonal(phase=k, dtype=np.float64):
@@ -22,17 +21,63 @@ def seasonal(phase=k, dtype=np.float64):
     return np.column_stack([wave(angle) for angle in angles for wave in (np.cos, np.sin)])
 
 
-def test_residue_is_fitted_exactly_and_named(lib):
-    if lib.name.startswith("cu"):
-        pytest.skip("plain fits on CuPy read nothing but their status")
+def test_residue_is_aliased_and_named(lib):
     for row in rows_for(lib)[: 1 if "jax" in lib.name else None]:
         X, b = seasonal().astype(row.dtype), y.astype(row.dtype)
         with pytest.warns(gf.FitWarning, match=RESIDUE):
             fit = gf.ols(lib.array(X), lib.array(b))
-        assert int(fit.status) == gf.Status.OK
-        assert_promise(host(fit.coef), X, b, intercept=True, row=row)
+        assert int(fit.status) == gf.Status.RANK_DEFICIENT
+        assert_promise(host(fit.coef)[:4], X[:, :3], b, intercept=True, row=row)
     with pytest.warns(gf.FitWarning, match=RESIDUE):
-        gf.solve(lib.array(X), lib.array(b))
+        coef = host(gf.solve(lib.array(X), lib.array(b)))
+    assert coef[3] == 0
+    assert_promise(coef[:3], X[:, :3], b, intercept=False, row=row)
+
+
+WAYS = {
+    "lstsq": lambda X, y: gf.lstsq(X, y)[0],
+    "solve": gf.solve,
+    "many responses": lambda X, y: gf.solve(X, np.tile(y[:, None], 40))[:, -1],
+    "batch": lambda X, y: gf.solve(np.stack([X + 1] + [X] * 20), y)[-1],
+    "Gram": lambda X, y: gf.Gram.of(X, y).solve(),
+    "subset": lambda X, y: gf.Gram.of(np.c_[X, k], y).solve(columns=range(12)),
+    "factorize": lambda X, y: gf.factorize(X).solve(y),
+    "estimator": lambda X, y: LinearRegression(fit_intercept=False).fit(X, y).coef_,
+    "rolling": lambda X, y: gf.rolling(X, y, 120, intercept=False).coef[-1],
+    "grouped": lambda X, y: gf.grouped(X, y, 0 * k, intercept=False).coef[0],
+}
+t = np.arange(144)
+HARMONICS = np.column_stack([f(np.pi * h * t / 6) for h in range(1, 7) for f in (np.sin, np.cos)])
+
+
+@pytest.mark.filterwarnings("ignore::gramfit.FitWarning")
+@pytest.mark.parametrize("noisy", [True, False])
+@pytest.mark.parametrize("way", WAYS)
+def test_every_function_forecasts_as_without_the_residue(way, noisy):
+    X, response = HARMONICS[:120], np.sin(np.pi * k / 6) + noisy * noise[0]
+    wanted = np.linalg.lstsq(X * (np.arange(12) != 10), response)[0]
+    np.testing.assert_allclose(np.nan_to_num(WAYS[way](X, response)), wanted, atol=1e-12)
+
+
+@pytest.mark.filterwarnings("ignore::gramfit.FitWarning")
+@pytest.mark.parametrize("sign", [1, -1])
+def test_residue_in_other_models(sign):
+    X, clean, b = HARMONICS[:120], np.delete(HARMONICS, 10, axis=1), sign * y
+    np.testing.assert_allclose(
+        gf.nnls(X, b), np.insert(scipy.optimize.nnls(clean[:120], b)[0], 10, 0), atol=1e-12
+    )
+    fit, wanted = (gf.ols(A, b, absorb=k % 5) for A in (X, clean[:120]))
+    np.testing.assert_allclose(fit.coef, np.insert(wanted.coef, 10, np.nan), atol=1e-12)
+
+
+@pytest.mark.parametrize("intercept", [True, False])
+def test_new_residue_is_predicted_but_a_real_value_is_not(intercept):
+    clean = np.delete(HARMONICS, 10, axis=1)
+    with pytest.warns(gf.FitWarning):
+        fit = gf.ols(HARMONICS[:120], y, intercept=intercept)
+    wanted = gf.ols(clean[:120], y, intercept=intercept).predict(clean)
+    np.testing.assert_allclose(fit.predict(HARMONICS), wanted, atol=1e-12)
+    assert np.isnan(fit.predict(HARMONICS + 1e-3)).all()
 
 
 @pytest.mark.parametrize(
@@ -56,7 +101,7 @@ def test_residue_of_any_kind(X):
 def test_residue_through_sums_and_formulas():
     with pytest.warns(gf.FitWarning, match=RESIDUE):
         gf.Gram.of(seasonal(), y).ols()
-    with pytest.warns(gf.FitWarning, match="column 'd' is as small"):
+    with pytest.warns(gf.FitWarning, match="'d'.* aliased"):
         gf.lm("y ~ a + b + c + d", {"y": y, **dict(zip("abcd", seasonal().T, strict=True))})
 
 
@@ -71,7 +116,7 @@ def test_residue_through_sums_and_formulas():
     ],
     ids=["explains y", "far too small", "too large", "small only at the end", "nearly dependent"],
 )
-def test_other_tiny_columns_get_no_warning(column, response):
+def test_other_tiny_columns_are_kept(column, response):
     X = np.c_[seasonal()[:, :3], column]
     assert gf.ols(X, response).status == gf.Status.OK
     assert np.isfinite(gf.solve(design(X, True), response)).all()
@@ -109,11 +154,3 @@ def test_the_estimator_keeps_a_column_that_only_looks_constant(x, heavy):
         weights = np.where(k[: len(x)] == row, heavy, 1).astype(x.dtype)
         model = LinearRegression().fit(x[:, None], 2 * (x - x[0]), weights)
         np.testing.assert_allclose(model.coef_, 2, rtol=1e-6)
-
-
-def test_the_kernels_probe_is_the_generic_one():
-    rng = np.random.default_rng(1)
-    for dtype in (np.float32, np.float64):
-        for n in rng.integers(0, 7, 300):
-            X = (rng.choice([0, -1, 1], (2, n)) * 10 ** rng.uniform(-22, 0, (2, 1))).astype(dtype).T
-            assert tiny_at_end(X) == is_tiny_at_end(X)

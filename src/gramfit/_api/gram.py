@@ -185,8 +185,7 @@ class Gram:
         state = self._state
         options = options_for(state, intercept, _STATISTICS)
         solution, numbers, names, ridges, P = fit_sums(state, options, ridge, penalty, columns)
-        # A search over subsets would spend as long on looking for residue as on its fits.
-        if columns is None or not state.backend.all_ok(solution.status):
+        if not state.backend.all_ok(solution.status):
             announce(state.backend, solution, names=names or numbers)
         shown = solution, state.layout, state.result_bits, None, names, state.names.responses
         return Fit(*shown, None, None, ridges, P)

@@ -104,7 +104,7 @@ def ols(
         )
         problem, backend, _, bits, one_response, _, _ = inputs
     layout = Layout.SEPARATE if separate else _ONE if one_response else _SHARED
-    if not backend.all_ok(solution.status) or backend.ends_in_tiny_column(problem.X):
+    if not backend.all_ok(solution.status):
         announce(backend, solution, problem, names=inputs.names.columns, takes_missing=True)
     columns, responses = inputs.names
     return Fit(solution, layout, bits, None, columns, responses, None, None, problem.ridge, penalty)

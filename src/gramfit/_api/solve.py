@@ -11,9 +11,9 @@ from gramfit._backends.compilable import compiled, is_compiling
 from gramfit._backends.public_types import ArrayLike, ArrayT, ResultArray
 from gramfit._core.records import Detail
 from gramfit._inputs import complexes
-from gramfit._inputs.door import Inputs, prepare
+from gramfit._inputs.door import prepare
 from gramfit._inputs.sparse import dense_if_wide
-from gramfit._results.faults import SHORTEST, announce, announce_residue
+from gramfit._results.faults import SHORTEST, announce
 from gramfit._routes.penalised import fit_penalised
 
 _COEF = Detail.COEF  # looking a member up would be a fiftieth of a small fit
@@ -84,7 +84,7 @@ def solve(
         inputs = prepare(X, y, weights, ridge, False, _COEF, True, as_stored=True)
         problem, backend, options, bits, one_response, _, is_complex = inputs
         coef = backend.solve_small(problem, options, one_response)
-        if coef is not None and not backend.ends_in_tiny_column(problem.X):
+        if coef is not None:
             return coef
         if is_complex:
             solution = complexes.fit(backend, problem, options)
@@ -97,16 +97,6 @@ def solve(
         shown = complexes.by_complex_column(solution) if is_complex else solution
         names = None if shown.null is None else inputs.names.columns  # a wide fit names no column
         announce(backend, shown, problem, aliasing=SHORTEST, names=names)
-    elif backend.ends_in_tiny_column(problem.X) and penalty is None and not is_complex:
-        _look_for_residue(inputs)
     coef = solution.coef if bits == 64 else backend.to_float32(solution.coef)
     coef = backend.as_complex(coef) if is_complex else coef
     return backend.squeezed(coef) if one_response else coef
-
-
-def _look_for_residue(inputs: Inputs) -> None:
-    """It takes standard errors to tell, and only an unpenalised, tall fit comes to harm."""
-    problem, backend, options = inputs[:3]
-    if problem.ridge is None and problem.X.shape[0] > problem.X.shape[1]:
-        detailed = backend.fit(problem, options._replace(detail=Detail.STATISTICS))
-        announce_residue(backend, detailed, problem, inputs.names.columns)

@@ -27,17 +27,7 @@ from gramfit._core.solve import adaptive, derivative, fitting, passes, pivoting
 from gramfit._core.solve.estimate import estimate
 from gramfit._core.solve.report import report
 from gramfit._core.solve.spectrum import with_spectrum
-from gramfit._core.solve.tolerances import RESIDUE_PEAKS, RESIDUE_ROWS
 from gramfit._core.stats import row_pass
-
-
-def is_tiny_at_end(X: Array) -> bool:
-    """`ends_in_tiny_column` for a NumPy array."""
-    if X.ndim != 2 or X.dtype.kind != "f":
-        return False
-    peaks = np.abs(X[-RESIDUE_ROWS:]).max(axis=0, initial=0)
-    lowest, highest = RESIDUE_PEAKS[0], RESIDUE_PEAKS[1 + (X.itemsize == 4)]
-    return bool(((peaks >= lowest) & (peaks <= highest)).any())
 
 
 class Generic(Backend):
@@ -88,12 +78,6 @@ class Generic(Backend):
 
     def to_host(self, array: Array) -> Any:
         return np.from_dlpack(array, device="cpu")
-
-    def ends_in_tiny_column(self, X: Array) -> bool:
-        if X.ndim != 2 or not self.concrete(X):
-            return False
-        last = self.widened(X[max(0, X.shape[0] - RESIDUE_ROWS) :, :])
-        return is_tiny_at_end(self.to_host(last).real)
 
     def scope(self) -> AbstractContextManager[Any]:
         return np.errstate(all="ignore")

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from gramfit._backends import numpy_complex
-from gramfit._backends.generic import Generic, is_tiny_at_end
+from gramfit._backends.generic import Generic
 from gramfit._core.precision.double_double import DoubleDouble
 from gramfit._core.records import (
     Array,
@@ -30,7 +30,7 @@ from gramfit._core.records import (
 from gramfit._core.row_records import Plane, RowResults, Wanted
 from gramfit._core.seam import each
 from gramfit._core.solve import fitting, tolerances
-from gramfit._core.solve.tolerances import BLOCK_ROWS, RESIDUE_PEAKS, RESIDUE_ROWS
+from gramfit._core.solve.tolerances import BLOCK_ROWS
 from gramfit._kernels import loader
 
 _BLANK = Solution._make(None for _ in Solution._fields)
@@ -44,17 +44,13 @@ KERNEL = loader.chosen()
 _module = None if KERNEL is None else import_module("gramfit._kernels._cpu")
 recognise: Callable[..., Any] = _module.recognise if _module else lambda *arguments: None
 real_form: Callable[..., Any] = KERNEL.real_form if KERNEL else lambda *arrays: None
-tiny_at_end: Callable[[Array], bool] = (
-    _module.tiny_at_end(RESIDUE_ROWS, *RESIDUE_PEAKS) if _module else is_tiny_at_end
-)
 from_list: Callable[[Any], Any] = _module.from_list if _module else lambda rows: rows
 
 
 class PlainNumPy(Generic):
     """NumPy without a kernel."""
 
-    # Native functions, since a frame of Python is a fortieth of a small fit.
-    ends_in_tiny_column: Any = staticmethod(tiny_at_end)
+    # A native function, since a frame of Python is a fortieth of a small fit.
     squeezed: Any = staticmethod(itemgetter((..., 0)))
 
     def widest_float(self, array: Array) -> Any:

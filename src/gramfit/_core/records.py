@@ -74,6 +74,15 @@ class Limits(NamedTuple):
     largest_coef: float
     refinements: float
     polish_cells: float
+    # By default no column is taken for rounding residue.
+    residue_size: float = 0.0
+    residue_unit: float = 0.0
+    residue_t: float = 0.0
+    coarse_centred: float = 0.0
+    coarse_residue: float = 0.0
+    # For each column of [1, X], "1" if it was rounded to float32 before X was widened, else "0".
+    # Empty if X's dtype speaks for all of them.
+    coarse: str = ""
 
 
 class Options(NamedTuple):

@@ -228,10 +228,6 @@ class Backend(ABC):
         """`all_ok`, if finding out takes no waiting."""
         return False
 
-    @abstractmethod
-    def ends_in_tiny_column(self, X: Array) -> bool:
-        """Whether one fit's X may hold rounding residue: see `tolerances.RESIDUE_PEAKS`."""
-
     def is_sparse(self, array: Array) -> bool:
         return hasattr(type(array), "todense")
 

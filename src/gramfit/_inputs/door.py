@@ -230,6 +230,8 @@ def _options(
     if design == xp.complex64 and not imaginary:
         design_bits = split.BITS
     limits = tolerances.limits(design_bits, bits, work_bits)
+    if imaginary:  # the two parts of a column could be judged apart
+        limits = tolerances.derived(limits)
     return Options(intercept, detail, limits, work, minimum_norm), bits
 
 

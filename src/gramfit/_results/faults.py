@@ -13,12 +13,14 @@ import numpy as np
 
 from gramfit._core.records import Array, Options, Problem, Solution, Status, Sums
 from gramfit._core.seam import Backend, each
+from gramfit._core.solve.residue import stand_alone
 from gramfit._inputs.labels import listed
-from gramfit._results.residue import nearly_constant_columns, residue_columns
+from gramfit._results.nearly_constant import nearly_constant_columns
 
 _PACKAGE = str(Path(__file__).parent.parent / "_")[:-1]
 _SEARCH_CELLS = 2**20
 _ILL = "the accuracy promised cannot be vouched for (status ILL_CONDITIONED)"
+_ALONE = " (a column counts as aliased if it is constant, or only rounding error like sin(pi*k))"
 SHORTEST = "this is the solution of minimum norm"
 
 
@@ -79,7 +81,6 @@ def announce(
     if not backend.concrete(solution.status):
         return False
     status = backend.to_host(solution.status)
-    announce_residue(backend, solution, problem, names)
     if not np.count_nonzero(status):
         return True
     if status.ndim > 1:
@@ -107,7 +108,8 @@ def announce(
         else:
             others = "others" if aliasing == SHORTEST else "earlier ones"
             cause = f"{_columns_are(aliased.tolist(), names)} aliased with {others}"
-        notes.append(f"{cause}; {aliasing}")
+        alone = solution.null is not None and backend.xp.any(stand_alone(backend.xp, solution))
+        notes.append(f"{cause}; {aliasing}{_ALONE if alone else ''}")
     if status.size > 1 and worst > Status.RANK_DEFICIENT:
         notes.append(_counts(status))
     elif worst == Status.ILL_CONDITIONED:
@@ -115,17 +117,6 @@ def announce(
     if notes:
         warn("; also, ".join(notes))
     return False
-
-
-def announce_residue(
-    backend: Backend, solution: Solution, problem: Problem | None, names: Sequence[str | int] | None
-) -> None:
-    """Warn of columns that seem to be rounding residue, if the solution has its statistics."""
-    if columns := residue_columns(backend, solution, problem):
-        warn(
-            f"{_columns_are(columns, names)} as small as rounding error, like sin(pi*k) for whole "
-            "k, and of no help in explaining y; drop such a column, or rescale it if it is real"
-        )
 
 
 def announce_nearly_constant(

@@ -139,10 +139,6 @@ class Cuda(Generic):
     def is_known_ok(self, status: Array) -> bool:
         return bool(self.launcher.all_ok(status))
 
-    def ends_in_tiny_column(self, X: Array) -> bool:
-        known = self.launcher.ends_in_tiny_column(X)
-        return Generic.ends_in_tiny_column(self, X) if known is None else known
-
     def require_room(self, size: int, what: str, cure: str, like: Array | None = None) -> None:
         if like is None:
             return Generic.require_room(self, size, what, cure)

@@ -17,7 +17,7 @@ from gramfit._core.records import Options, Solution, Sums, solution_layout
 from gramfit._core.solve import tolerances
 
 # The bits of what the launcher returns.
-NOT_OK, TINY_COLUMN, WANTS_RESIDUALS, WANTS_MORE = 1, 2, 4, 8
+NOT_OK, WANTS_RESIDUALS, WANTS_MORE = 1, 2, 4
 
 Field = tuple[tuple[int, ...], str]  # the shape of one fit's part of an array, and its dtype
 
@@ -140,16 +140,12 @@ class Job:
             )
 
     def _settings(self, unaided: bool) -> Iterator[Any]:
-        (goal, (fits, n, p, k), views, options), plan = self.request[:4], self.plan
+        (goal, (fits, n, p, k), _, options), plan = self.request[:4], self.plan
         yield from (fits, plan.at_once, n, goal, plan.room, plan.partial_room)
         yield fits * n * (p + k) <= options.limits.polish_cells
         yield from (plan.samples, self.route.general["single"], plan.panel)
         yield from (*plan.fast, *plan.residual, *plan.general, plan.turn_rows)
-        narrow = views[0] and views[0].kind in (
-            KINDS[t] for t in ("float32", "float16", "bfloat16")
-        )
-        peaks = tolerances.RESIDUE_PEAKS[0], tolerances.RESIDUE_PEAKS[1 + bool(narrow)]
-        yield from peaks if fits == 1 and goal is Goal.FIT else (0, 0)
         yield from (unaided, options.minimum_norm, float(tolerances.PLAIN_MULTIPLE))
         yield tolerances.few_roundings(2 * tolerances.UNIT[64])
-        yield from (p, k, options.intercept | options.detail << 32, 0, *map(float, options.limits))
+        yield from (p, k, options.intercept | options.detail << 32, 0)
+        yield from (*map(float, options.limits[:-1]), None)

@@ -13,7 +13,6 @@ from gramfit._backends.cuda import selfcheck, variants
 from gramfit._backends.cuda.card import Card
 from gramfit._backends.cuda.job import (
     NOT_OK,
-    TINY_COLUMN,
     WANTS_MORE,
     WANTS_RESIDUALS,
     Goal,
@@ -120,10 +119,7 @@ class Launcher:
         """Those of `fit_columns`, in their final shape, if every fit is OK."""
         given, planned = self._prepare(Goal.FIT, problem, options, 2 - one_response)
         found = planned and planned.run(given, may_queue=False)
-        if not found or found[1] & (NOT_OK | TINY_COLUMN):
-            return None
-        self._last.X, self._last.status, self._last.flags = weakref.ref(problem.X), None, 0
-        return found[0][0]
+        return found[0][0] if found and not found[1] & NOT_OK else None
 
     def exact_sums(self, problem: Problem, options: Options) -> Sums | None:
         given, planned = self._prepare(Goal.SUM, problem, options)
@@ -145,13 +141,6 @@ class Launcher:
     def was_captured(self) -> bool:
         return bool(self._last.flags == CAPTURED)
 
-    def ends_in_tiny_column(self, X: Array) -> bool | None:
-        """Likewise, if this is its X. The answer is given once, since X may then change."""
-        known, self._last.X = getattr(self._last, "X", None), None
-        if known is None or known() is not X:
-            return None
-        return X.ndim == 2 and not self.was_captured() and bool(self._last.flags & TINY_COLUMN)
-
     def _solution(
         self, goal: Goal, problem: Problem, options: Options, sums: list[Array]
     ) -> Solution | None:
@@ -161,7 +150,7 @@ class Launcher:
             return None
         fields, last = iter(found[0]), self._last
         solution = tuple.__new__(Solution, [next(fields) if w else None for w in planned.wanted])
-        last.X, last.status, last.flags = weakref.ref(problem.X), weakref.ref(solution[1]), found[1]
+        last.status, last.flags = weakref.ref(solution[1]), found[1]
         return solution
 
     def _prepare(

@@ -11,20 +11,23 @@ from typing import NamedTuple
 
 from gramfit._kernels import cuda
 
+Settings = dict[str, int | str]
+
 
 @dataclass(frozen=True, order=True)
 class Variant:
     """A source file, compiled with `GF_NAME` defined for each of these names and values."""
 
     file: str
-    settings: tuple[tuple[str, int], ...] = ()
+    settings: tuple[tuple[str, str], ...] = ()
 
     @classmethod
-    def of(cls, file: str, **settings: int) -> Variant:
-        return cls(file, tuple((name.upper(), int(value)) for name, value in settings.items()))
+    def of(cls, file: str, **settings: int | str) -> Variant:
+        texts = (value if isinstance(value, str) else f"{value:d}" for value in settings.values())
+        return cls(file, tuple(zip(map(str.upper, settings), texts, strict=True)))
 
     def __getitem__(self, name: str) -> int:
-        return dict(self.settings)[name.upper()]
+        return int(dict(self.settings)[name.upper()])
 
 
 class Launch(NamedTuple):

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from gramfit._backends.cuda.program import Variant
+from gramfit._backends.cuda.program import Settings, Variant
 from gramfit._core.records import Detail, Options
-from gramfit._core.solve.tolerances import BLOCK_ROWS, BLOCKS_IN_TOTAL, RESIDUE_ROWS
+from gramfit._core.solve.tolerances import BLOCK_ROWS, BLOCKS_IN_TOTAL
 
 # These repeat the kernels' constants.
 WARP = 32
@@ -120,8 +120,10 @@ def is_solvable(p: int, k: int) -> bool:
 def route(card: Hardware, shape: Shape, options: Options, fitting: bool) -> Route:
     """`fitting` is false for a job that only sums, or only solves."""
     (X, Y, weights), usual = shape.kinds, fitting and card.tensor_cores
-    common = {"chain": BLOCK_ROWS, "chains": BLOCKS_IN_TOTAL, "tail_rows": RESIDUE_ROWS}
+    common: Settings = {"chain": BLOCK_ROWS, "chains": BLOCKS_IN_TOTAL}
     common |= {"x_kind": X, "y_kind": Y, "weights_kind": weights}
+    if options.limits.coarse:
+        common["coarse"] = options.limits.coarse
     team = _team(card, shape) if usual else None
     whole = team is not None if usual else _block_for_each(card, shape)
     single = fitting and not whole and _tries_floats(card, shape, options)
@@ -213,7 +215,7 @@ def _tries_floats(card: Hardware, shape: Shape, options: Options) -> bool:
     return floats and wide and not card.fast_float64
 
 
-def _whole(shape: Shape, team: int, common: dict[str, int]) -> Variant:
+def _whole(shape: Shape, team: int, common: Settings) -> Variant:
     tiles = pieces(shape.m, 8)
     return Variant.of(
         "whole.cu",
@@ -229,7 +231,7 @@ def _whole(shape: Shape, team: int, common: dict[str, int]) -> Variant:
     )
 
 
-def _narrow(shape: Shape, common: dict[str, int]) -> Variant:
+def _narrow(shape: Shape, common: Settings) -> Variant:
     tiles = pieces(shape.m, 8)
     blocks, ahead = ((6, 16), (4, 8), (3, 8), (2, 4), (2, 4))[tiles - 1]
     settings = {
@@ -241,7 +243,7 @@ def _narrow(shape: Shape, common: dict[str, int]) -> Variant:
     return Variant.of("narrow.cu", threads=128, blocks=blocks, **settings, **common)
 
 
-def _tiled(card: Hardware, shape: Shape, common: dict[str, int]) -> tuple[tuple[Variant, ...], int]:
+def _tiled(card: Hardware, shape: Shape, common: Settings) -> tuple[tuple[Variant, ...], int]:
     """X is cut into equal panels, since a thin last one would waste whole tiles."""
     p, k = max(shape.p, 1), shape.k
 
@@ -275,7 +277,7 @@ def _tiled(card: Hardware, shape: Shape, common: dict[str, int]) -> tuple[tuple[
     return next(c for c in choices if max(map(shared_doubles, c[0])) <= card.shared)
 
 
-def _solve(m: int, common: dict[str, int]) -> Variant:
+def _solve(m: int, common: Settings) -> Variant:
     """For sums of `m` columns, or with 0 for those that the grid factors."""
     columns, threads, blocks = next(
         size
@@ -299,7 +301,7 @@ def _solve(m: int, common: dict[str, int]) -> Variant:
     )
 
 
-def _rows(shape: Shape, common: dict[str, int]) -> Variant:
+def _rows(shape: Shape, common: Settings) -> Variant:
     p = max(shape.p, 1)
     lanes = min(256, 1 << (pieces(p, 8) - 1).bit_length())
     each = min(8, pieces(p, lanes))

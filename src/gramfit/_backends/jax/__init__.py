@@ -18,7 +18,6 @@ from jax.sharding import NamedSharding, PartitionSpec, auto_axes
 from gramfit._backends.cuda.backend import is_capturable, is_readable
 from gramfit._backends.generic import Generic
 from gramfit._backends.jax import callback, cuda, ffi, primitive, row_loop, subnormals
-from gramfit._backends.numpy import tiny_at_end
 from gramfit._core.precision import split
 from gramfit._core.records import Array, Options, Problem, Solution, Sums, Windows
 from gramfit._core.row_records import Plane, RowResults, Wanted
@@ -183,17 +182,6 @@ class Jax(Generic):
 
     def squeezed(self, array: Array) -> Array:
         return lax.squeeze(array, (-1,))
-
-    def ends_in_tiny_column(self, X: Array) -> bool:
-        """On one CPU the whole array is at hand, and a slice would cost more than a small fit."""
-        if not self.concrete(X) or len(devices := X.devices()) > 1:
-            return False
-        on_host = next(iter(devices)).platform == "cpu"
-        return (
-            tiny_at_end(np.asarray(self.widened(X)).real)
-            if on_host
-            else super().ends_in_tiny_column(X)
-        )
 
     def repeat(self, step: Callable[[T], tuple[T, Array]], state: T) -> T:
         def body(current: tuple[T, Array]) -> tuple[T, Array]:

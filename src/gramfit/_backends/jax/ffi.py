@@ -84,6 +84,7 @@ def _call(
         jax.ffi.ffi_call(TARGET, shapes, vmap_method="expand_dims")(
             *operands,
             *(a for a in windows[3:] if a is not None),
+            coarse=np.frombuffer(options.limits.coarse.encode() + b"\0", np.uint8),
             plan=np.array(plan, np.int64),
             spec=np.frombuffer(KERNEL.packed_spec(p, problem.Y.shape[-1], options), np.uint8),
         )

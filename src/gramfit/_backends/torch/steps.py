@@ -20,7 +20,6 @@ from gramfit._backends.torch import host
 from gramfit._backends.torch.tensors import followed, is_captured, plain, readable, tracked
 from gramfit._core.records import Array, Options, Problem
 from gramfit._core.seam import each
-from gramfit._core.solve.tolerances import RESIDUE_ROWS
 
 T = TypeVar("T")
 _NO_SCOPE = nullcontext()
@@ -134,20 +133,6 @@ class Steps(Generic):
             dtype = str(array.dtype).removeprefix("torch.")
             return np.array(array.tolist(), dtype).reshape(array.shape)
         return array.numpy(force=True)
-
-    def ends_in_tiny_column(self, X: Array) -> bool:
-        if (
-            self.cuda
-            and X.is_cuda
-            and (known := self.cuda.launcher.ends_in_tiny_column(X)) is not None
-        ):
-            return known
-        if X.ndim != 2 or not self.concrete(X):
-            return False
-        in_place = X.is_cpu and plain([X])  # a slice costs more than the search
-        return numpy_backend.tiny_at_end(
-            self.to_host(X if in_place else self.widened(X[-RESIDUE_ROWS:])).real
-        )
 
     def all_ok(self, status: Array) -> bool:
         if (

@@ -21,7 +21,7 @@ from gramfit._core.reuse.inverse import (
 )
 from gramfit._core.reuse.products import Direct, blockwise
 from gramfit._core.seam import Backend, each
-from gramfit._core.solve import minimum_norm, passes, small_rows, tolerances
+from gramfit._core.solve import minimum_norm, passes, residue, small_rows, tolerances
 from gramfit._core.solve.scaling import Scaling
 from gramfit._core.solve.tolerances import BLOCK_ROWS
 
@@ -107,6 +107,9 @@ def _prepare(
         )
         even = total * reciprocals <= limits.uneven_weights * count * count
         plain = plain & (even | ~xp.any(design.aliased, axis=-1))
+    # Whether a column is rounding residue depends on the response.
+    varies = sums.hi[:, q, 1:q] > 0
+    plain = plain & ~xp.any(residue.stand_alone(xp, design) & varies, axis=-1)
     plain = plain & ~small_rows.lacks_rank(xp, design)
     plain = plain & xp.all((scale >= smallest) & (scale <= 1 / smallest), axis=-1)
     usable = plain[:, None, None] & (inverse.growth <= tolerances.clearly_independent(limits))

@@ -60,8 +60,12 @@ def decompose(
     centred, raw, mean = _moments(xp, sums, shifted & (index > 0))
 
     floors = _floors(xp, limits, centred, mean, uneven)[:, :q]
+    if (coarse := coarse_columns(backend, limits, sums.hi)) is not None:
+        rough = _floors(xp, limits, centred, mean, uneven, coarse=True)[:, :q]
+        floors = xp.where(coarse, rough, floors)
     # A penalty makes the answer unique, so that only our own rounding can alias a column.
     floors = xp.where(penalty > 0, xp.zeros_like(floors), floors)
+    inherited = None if coarse is None else xp.where(coarse, floors, xp.zeros_like(floors))
     floors = xp.where((index[:q] == 0) & ~shifted, xp.full_like(floors, xp.inf), floors)
     cancelled = xp.where(
         ridge > 0,
@@ -74,12 +78,14 @@ def decompose(
     origin = row_at_zero(xp, sums.shift, q)
     if exact:
         matrix = DoubleDouble(sums.hi, sums.lo).plus(DoubleDouble.of(xp, diagonal))
-        swept, wide, pivot_rows, aliased = eliminate(backend, matrix, lengths, floors, cancelled)
+        swept, wide, pivot_rows, aliased = eliminate(
+            backend, matrix, lengths, floors, cancelled, inherited
+        )
         directions = wide.hi + identity
         shares = total(xp, DoubleDouble(directions, wide.lo).times(origin), -2).hi
     else:
         single, plain, pivot_rows, aliased = eliminate(
-            backend, Single(sums.hi + diagonal), lengths, floors, cancelled
+            backend, Single(sums.hi + diagonal), lengths, floors, cancelled, inherited
         )
         swept, directions = DoubleDouble.of(xp, single.hi), plain.hi + identity
         shares = (origin.mT @ directions)[:, 0, :]
@@ -109,6 +115,12 @@ def decompose(
     return decomposition, swept.map(lambda a: a[..., q:])
 
 
+def coarse_columns(backend: Backend, limits: Limits, like: Array) -> Array | None:
+    """`(q,)`: `Limits.coarse` as booleans, or None if it is empty."""
+    marks = [mark == "1" for mark in limits.coarse]
+    return backend.xp.asarray(marks, device=backend.device(like)) if marks else None
+
+
 def row_at_zero(xp: Any, shift: Array, q: int) -> Array:
     """`(fits, q, 1)`: the shifted row of [1, X] where X is zero."""
     return xp.concat([xp.ones_like(shift[:, :1]), -shift[:, 1:q]], axis=-1)[..., None]
@@ -131,12 +143,16 @@ def _moments(xp: Any, sums: Sums, shifted: Array) -> tuple[Array, Array, Array]:
     return centred, xp.hypot(centred, xp.sqrt(weight) * mean), mean
 
 
-def _floors(xp: Any, limits: Limits, centred: Array, mean: Array, uneven: Array | None) -> Array:
+def _floors(
+    xp: Any, limits: Limits, centred: Array, mean: Array, uneven: Array | None, coarse: bool = False
+) -> Array:
     """The residual norm up to which each column is aliased, by the first two rules."""
     # A mean just under a power of two has values above it, whose rounding is twice as large.
     leading = power_of_two(xp, xp.abs(mean) * (1 + 8 * limits.alias_raw))
     applies = mean != 0 if uneven is None else (mean != 0) & ~uneven[:, None]
     rounding = xp.where(applies, limits.alias_raw * leading * centred[:, :1], xp.zeros_like(mean))
+    if coarse:
+        return xp.maximum(limits.coarse_centred * centred, tolerances.COARSER * rounding)
     return xp.maximum(limits.alias_centred * centred, rounding)
 
 

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 from gramfit._core.precision import split
 from gramfit._core.records import Array, Detail, Options, Problem, Solution, Status, at_detail
 from gramfit._core.seam import Backend, each
-from gramfit._core.solve import fitting
+from gramfit._core.solve import fitting, tolerances
 
 
 class _Rows(NamedTuple):
@@ -130,6 +130,7 @@ def _through_rows(
     scaled = backend.hold(X if problem.weights is None else s * X).mT
     dual = Problem(scaled, scaled[..., :1], None, backend.hold(ridge[:, 0, 0]))
     plain = options._replace(intercept=False, detail=Detail.STATISTICS, minimum_norm=False)
+    plain = plain._replace(limits=tolerances.derived(options.limits))
     S = _finite(xp, backend.fit(dual, plain).root)
     s = xp.where(s > 0, s, xp.ones_like(s))
     V = (s * S).mT @ X

@@ -27,12 +27,18 @@ class Eliminated(NamedTuple, Generic[Number]):
 
 
 def eliminate(
-    backend: Backend, matrix: Number, lengths: Array, floors: Array, cancelled: Array
+    backend: Backend,
+    matrix: Number,
+    lengths: Array,
+    floors: Array,
+    cancelled: Array,
+    inherited: Array | None = None,
 ) -> Eliminated[Number]:
     """Reduce a matrix laid out as `Sums.hi`, whose columns have norms `lengths`.
 
     A column is aliased, and left out, if its residual on the earlier ones is at most its entry
-    in `floors`, or at most `cancelled` times the terms that made the residual.
+    in `floors`, or at most `cancelled` times the terms that made the residual, or at most
+    the norm of those terms with the lengths `inherited` in place of `lengths`.
     """
     xp = backend.xp
     q = lengths.shape[-1]
@@ -51,6 +57,9 @@ def eliminate(
         direction = regression.hi + xp.astype(here, lengths.dtype)
         terms = xp.sum(xp.abs(direction[..., 0]) * lengths, axis=-1, keepdims=True)
         floor = xp.maximum(pick(floors, j, 1), cancelled[:, None] * terms)
+        if inherited is not None:
+            shares = xp.linalg.vector_norm(direction[..., 0] * inherited, axis=-1, keepdims=True)
+            floor = xp.maximum(floor, shares)
         kept = pivot.hi > (floor * floor)[..., None]
         ratio = row.over(pivot).map(lambda a: xp.where(kept, a, xp.zeros_like(a)))
         # The last row holds sums of squares, so each of its entries is reduced by its own column.

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 from gramfit._core.precision.double_double import DoubleDouble, total
 from gramfit._core.records import Array, Detail, Options, Problem, Sums
 from gramfit._core.seam import Backend
-from gramfit._core.solve.decompose import Decomposition, decompose, row_at_zero
+from gramfit._core.solve.decompose import Decomposition, coarse_columns, decompose, row_at_zero
 from gramfit._core.solve.passes import residual_sums
+from gramfit._core.solve.residue import residue_columns, without
 
 
 class Estimate(NamedTuple):
@@ -32,6 +33,29 @@ def estimate(
     uneven: Array | None = None,
 ) -> Estimate:
     """Solve the normal equations of `sums`, in double-double if they are `exact`."""
+    xp, limits = backend.xp, options.limits
+    state = _of_every_column(backend, sums, ridge, options, exact, uneven)
+    if not limits.residue_size:
+        return state
+    residue = residue_columns(xp, state, coarse_columns(backend, limits, sums.hi), limits)
+    found = xp.any(residue, axis=-1)
+    if not exact:  # only exact sums decide the rank
+        return state._replace(ldl=state.ldl._replace(sound=state.ldl.sound & ~found))
+
+    def again(sums: Sums, ridge: Array | None, uneven: Array | None, residue: Array) -> Estimate:
+        return _of_every_column(backend, without(xp, sums, residue), ridge, options, True, uneven)
+
+    return backend.redo(found, again, (sums, ridge, uneven, residue), state)
+
+
+def _of_every_column(
+    backend: Backend,
+    sums: Sums,
+    ridge: Array | None,
+    options: Options,
+    exact: bool,
+    uneven: Array | None,
+) -> Estimate:
     xp = backend.xp
     ldl, solved = decompose(backend, sums, ridge, options, exact, uneven)
     beta, rss = solved.map(lambda a: a[:, :-1, :]), solved.map(lambda a: a[:, -1, :])

@@ -17,7 +17,7 @@ from typing import Any
 from gramfit._core.precision import split
 from gramfit._core.records import Array, Detail, Options, Problem
 from gramfit._core.seam import Backend
-from gramfit._core.solve import fitting
+from gramfit._core.solve import fitting, tolerances
 
 
 def of_coefficients(
@@ -91,7 +91,8 @@ def _through_rows(
 ) -> Problem | None:
     """With K = X Xᵀ + λ: β = Xᵀα for α = K⁻¹Y, u = K⁻¹X g, and r vᵀ = α (g - Xᵀu)ᵀ."""
     xp, (X, Y, _, ridge) = backend.xp, problem
-    plain = options._replace(detail=Detail.STATISTICS, minimum_norm=False)
+    limits = tolerances.derived(options.limits)
+    plain = options._replace(detail=Detail.STATISTICS, limits=limits, minimum_norm=False)
     dual = backend.fit(Problem(X.mT, X.mT[..., :1], None, ridge), plain)
     if dual.root is None or not backend.all_ok(dual.status) or not xp.all(xp.isfinite(Y)):
         return None

@@ -51,6 +51,7 @@ def fit_wide(backend: Backend, problem: Problem, options: Options) -> Solution:
     """What `fit_columns` would give, but for the null space, which would not fit in memory."""
     xp, X = backend.xp, problem.X
     first = int(options.intercept)
+    options = options._replace(limits=tolerances.derived(options.limits))
     chosen = _independent_columns(backend, problem, options)
     picked = xp.take_along_axis(
         X, xp.broadcast_to(chosen[:, None, :], _picked_shape(X, chosen)), axis=-1

@@ -18,6 +18,7 @@ from gramfit._core.records import Array, Detail, Options, Problem, Solution, Sta
 from gramfit._core.seam import Backend, each
 from gramfit._core.solve import tolerances
 from gramfit._core.solve.pivoting import choose_columns, least_pivot, out_of_range
+from gramfit._core.solve.residue import without
 from gramfit._core.stats.inference import row_norms
 
 _MANY_COLUMNS = 128  # with fewer, the way through K's rows costs too little to avoid
@@ -53,6 +54,14 @@ def shortest(backend: Backend, source: Source, solution: Solution, options: Opti
             level=xp.where(costly, basic.level, new.level),
             status=at_least(xp, new.status, costly, Status.ILL_CONDITIONED),
         )
+        if options.limits.coarse:  # pivoting takes every column as exact, and so keeps too many
+            own = shortened(backend, old, options)
+            costly = shortening_costs(
+                xp, rows, basic.coef[:, first:, :], own.coef[:, first:, :], options
+            )
+            costly = costly | (own.status > int(Status.RANK_DEFICIENT))
+            lower = xp.count_nonzero(old.aliased, axis=-1) > xp.count_nonzero(new.aliased, axis=-1)
+            new = either(xp, lower & ~xp.any(costly, axis=-1), own, new)
         # With every column kept the order does not matter, and the old fit was refined.
         return either(xp, ~xp.any(new.aliased | old.aliased, axis=-1), old, new)
 
@@ -101,6 +110,7 @@ def _are_plain(xp: Any, relations: Array) -> Array:
 def pivoted(backend: Backend, source: Source, options: Options) -> tuple[Solution, ReducedRows]:
     """The fit that keeps the columns which pivoting chooses, and the rows that it chose from."""
     xp, first = backend.xp, int(options.intercept)
+    options = options._replace(limits=options.limits._replace(coarse=""))
     sums, ridge = source if len(source) == 2 else (backend.exact_sums(source, options), source[3])
     whole = _with_every_column(backend, sums, ridge, options)
     factor: Array = whole.factor
@@ -119,7 +129,7 @@ def pivoted(backend: Backend, source: Source, options: Options) -> tuple[Solutio
     order = xp.argsort(-xp.where(sizes > 0, sizes, found.floors) * lengths, axis=-1, stable=True)
 
     lost = out_of_range(found, lengths, least) & (sizes == 0)
-    sums = _without(xp, sums, lost)
+    sums = without(xp, sums, lost)
     along = _reordering(backend, order)
     hi, lo = (along(along(half, -1, 1), -2, 1) for half in sums[:2])
     shift, scale = (along(values, -1, 1) for values in sums[2:4])
@@ -193,16 +203,6 @@ def _with_every_column(
     hi, lo = DoubleDouble(sums.hi, sums.lo).plus(DoubleDouble.of(xp, lift))
     options = options._replace(detail=Detail.FACTOR, limits=tolerances.keeping_all(limits))
     return backend.solve_sums(sums._replace(hi=hi, lo=lo), ridge, options)
-
-
-def _without(xp: Any, sums: Sums, columns: Array) -> Sums:
-    """The sums with these columns of X, a `(fits, p)` mask, made constant."""
-    no = xp.zeros_like(sums.scale, dtype=xp.bool)
-    rest = no[:, : no.shape[-1] - 1 - columns.shape[-1]]
-    across = xp.concat([no[:, :1], columns, rest], axis=-1)
-    gone = xp.concat([no[:, :1], columns, no[:, :1]], axis=-1)[..., None] | across[:, None, :]
-    hi, lo = (xp.where(gone, xp.zeros_like(half), half) for half in sums[:2])
-    return sums._replace(hi=hi, lo=lo)
 
 
 def _reordering(backend: Backend, order: Array) -> Callable[[Array, int, int], Array]:

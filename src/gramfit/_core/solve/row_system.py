@@ -13,6 +13,7 @@ from gramfit._core.precision import split
 from gramfit._core.precision.double_double import power_of_two, two_sum
 from gramfit._core.records import Array, Detail, Options, Problem, Solution, Status
 from gramfit._core.seam import Backend
+from gramfit._core.solve import tolerances
 
 
 class Sizes(NamedTuple):
@@ -56,7 +57,8 @@ def row_system(backend: Backend, problem: Problem, options: Options) -> tuple[Ro
     X, Y = (split.rounded(xp, a, options.dtype) for a in problem[:2])
     # A fit to zeros finds the bad values, the count of rows, and y's norm.
     zeros = xp.sum(X * 0, axis=-1, keepdims=True)
-    empty = backend.fit_columns(problem._replace(X=zeros), options)
+    own = options._replace(limits=tolerances.derived(options.limits))
+    empty = backend.fit_columns(problem._replace(X=zeros), own)
     good = empty.status < int(Status.NONFINITE)
     w = xp.ones_like(X[..., 0]) if problem.weights is None else problem.weights
     w = xp.astype(w, options.dtype, copy=False)[..., None]

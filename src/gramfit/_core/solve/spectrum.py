@@ -5,6 +5,7 @@ from __future__ import annotations
 from gramfit._core.precision import split
 from gramfit._core.records import Array, Detail, Options, Problem, Solution, Spectral, Spectrum
 from gramfit._core.seam import Backend
+from gramfit._core.solve import tolerances
 from gramfit._core.solve.fitting import with_one_batch_axis
 from gramfit._core.stats.inference import blank
 
@@ -52,7 +53,8 @@ def _of_fit(
     def truncated(X: Array, Y: Array, factor: Array, kept: Array, old: Spectral) -> Spectral:
         V = backend.derive(_directions, _turning_directions, (factor, kept), None)
         rotated = Problem(split.rounded(xp, X, options.dtype) @ V, Y, None, None)
-        small = backend.fit(rotated, options._replace(detail=Detail.STATISTICS, minimum_norm=False))
+        own = options._replace(limits=tolerances.derived(options.limits), minimum_norm=False)
+        small = backend.fit(rotated, own._replace(detail=Detail.STATISTICS))
         count = xp.astype(xp.count_nonzero(~small.aliased, axis=-1), xp.int32)
         rss = xp.square(small.residual) if n > p else old.rss
         return Spectral(V @ small.coef, rss, count, old.s, small.status)

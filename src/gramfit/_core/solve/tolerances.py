@@ -15,6 +15,7 @@ way every time, so γ covers their worst case.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
@@ -23,6 +24,7 @@ from gramfit._core.records import Limits
 # Unit roundoff, and the largest binary exponent, by the width of the float. Data in two float32
 # words count as 48 bits wide. Their results are float32, and so keep its limit on the condition.
 UNIT = {64: 2.0**-53, 48: 2.0**-48, 32: 2.0**-24}
+COARSER = UNIT[32] / UNIT[64]
 _MAX_EXPONENT = {64: 1023, 32: 127}
 
 # The longest chain of plain additions in a fast pass. `fast_noise` depends on it.
@@ -37,6 +39,11 @@ _PROMISE = {
     (32, 64): (2e-7, 1e-7, 1e-3),
     (32, 32): (1e-4, 1e-5, 1e-3),
 }
+_CENTRED = {64: 1e-13, 32: 2e-6}
+# sin(θ) at a multiple of π is θ's own rounding, about θ·u. These are the largest root mean squares
+# taken for such residue, by X's float width: θ up to 2e6, or up to 1e3 in float32.
+_RESIDUE_SIZE = {64: 2.0**-32, 32: 2.0**-14}
+RESIDUE_PEAK = 4  # times such a root mean square, in any one row
 
 
 @cache
@@ -76,7 +83,7 @@ def limits(design_bits: int, result_bits: int, work_bits: int) -> Limits:
         # A column is aliased when its residual on the earlier ones is below any of three lengths.
         # 1. This share of its centred norm: room for the rounding of a long formula, yet far
         #    below 1/cond at the promise's limit (1e-9, and 1e-5 in float32).
-        alias_centred=1e-13 if design_bits == 64 else 2e-6,
+        alias_centred=_CENTRED[64 if design_bits == 64 else 32],
         # 2. A little over two ulps of its mean in each row, where an ulp is 2u times the mean's
         #    leading bit. A rounding leaves 0.3 ulp, and eight consecutive floats leave 2.3.
         alias_raw=4.25 * UNIT[design_bits],
@@ -98,6 +105,15 @@ def limits(design_bits: int, result_bits: int, work_bits: int) -> Limits:
         # An eager call with no more numbers than this in X and Y is refined even if it keeps the
         # promise already. That costs less than the call itself, and brings the last digits.
         polish_cells=1024,
+        residue_size=_RESIDUE_SIZE[32 if design_bits == 32 else 64],
+        residue_unit=UNIT[64],
+        # A column whose t is below this explains nothing. Chance exceeds it once in 15,000 fits.
+        # With k responses it is multiplied by k^(1/16), which keeps those odds or better.
+        residue_t=4.0,
+        # A coarse column has float32's first two lengths. A column that such ones explain is also
+        # aliased below the root sum of squares of their lengths, each times its multiple.
+        coarse_centred=_CENTRED[32],
+        coarse_residue=_RESIDUE_SIZE[32],
     )
 
 
@@ -107,27 +123,28 @@ LOST_VARIATION = 2.0**-15
 # For groups and windows, that range is taken over this many average steps from row to row.
 SHORT_WINDOW = 32
 
-# sin(θ) at a multiple of π is θ's own rounding, about θ·u. These are the largest root mean squares
-# taken for such residue, by X's float width: θ up to 2e6, or up to 1e3 in float32.
-RESIDUE_SIZE = {64: 2.0**-32, 32: 2.0**-14}
-# A column whose t is below this explains nothing. Chance exceeds it once in 15,000 fits.
-RESIDUE_T = 4
-# Plain fits look for residue only if a column's peak in X's last rows is between the first of these
-# and the one for its width. With a cyclic k, some rows hold sin(0). A peak is up to 4 × the rms.
-RESIDUE_ROWS = 4
-RESIDUE_PEAKS = UNIT[64] / 2**7, 4 * RESIDUE_SIZE[64], 4 * RESIDUE_SIZE[32]
+
+def with_coarse(limits: Limits, coarse: Iterable[bool]) -> Limits:
+    """`limits` for a float64 X of which these columns were rounded to float32."""
+    marks = "0" + "".join("01"[int(mark)] for mark in coarse)
+    return limits._replace(coarse=marks if "1" in marks else "")
 
 
-def has_residue_size(sizes: Any, n: int, bits: int) -> Any:
-    """Which of these root mean squares, one for each column of X, could be rounding residue.
+def derived(limits: Limits) -> Limits:
+    """`limits` for columns that are not the caller's own, so that their sizes mean nothing."""
+    return limits._replace(residue_size=0.0, coarse="")
 
-    Any design may hold the size of sin(π·k) itself, for k up to n. Other phases and amplitudes
-    count only in a seasonal design, which has a column of a sine's or a cosine's size.
+
+def has_residue_size(xp: Any, sizes: Any, nobs: Any, largest: Any, limits: Limits) -> Any:
+    """Which of these root mean squares, `(fits, p)`, could be rounding residue.
+
+    Any design may hold the size of sin(π·k) itself, for k up to n and 2¹⁸. Other phases and
+    amplitudes count only in a seasonal design, which has a column of a sine's or a cosine's size.
     """
-    u = UNIT[64]
-    if ((sizes > 0.6) & (sizes < 1.01)).any():
-        return (sizes >= u / 2**7) & (sizes <= RESIDUE_SIZE[bits])
-    return (sizes >= u / 4) & (sizes <= min(8 * n * u, RESIDUE_SIZE[64]))
+    u = limits.residue_unit
+    seasonal = xp.any((sizes > 0.6) & (sizes < 1.01), axis=-1, keepdims=True)
+    plain = (sizes >= u / 4) & (sizes <= 8 * u * nobs) & (sizes <= 2**21 * u)
+    return (plain | (seasonal & (sizes >= u / 128))) & (sizes <= largest)
 
 
 def largest_inverse_eigenvalue(xp: Any, excess: Any) -> Any:
@@ -202,6 +219,7 @@ HEADROOM = 2.0**10
 
 def keeping_all(limits: Limits) -> Limits:
     """`limits` under which no column with a positive pivot is aliased."""
+    limits = derived(limits)
     return limits._replace(alias_centred=0.0, alias_raw=0.0, alias_cancelled=0.0, exact_noise=0.0)
 
 

@@ -93,7 +93,8 @@ def _exact_product(backend: Backend, S: Array, A: Array, options: Options) -> Ar
 
 def _in_working_dtype(xp: Any, options: Options) -> Options:
     bits = xp.finfo(options.dtype).bits
-    return Options(False, Detail.STATISTICS, tolerances.limits(bits, bits, bits), options.dtype)
+    limits = tolerances.derived(tolerances.limits(bits, bits, bits))
+    return Options(False, Detail.STATISTICS, limits, options.dtype)
 
 
 def _rounding(xp: Any, Q: Array, z: Array, sizes: Sizes) -> Array:

@@ -134,7 +134,7 @@ def _decomposed(
 
 def _fit_to_kept(backend: Backend, problem: Problem, options: Options) -> Solution:
     """Pivoting has decided the rank, so only the arithmetic's own rounding may alias a column."""
-    limits = options.limits
+    limits = tolerances.derived(options.limits)
     limits = limits._replace(
         alias_centred=0.0, alias_raw=0.0, alias_cancelled=limits.exact_noise**0.5
     )

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 from gramfit._core.precision import split
 from gramfit._core.records import Array, Limits, Solution
+from gramfit._core.solve import tolerances
+from gramfit._core.solve.residue import stand_alone
 from gramfit._core.stats.inference import blank, has_intercept, row_norms
 
 
@@ -85,6 +87,13 @@ def _obeys(
     typical = xp.abs(ones) * _typical(xp, solution)[..., None, :]
     sizes = limits.statistics * (xp.abs(shifted) + typical) + leak
     sizes = sizes + limits.alias_raw * (xp.abs(X) + xp.abs(origin))
+    residue = stand_alone(xp, solution) & (xp.abs(solution.origin) <= limits.residue_size)
+    sizes = (
+        sizes
+        + tolerances.RESIDUE_PEAK
+        * limits.residue_size
+        * xp.astype(residue, sizes.dtype)[..., None, :]
+    )
     gaps = shifted @ null[..., first:, :]
     gaps = gaps + ones * null[..., :1, :] if first else gaps
     return known & xp.all(xp.abs(gaps) <= sizes @ xp.abs(null[..., first:, :]), axis=-1)

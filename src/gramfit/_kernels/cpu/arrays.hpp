@@ -129,14 +129,20 @@ inline double number_of(PyObject* number) {
 }
 
 inline Spec spec_of(Index p, Index k, bool intercept, int detail, nb::handle limits) {
-    constexpr Py_ssize_t COUNT = sizeof(Limits) / sizeof(double);
-    if (!PyTuple_Check(limits.ptr()) || PyTuple_GET_SIZE(limits.ptr()) != COUNT)
+    constexpr Py_ssize_t COUNT = offsetof(Limits, coarse) / sizeof(double);
+    if (!PyTuple_Check(limits.ptr()) || PyTuple_GET_SIZE(limits.ptr()) != COUNT + 1)
         throw nb::type_error("the limits do not match this build of the kernel; rebuild it");
     double values[COUNT];
     for (Py_ssize_t i = 0; i < COUNT; ++i)
         values[i] = number_of(PyTuple_GET_ITEM(limits.ptr(), i));
     Spec spec{p, k, intercept, detail, 0, {}};
     __builtin_memcpy(&spec.limits, values, sizeof values);
+    const nb::handle coarse = PyTuple_GET_ITEM(limits.ptr(), COUNT);
+    if (!PyUnicode_Check(coarse.ptr())) throw nb::type_error("the coarse columns must be a text");
+    if (const Index marks = PyUnicode_GET_LENGTH(coarse.ptr())) {
+        if (marks != p + 1) throw nb::value_error("the limits are for another number of columns");
+        spec.limits.coarse = nb::borrow<nb::str>(coarse).c_str();
+    }
     return spec;
 }
 

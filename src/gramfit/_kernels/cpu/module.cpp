@@ -117,7 +117,8 @@ void with_subnormals(nb::callable function) {
 
 // What a compiled XLA program keeps of its Options.
 nb::bytes packed_spec(Index p, Index k, nb::tuple options) {
-    const Spec spec = spec_of(p, k, options);
+    Spec spec = spec_of(p, k, options);
+    spec.limits.coarse = nullptr;  // it has an attribute of its own
     return nb::bytes(&spec, sizeof spec);
 }
 
@@ -148,7 +149,7 @@ NB_MODULE(_cpu, module) {
         .def("row_pass", &row_pass, arg, arg, any, arg)
         .def("solve_small", &solve_small)
         .def("fit_small", &fit_small);
-    module.def("from_list", &from_list).def("tiny_at_end", &tiny_at_end);
+    module.def("from_list", &from_list);
     module.def("recognise", &recognise, any, any, any, any, any, arg, any);
     module.def("thread_limit", &thread_limit).def("limit_this_thread", &limit_this_thread);
     module.def("cpu_quota", &cpu_quota);

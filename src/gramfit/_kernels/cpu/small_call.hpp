@@ -164,29 +164,6 @@ inline Problem any_problem(nb::tuple given) {
             n};
 }
 
-// `is_tiny_at_end` of _backends/generic.py, for these limits.
-inline nb::object tiny_at_end(Index rows, double lowest, double highest, double highest_single) {
-    return nb::cpp_function([=](nb::handle X) {
-        const bool single = PyArray_Check(X.ptr()) && holds(X, NPY_FLOAT);
-        if (plain_axes(X) != 2 || !(single || holds(X, NPY_DOUBLE))) return false;
-        const Index n = extent(X, 0), p = extent(X, 1);
-        const double top = single ? highest_single : highest;
-        for (Index j = 0; j < p; ++j) {
-            double peak = 0;
-            for (Index i = n - 1; i >= 0 && i >= n - rows && peak <= top; --i) {
-                const void* const at = PyArray_GETPTR2(as_array(X), i, j);
-                float narrow;
-                double wide;
-                if (single) __builtin_memcpy(&narrow, at, sizeof narrow), wide = narrow;
-                else __builtin_memcpy(&wide, at, sizeof wide);
-                if (!(__builtin_fabs(wide) <= peak)) peak = __builtin_fabs(wide);
-            }
-            if (peak >= lowest && peak <= top) return true;
-        }
-        return false;
-    });
-}
-
 inline bool all_ok(const int* status, Index k) {
     while (k > 0 && status[k - 1] == OK) --k;
     return k == 0;

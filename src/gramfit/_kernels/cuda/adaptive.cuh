@@ -25,7 +25,6 @@ class AdaptiveFit {
 
     // Prepare the first fast pass.
     GF_INLINE void start(Part part = {}) {
-        if (part.index == part.count - 1) look_for_tiny_column(workers, fit);
         choose_shift(Next::BEGIN, part);
         if (part.index == 0 && workers.rank == 0) *fit.live_rows() = 0;
         now.step = FAST;
@@ -93,7 +92,6 @@ class AdaptiveFit {
 
     GF_INLINE Next begun() {
         now.exact = job.goal != FIT, now.single = job.single;
-        look_for_tiny_column(workers, fit);
         return job.goal == SOLVE ? take_sums() : Next::BEGIN;
     }
 
@@ -209,9 +207,11 @@ class AdaptiveFit {
             }
             now.growth = e.growth, now.sound = e.sound, now.refinements = 0;
             if constexpr (exact) {
-                if (!now.uneven && fit.is_weighted() && may_be_aliased_by_rounding(spec, e) &&
+                if (!now.uneven && !now.residue && fit.is_weighted() &&
+                    may_be_aliased_by_rounding(spec, e) &&
                     (now.uneven = has_uneven_weights(workers, fit, sums)))
                     return Next::SOLVE;
+                if (!now.residue && (now.residue = e.residue)) return Next::SOLVE;
             }
         }
         const bool settled = is_settled(sums, e, warp), polish = job.polish && !now.refinements;
@@ -233,6 +233,7 @@ class AdaptiveFit {
         const double ridge = fit.ridge();
         if constexpr (general) {
             if (made != ELIMINATE) load(workers, spec, sums, ridge, e), now.covered = 0;
+            if (made != ELIMINATE && now.residue) leave_out_residue(workers, e);
             const Int top = larger(Int(now.covered), first_row(spec));
             now.covered = least<Index>(e.q, now.covered + job.panel);
             GF_ROLLED for (Int i = top; i < now.covered; ++i)

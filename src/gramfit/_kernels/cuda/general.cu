@@ -135,7 +135,7 @@ GF_KERNEL(MOST_THREADS, 1) general(GF_JOB, const Index rounds) {
     if (workers.rank || !rounds) return;
     __threadfence();
     if (atomicAdd(&counters.left, Bits(1)) + 1 < gridDim.x) return;
-    counters.taken = counters.done = counters.left = 0;
+    atomicExch(&counters.taken, 0), atomicExch(&counters.done, 0), atomicExch(&counters.left, 0);
     if (!all_finished()) job.flag(WANTS_MORE);
 }
 

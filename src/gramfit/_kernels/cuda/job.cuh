@@ -29,6 +29,15 @@
 #define GF_SINGLE job.single
 #endif
 
+// A record has no room for `Limits::coarse`, so it is compiled in.
+#ifdef GF_COARSE
+#define GF_QUOTED(digits) #digits
+#define GF_TEXT_OF(digits) GF_QUOTED(digits)
+#define GF_COARSE_TEXT GF_TEXT_OF(GF_COARSE)
+#else
+#define GF_COARSE_TEXT nullptr
+#endif
+
 #define GF_KERNEL(threads, blocks) extern "C" __global__ void __launch_bounds__(threads, blocks)
 #define GF_JOB const __grid_constant__ Job job
 
@@ -40,7 +49,7 @@ enum Step { DONE, START, RESTART, FAST, EXACT, RESIDUAL, SURVEY, ELIMINATE };
 enum Goal { FIT, SUM, SOLVE };
 
 // What the host is told. The last two are about fits that a sequence of launches left unfinished.
-enum Flag { NOT_OK, TINY_COLUMN, WANTS_RESIDUALS, WANTS_MORE };
+enum Flag { NOT_OK, WANTS_RESIDUALS, WANTS_MORE };
 
 // Any number of threads may do so at once.
 GF_INLINE void raise_flag(int* flag) {
@@ -92,7 +101,6 @@ struct Job {
     Index panel;    // rows that the general kernel eliminates before the grid subtracts them
     Cut fast, residual, general;  // for the tensor cores; for residuals; for the other passes
     Index turn_rows;              // of a segment, in one turn of the general kernel
-    double lowest_peak, highest_peak;  // of a tiny column in its last rows; 0 if none is sought
     Index unaided, minimum_norm;  // for unaided.cuh, as are the next two
     double largest_multiple, multiple_slack;
     Spec spec;
@@ -108,7 +116,7 @@ struct Progress {
     double row_scale, growth;
     Index covered;  // rows of each segment that the pass has read, or rows that are eliminated
     int step, anchor, refinements, fast_passes, residual_passes, exact_passes, recentrings;
-    bool exact, sound, range_checked, weighed, uneven, single;
+    bool exact, sound, range_checked, weighed, uneven, residue, single;
 };
 
 // Where a pass leaves its sums: in the layout of Sums, or of Residuals with no gaps.
@@ -133,7 +141,9 @@ struct Fit {
     const int p = int(GF_P), k = int(GF_K);
 
     GF_INLINE Spec spec(int anchor = 0) const {
-        return {p, k, int(GF_INTERCEPT), int(GF_DETAIL), anchor, job.spec.limits};
+        Spec spec{p, k, int(GF_INTERCEPT), int(GF_DETAIL), anchor, job.spec.limits};
+        spec.limits.coarse = GF_COARSE_TEXT;
+        return spec;
     }
     GF_INLINE int q() const { return p + 1; }
     GF_INLINE int m() const { return p + 1 + k; }

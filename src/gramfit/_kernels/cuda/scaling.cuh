@@ -122,19 +122,6 @@ GF_INLINE void round_shift_to_floats(const Workers& workers, const Fit& fit) {
     }
 }
 
-// `ends_in_tiny_column` of _core/seam.py, which spares the host a second wait.
-template <class Workers>
-GF_INLINE void look_for_tiny_column(const Workers& workers, const Fit& fit) {
-    const Job& job = fit.job;
-    GF_ROLLED GF_SHARE(c, job.highest_peak > 0 ? fit.p : 0) {
-        const Column x = fit.design(c);
-        double peak = 0;
-        GF_UNROLL for (int back = 1; back <= GF_TAIL_ROWS; ++back)
-            peak = larger(magnitude(x[larger<Index>(job.n - back, 0)]), peak);
-        if (peak >= job.lowest_peak && peak <= job.highest_peak) job.flag(TINY_COLUMN);
-    }
-}
-
 // Give new scales, from their peaks, to the columns whose sums are out of range, or to `all`.
 // Those that hold only zeros or a bad value keep theirs. Returns whether any changed.
 GF_INLINE bool rescale(const Block& workers, const Fit& fit, const Sums<double>& sums, bool all) {

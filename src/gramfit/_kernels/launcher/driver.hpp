@@ -39,7 +39,7 @@ class Driver {
     const Handle library_;
 
   public:
-    static constexpr int FLAGS = 4;  // as in cuda/job.cuh
+    static constexpr int FLAGS = 3;  // as in cuda/job.cuh
     using U = unsigned;
 
     explicit Driver(const char* path) : library_(opened(path)) { init(0); }

@@ -95,6 +95,7 @@ struct Estimate {
     Real* scratch;       // 2 · q × k
     Real growth, noise;  // μ and γ
     Mask sound;          // exact, or of certain rank
+    Mask residue;        // some column is rounding residue, and has not been left out
 
     // The Reals of memory that the constructor lays out.
     static GF_INLINE Index size(const Spec& spec) {
@@ -103,7 +104,7 @@ struct Estimate {
     }
 
     GF_INLINE Estimate(const Spec& spec, Real* memory)
-        : q(spec.p + 1), k(spec.k), m(q + k), growth{}, noise{}, sound{} {
+        : q(spec.p + 1), k(spec.k), m(q + k), growth{}, noise{}, sound{}, residue{} {
         pivot_rows = reinterpret_cast<Number*>(memory);
         directions = pivot_rows + q * m;
         inverse = directions + q * q;

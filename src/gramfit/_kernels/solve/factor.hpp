@@ -18,6 +18,8 @@ GF_INLINE DoubleDouble<Real> centred_and_raw(const Spec& spec, const Sums<Real>&
     return {centred, centred + sums.hi[0] * mean * mean};
 }
 
+constexpr double COARSER = 0x1p29;  // than a double, is a float
+
 // Each column's penalty and norms.
 template <class Workers, class Number, class Real>
 GF_INLINE void measure_columns(const Workers& workers, const Spec& spec, const Sums<Real>& sums,
@@ -33,8 +35,11 @@ GF_INLINE void measure_columns(const Workers& workers, const Spec& spec, const S
         // Until the inverse is known, `variance` holds the pivot below which a column is aliased.
         const Real mean = is_shifted(spec) ? sums.hi[j] * per_weight + sums.shift[j] : Real{};
         const Real rounding = limits.alias_raw * leading_bit(mean * (1 + 8 * limits.alias_raw));
-        const Real floor = larger(limits.alias_centred * limits.alias_centred * centred,
-                                  sums.hi[0] * rounding * rounding);
+        Real floor = larger(limits.alias_centred * limits.alias_centred * centred,
+                            sums.hi[0] * rounding * rounding);
+        if (limits.is_coarse(j))
+            floor = larger(limits.coarse_centred * limits.coarse_centred * centred,
+                           sums.hi[0] * (rounding * COARSER) * (rounding * COARSER));
         e.variance[j] = e.penalty[j] > Real{} ? Real{} : floor;
     }
     workers.sync();
@@ -74,9 +79,15 @@ GF_INLINE void invert_pivot(const Workers& workers, const Spec& spec, Real ridge
     const Real terms = add_up(workers, first_row(spec), i + 1, Real{}, [&](Int c, Real sum) {
         return fused(magnitude(e.direction(i, c)), e.lengths[c], sum);
     });
+    // The rounding of the coarse columns that explain this one is in its residual too.
+    const Real inherited = add_up(workers, 1, limits.coarse ? i : 1, Real{}, [&](Int c, Real sum) {
+        const Real multiple = e.direction(i, c);
+        return limits.is_coarse(c) ? fused(multiple * e.variance[c], multiple, sum) : sum;
+    });
     if (workers.rank == 0) {
         const Number pivot = e.pivot_rows[i * e.m + i];
-        const auto kept = high(pivot) > larger(e.variance[i], cancelled * terms * terms);
+        const Real floor = larger(e.variance[i], inherited);
+        const auto kept = high(pivot) > larger(floor, cancelled * terms * terms);
         const DoubleDouble<Real> inverse = A::widened(A::reciprocal(pivot));
         e.inverse[i] = takes_part(spec, i)
                            ? A::of(kept ? inverse.hi : Real{}, kept ? inverse.lo : Real{})

@@ -5,6 +5,7 @@
 
 #include "factor.hpp"
 #include "report.hpp"
+#include "residue.hpp"
 
 namespace gramfit {
 inline namespace GF_TARGET {
@@ -80,6 +81,11 @@ GF_INLINE void conclude(const Workers& workers, const Spec& spec, const Sums<Rea
         judge(spec, sums, e, r, team);
     }
     workers.sync();
+    e.residue = mark_residue(workers, spec, sums, ridge, e);
+    if (Arithmetic<Number>::exact || !workers.any(e.residue)) return;
+    e.sound = e.sound && !e.residue;  // only exact sums decide the rank
+    GF_SHARE(r, e.k) e.accurate[r] = e.residue ? Real{} : e.accurate[r];
+    workers.sync();
 }
 
 // Solve `sums`, whose columns are in range (see `in_range`). Number is a DoubleDouble for exact
@@ -87,9 +93,13 @@ GF_INLINE void conclude(const Workers& workers, const Spec& spec, const Sums<Rea
 template <class Workers, class Number, class Real>
 GF_INLINE void estimate(const Workers& workers, const Spec& spec, const Sums<Real>& sums,
                         Real ridge, Estimate<Number>& e) {
-    load(workers, spec, sums, ridge, e);
-    eliminate(workers, spec, ridge, e);
-    conclude(workers, spec, sums, ridge, e);
+    for (bool again = false;; again = true) {
+        load(workers, spec, sums, ridge, e);
+        if (again) leave_out_residue(workers, e);
+        eliminate(workers, spec, ridge, e);
+        conclude(workers, spec, sums, ridge, e);
+        if (!Arithmetic<Number>::exact || again || !workers.any(e.residue)) return;
+    }
 }
 
 // The inverse times the gradient in `e.scratch`. The steps go where the responses were eliminated,

@@ -1,0 +1,50 @@
+"""Columns that hold only the rounding residue of zero, as sin(π·k) does for whole k.
+
+Units never alias a column, so such a one would be fitted exactly and get an absurd coefficient. All
+that sets it apart from a real column in tiny units is its size, and that it explains nothing. It is
+then taken to be zero.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from gramfit._core.records import Array, Limits, Solution, Sums
+from gramfit._core.solve import tolerances
+
+if TYPE_CHECKING:
+    from gramfit._core.solve.estimate import Estimate
+
+
+def residue_columns(xp: Any, state: Estimate, coarse: Array | None, limits: Limits) -> Array:
+    """`(fits, p)`. `coarse` is `Limits.coarse` as an array."""
+    ldl, (q, k) = state.ldl, state.beta.hi.shape[-2:]
+    sizes = ldl.raw[:, 1:q] / ldl.raw[:, :1] / ldl.scaling.scale[:, 1:q]
+    largest = xp.full_like(sizes, limits.residue_size)
+    if coarse is not None:
+        largest = xp.where(coarse[1:], xp.full_like(sizes, limits.coarse_residue), largest)
+    nobs = xp.astype(ldl.nobs, sizes.dtype)[:, None]
+    freedom = nobs - xp.sum(xp.astype(~ldl.aliased, sizes.dtype), axis=-1, keepdims=True)
+    rss = xp.where(state.rss < 0, xp.zeros_like(state.rss), state.rss) + state.rss_error
+    chance = xp.hypot(limits.residue_t * k ** (1 / 16) * xp.sqrt(rss / freedom), state.slack)
+    errors = xp.sqrt(xp.sum(xp.square(ldl.root[:, 1:, :]), axis=-1, keepdims=True))
+    explains = xp.any(xp.abs(state.beta.hi[:, 1:, :]) > errors * chance[:, None, :], axis=-1)
+    judged = ~ldl.aliased[:, 1:] & (ldl.penalty[:, 1:] == 0) & (freedom > 0)
+    return judged & ~explains & tolerances.has_residue_size(xp, sizes, nobs, largest, limits)
+
+
+def without(xp: Any, sums: Sums, columns: Array) -> Sums:
+    """The sums with these columns of X, a `(fits, p)` mask, made constant."""
+    no = xp.zeros_like(sums.scale, dtype=xp.bool)
+    rest = no[:, : no.shape[-1] - 1 - columns.shape[-1]]
+    across = xp.concat([no[:, :1], columns, rest], axis=-1)
+    gone = xp.concat([no[:, :1], columns, no[:, :1]], axis=-1)[..., None] | across[:, None, :]
+    hi, lo = (xp.where(gone, xp.zeros_like(half), half) for half in sums[:2])
+    return sums._replace(hi=hi, lo=lo)
+
+
+def stand_alone(xp: Any, solution: Solution) -> Array:
+    """`(..., p)`: the columns that are aliased with no other, being constant or residue."""
+    null: Array = solution.null
+    first = null.shape[-1] - solution.origin.shape[-1]
+    return solution.aliased[..., first:] & (xp.count_nonzero(null[..., first:], axis=-2) == 1)

@@ -1,0 +1,72 @@
+// Columns that hold only the rounding residue of zero: _core/solve/residue.py.
+#pragma once
+
+#include "factor.hpp"
+
+namespace gramfit {
+inline namespace GF_TARGET {
+
+// Mark such columns with a 1 in `e.multipliers`, once the error bounds are known. Returns whether
+// a fit has any; if none has, nothing may have been marked.
+template <class Workers, class Number, class Real>
+GF_INLINE auto mark_residue(const Workers& workers, const Spec& spec, const Sums<Real>& sums,
+                            Real ridge, Estimate<Number>& e) {
+    const Limits& limits = spec.limits;
+    const Real zero{}, weight = sums.hi[0];
+    const auto largest = [&](Int j) {
+        return limits.is_coarse(j) ? limits.coarse_residue : limits.residue_size;
+    };
+    auto found = zero != zero, small = found;
+    for (Int j = 1 + workers.rank; j < e.q; j += workers.size) {
+        const Real top = largest(j) * sums.scale[j];
+        small = small || (e.norms[j] < weight * top * top && e.weight(j) != zero);
+    }
+    if (!workers.any(small)) return found;
+
+    const auto size_of = [&](Int j) {
+        return square_root(centred_and_raw(spec, sums, 1.0 / weight, j).lo / weight) / sums.scale[j];
+    };
+    auto seasonal = found;
+    Real freedom = sums.nobs;
+    for (Int j = 0; j < e.q; ++j) {
+        freedom -= e.weight(j) != zero ? zero + 1.0 : zero;
+        const Real size = j ? size_of(j) : zero;
+        seasonal = seasonal || (size > 0.6 && size < 1.01);
+    }
+    const double unit = limits.residue_unit;
+    const double most = limits.residue_t * limits.residue_t * power(double(e.k), 0.125);
+    GF_SHARE(j, e.q) {
+        const Real size = j ? size_of(j) : zero;
+        const auto plain = size >= unit / 4 && size <= 8 * unit * sums.nobs && size <= 0x1p21 * unit;
+        auto marked = (plain || (seasonal && size >= unit / 128)) && size <= largest(j) &&
+                      e.weight(j) != zero && ridge == zero && freedom > zero;
+        for (Int r = 0; r < e.k; ++r) {
+            const Real beta = e.beta[j * e.k + r].hi, rss = larger(zero, e.rss[r]) + e.rss_error[r];
+            const Real chance = most * rss / freedom + e.slack[r] * e.slack[r];
+            marked = marked && !(beta * beta > e.variance[j] * chance);
+        }
+        e.multipliers[j] = Arithmetic<Number>::of(marked ? zero + 1.0 : zero);
+    }
+    workers.sync();
+    for (Int j = 1; j < e.q; ++j) found = found || high(e.multipliers[j]) != zero;
+    return found;
+}
+
+// After `load`: make the marked columns zero.
+template <class Workers, class Number>
+GF_INLINE void leave_out_residue(const Workers& workers, Estimate<Number>& e) {
+    using A = Arithmetic<Number>;
+    using Real = typename A::Real;
+    for (Int i = 0; i < e.q; ++i) {
+        GF_SHARE(c, e.m) {
+            const Real marks = high(e.multipliers[i]) + high(e.multipliers[c < e.q ? c : i]);
+            const DoubleDouble<Real> entry = A::widened(e.pivot_rows[i * e.m + c]);
+            const auto kept = marks == Real{};
+            e.pivot_rows[i * e.m + c] = A::of(kept ? entry.hi : Real{}, kept ? entry.lo : Real{});
+        }
+    }
+    workers.sync();
+}
+
+}  // namespace GF_TARGET
+}  // namespace gramfit
