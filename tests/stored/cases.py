@@ -17,6 +17,7 @@ STEPS = np.arange(24.0)
 X = np.column_stack([np.cos(STEPS), 1e3 + STEPS**2 % 7, np.sqrt(STEPS)])
 Y = np.column_stack([np.sin(3 * STEPS) + STEPS / 9, STEPS % 5])
 GAPS = np.where(STEPS[:, None] == [3, 8], np.nan, Y)
+LONE = np.maximum(STEPS % 4, STEPS * (STEPS > 20))  # three rows are alone in their levels
 WIDE = np.cos(np.arange(3.0)[:, None] * np.arange(520.0))
 TABLE = {
     "y": GAPS[:, 0],
@@ -61,6 +62,15 @@ def objects():
     }
 
 
+def later_objects():
+    """Those that 0.1.0 could not make."""
+    return {
+        "panel": gf.ols(X, Y[:, 0], absorb=LONE),
+        "fit-halflife": gf.rolling(X, Y[:, 0], 12, halflife=6),
+        "gram-faded": 0.5 * gf.Gram.of(X[:12], Y[:12, 0]) + gf.Gram.of(X[12:], Y[12:, 0]),
+    }
+
+
 def answers(name, stored):
     kind = name.partition("-")[0]
     if kind == "gram":
@@ -73,6 +83,8 @@ def answers(name, stored):
     if kind == "model":
         rows = [stored.residuals, stored.leverage, stored.kept, stored.robust().stderr]
         return [*common, *rows, stored.names, stored.predict(TABLE, interval="confidence")]
+    if kind == "panel":
+        return [*common, stored.predict(X, absorb=LONE), stored.diagnose(X, Y[:, 0]).leverage]
     if name == "fit":
         common.append(stored.diagnose(X, Y[:, 0], weights=TABLE["w"]).loo_residuals)
     if name == "fit-ridge":
@@ -84,7 +96,7 @@ def answers(name, stored):
 if __name__ == "__main__":
     warnings.simplefilter("ignore", gf.FitWarning)
     cases = {}
-    for name, value in objects().items():
+    for name, value in (objects() | later_objects()).items():
         cases[name] = pickle.dumps(value), answers(name, value)
     with open(sys.argv[1], "wb") as file:
         pickle.dump(cases, file)
