@@ -343,6 +343,9 @@ DUMMY_DIAGONAL = 1e-4
 # A scaled pivot of the dummies' counts that is below this is 0. With L = 2,000 levels, rounding
 # leaves about L·u = 2e-13; a chain of them, of 1e6 rows a level, has pivots of 1/(L·1e6) or more.
 DUMMY_PIVOT = 2e-11
+# Random probes of unit variance, with four to spare, have singular values of 4/(2√d) along d null
+# vectors, and below this with odds of 1e-7. A solve leaves DUMMY_REDUCTION/λ of the others.
+DUMMY_NULL = 1e-3
 
 
 def within_limits(limits: Limits) -> Limits:
@@ -372,13 +375,24 @@ def cancels_below(limits: Limits) -> float:
     return min(0.25, 100 * limits.fast_noise / limits.statistics)
 
 
-def quiet_errors(limits: Limits, eps: float) -> tuple[float, float]:
-    """The shares of the classical error between which a robust one lacks σ's digits.
+def lost_freedom(eps: float) -> float:
+    """The share of the rank below which fractional degrees of freedom count as none.
 
-    The other rows' rounding leaks into it, by a few eps of the classical error. An error of about
-    that size is an exact zero's.
+    They are a difference of terms as large as the rank, and would keep under half their digits.
     """
-    return 100 * eps, 4 * eps / limits.statistics
+    return float(eps**0.5)
+
+
+def robust_floor(limits: Limits, eps: float, ways: int) -> tuple[float, float]:
+    """A robust error lacks σ's digits below a share of its terms' size, plus a share of σ.
+
+    The other rows' rounding leaks into it by a few eps of the scores' terms, and it needs eight
+    digits more. Absorbed effects leave up to that much whatever the data's width. Two ways of
+    clustering subtract variances, whose rounding enters the error by its root. And any axis of the
+    whitened rows is mixed with the others by a few eps.
+    """
+    share = max(4 * eps / limits.statistics, 4 * 2 * UNIT[64] / (2 * _PROMISE[64, 64][2]))
+    return max(share, limits.fast_noise**0.5 * (ways > 1)), 100 * eps
 
 
 def fitted_slack(limits: Limits, size: Any, q: int) -> Any:
@@ -408,6 +422,11 @@ def whitening_cancels(limits: Limits, growth: Any) -> Any:
     return limits.fast_noise / 16 * growth**0.5 > limits.statistics * far_leverage(limits) / 2
 
 
+def whitening_leaks(limits: Limits, growth: Any, sigma: Any, least: Any) -> Any:
+    """Whether it would spoil a robust deviation as small as `least`, by the other rows' scores."""
+    return limits.fast_noise * growth**0.5 * sigma > limits.statistics * least
+
+
 def far_leverage(limits: Limits) -> float:
     """A row is far if 1 - h is less. The geometric mean of 1 and the least that could do shares
     the margin between 1 - h and the whitening."""
@@ -419,15 +438,23 @@ def room_noise(limits: Limits, growth: Any) -> Any:
     return 4 * limits.exact_noise * growth
 
 
+def in_float64(given: Limits) -> Limits:
+    """For arithmetic in float64, with the same columns aliased as under the `given` limits."""
+    rules = {name: value for name, value in given._asdict().items() if name.startswith("alias")}
+    return limits(64, 64, 64)._replace(**rules)
+
+
 def decay_horizon(work_bits: int) -> int:
     """The half-lives after which a weight of 1 has underflowed to 0."""
     return 1074 if work_bits == 64 else 149
 
 
-def indicator_noise(limits: Limits, terms: Any, growth: Any) -> Any:
+def indicator_noise(xp: Any, limits: Limits, terms: Any, growth: Any) -> Any:
     """The √(1 - h) below which a row counts as fitted alone.
 
     Without the row a column would be aliased, by the rounding of the other rows' `terms`. Or the
-    result is our own noise: a start and a projection that are each within γ√μ.
+    result is our own noise: a start and a projection that are each within γ√μ, but for a
+    projection on rows that were whitened exactly, which is within γ.
     """
-    return limits.fast_noise**2 * growth + 4 * limits.alias_cancelled * terms
+    noise = xp.where(whitening_cancels(limits, growth), xp.sqrt(growth), growth)
+    return limits.fast_noise**2 * noise + 4 * limits.alias_cancelled * terms
