@@ -343,6 +343,14 @@ class Backend(ABC):
         """
         return function(self, inputs, options)
 
+    def on_host(self, function: Callable[[Any], T], inputs: Any, like: T) -> T:
+        """`function(inputs)` in NumPy, with no derivative. `like` has the results' types."""
+
+        def placed(values: Array, own: Array) -> Array:
+            return self.xp.asarray(values, dtype=own.dtype, device=self.device(own))
+
+        return each(placed, function(each(self.to_host, inputs)), like)
+
     # Differentiation.
 
     def derive(

@@ -132,6 +132,11 @@ class Jax(Generic):
             return function(self, inputs, options)
         return callback.uncompiled(function, inputs, options, leading)
 
+    def on_host(self, function: Callable[[Any], T], inputs: Any, like: T) -> T:
+        if all(map(self.concrete, jax.tree.leaves(inputs))):
+            return super().on_host(function, inputs, like)
+        return callback.on_host(function, inputs, like, self._on_one_cpu())
+
     def _on_one_cpu(self) -> bool:
         alone = [device.platform for device in jax.devices()] == ["cpu"]
         return alone and self.use_kernels and not ffi.refusal()

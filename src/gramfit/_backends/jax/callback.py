@@ -80,6 +80,22 @@ def uncompiled(
     return Solution._make(wanted and next(fields) for wanted in layout)
 
 
+def on_host(function: Callable[[Any], Any], inputs: Any, like: Any, in_place: bool) -> Any:
+    """`Backend.on_host` for traced arrays. On one CPU it works `in_place`, on XLA's buffers."""
+    shapes = each(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), like)
+
+    def results(given: Any) -> Any:
+        found = function(each(np.asarray, given))
+        return each(lambda values, own: values.astype(own.dtype), found, shapes)
+
+    def launch(_context: Any, outputs: Any, buffers: Any) -> None:
+        _on_xla_thread(lambda: each(np.copyto, each(np.asarray, outputs), results(buffers)))
+
+    if in_place:
+        return buffer_callback(launch, shapes, vmap_method="sequential")(inputs)
+    return jax.pure_callback(results, shapes, inputs, vmap_method="sequential")
+
+
 def _widened(problem: Problem) -> Problem:
     """With the ridge and any split data in float64."""
     X, Y = (split.rounded(np, a, np.float64) if split.is_split(np, a) else a for a in problem[:2])
