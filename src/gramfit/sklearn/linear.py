@@ -158,7 +158,7 @@ class LinearRegression(LinearEstimator, linear_model.LinearRegression):
                 solution.origin, solution.level, (self.coef_, self.intercept_)
             )
         if not self.positive:
-            errors = _errors(xp, solution, intercept)
+            errors = _errors(xp, solution, intercept, self._model()[1])
             self.coef_stderr_, self.intercept_stderr_ = base.split(data, errors, dtype, intercept)
             self.rank_ = int((~backend.to_host(solution.aliased)).sum()) - intercept
         return self
@@ -169,9 +169,9 @@ def _copied(data: Data) -> tuple[Any, ...]:
     return *(None if array is None else array + 0 for array in data[:3]), *data[3:]
 
 
-def _errors(xp: Any, solution: Solution, intercept: bool) -> Array:
+def _errors(xp: Any, solution: Solution, intercept: bool, alpha: float) -> Array:
     """`(q, k)`: NaN for the coefficients that some relation among the columns may move."""
-    errors = Fit(solution, Layout.SHARED, 64).stderr
+    errors = Fit(solution, Layout.SHARED, 64, ridge=alpha or None).stderr
     if not bool(xp.any(solution.aliased)):
         return errors
     if solution.null is None:
