@@ -145,18 +145,13 @@ def test_degrees_of_freedom_of_thinly_linked_levels(solver, rng):
         np.testing.assert_allclose(fit.coef, coef[:2], rtol=1e-9)
 
 
-def test_many_levels_in_three_factors_are_counted_by_their_sets(rng, monkeypatch):
+def test_many_levels_in_three_factors_have_their_exact_rank(rng, monkeypatch):
     monkeypatch.setattr(dummies, "MOST_DENSE", 0)
     firm, year = rng.integers(0, 12, 150), rng.integers(0, 6, 150)
     X, y = _data(rng, [firm, year])
-    for factors in ([firm, year, year // 2], [firm // 3, year, firm]):
-        panels.assert_promise(gf.ols(X, y, absorb=factors), X, y, factors)
     cohort = [firm, year, firm + year]  # one relation that no two factors show
-    fit = gf.ols(X, y, absorb=cohort)
-    monkeypatch.undo()
-    exact = gf.ols(X, y, absorb=cohort)
-    assert fit.df_resid == exact.df_resid - 1
-    np.testing.assert_allclose(fit.coef, exact.coef, rtol=1e-11)
+    for factors in ([firm, year, year // 2], [firm // 3, year, firm], cohort):
+        panels.assert_promise(gf.ols(X, y, absorb=factors), X, y, factors)
 
 
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])

@@ -5,6 +5,7 @@ By the Frisch-Waugh-Lovell theorem, the slopes and residuals are those of the *w
 
 - `demean` is the pass over the rows: it forms `Z - D·A`, and its totals by level.
 - `dummies` holds DᵀWD as cross-tables, with its rank, and turns totals into effects.
+- `relations` finds the singletons, and the factors that plainly add all their levels to the rank.
 - `schur` solves for all the factors but the largest.
 - `within` fits the within columns, in double-double if need be, and bounds the error.
 """

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from functools import partial
+from functools import cached_property, partial
 from itertools import combinations
 
 import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
+from gramfit._absorb import relations
 from gramfit._absorb.demean import Factors, Floats
 from gramfit._absorb.schur import Indices, Schur, Table, reciprocal
 from gramfit._core.precision.double_double import power_of_two
@@ -33,7 +34,7 @@ class Dummies:
             if not (used := weights > 0).all():
                 codes, weights = codes[:, used], weights[used]
             self._unit, self._spread = np.sqrt(scale), np.sqrt(weights.max() / weights.min())
-        self._largest = int(np.argmax(sizes))
+        self._codes, self._largest = codes, int(np.argmax(sizes))
         self._others = [f for f in range(len(sizes)) if f != self._largest]
         self._inside = factors.span(self._largest)
         self._outside = np.flatnonzero(np.repeat(np.arange(len(sizes)) != self._largest, sizes))
@@ -41,18 +42,67 @@ class Dummies:
         self.mass = _mass(tables, codes, sizes, weights)
         self.sets: Sets = {key: _connected(table) for key, table in tables.items()}
         self._inverse = reciprocal(self.mass[self._inside])
-        self.rank = int(np.count_nonzero(self._inverse))
-        self._schur = None
+        self._rank: int | None = int(np.count_nonzero(self._inverse))
+        self._schur, self._certain = None, True
         if self._others:
             free, definite = self._free(), len(sizes) == 2
-            if definite or len(free) > MOST_DENSE:
-                self.rank += self._rank_by_sets()
+            if definite:
+                self._rank += self._rank_by_sets()
+            elif len(free) > MOST_DENSE:
+                self._rank = None
             else:  # weights do not change the rank, and could only blur it
                 counts = tables if weights is None else _cross_tables(codes, sizes, None)
                 mass = _mass(counts, codes, sizes, None)
                 free, definite = self._complement(counts, mass, free, False).independent(), True
-                self.rank += len(free)
+                self._rank += len(free)
             self._schur = self._complement(tables, self.mass, free, definite)
+
+    @cached_property
+    def singletons(self) -> int:
+        """How many rows `relations.singletons` finds."""
+        heaviest = 1 if self.weights is None else self.weights.max()
+        if not ((self.mass > 0) & (self.mass <= heaviest)).any():
+            return 0
+        return len(relations.singletons(self.factors._replace(codes=self._codes)))
+
+    @cached_property
+    def rank(self) -> int:
+        if self._rank is not None:
+            return self._rank
+        bound = int(np.count_nonzero(self._inverse)) + self._rank_by_sets()
+        if relations.only_two_matter(self._codes, self.mass, self.factors):
+            return bound
+        # A singleton adds 1 to the rank, and a factor that is nested in another adds nothing.
+        lone = relations.singletons(self.factors._replace(codes=self._codes))
+        rest = np.delete(self._codes, lone, axis=1)[self._finest()]
+        if not rest.size:
+            return len(lone)
+        core = Dummies(relations.renumbered(rest), None)
+        if core._rank is not None:
+            return len(lone) + core._rank
+        assert core._schur is not None
+        nullity, self._certain = core._schur.nullity(core._parts())
+        return min(bound, len(lone) + len(core._inverse) + len(core._schur.free) - nullity)
+
+    def _finest(self) -> list[int]:
+        """The factors whose levels are not unions of another's."""
+        kept = list(range(self._count))
+        for f in reversed(range(self._count)):
+            used = self.mass[self.factors.span(f)] > 0
+            others = (g for g in kept if g != f)
+            if any(len(np.unique(self._sets_of(f, g)[used])) == used.sum() for g in others):
+                kept.remove(f)
+        return kept
+
+    def _parts(self) -> Indices:
+        """For each level outside the largest factor, the connected part of the whole panel."""
+        nodes = [
+            self._sets_of(self._largest, f) + np.intp(f * len(self.mass)) for f in self._others
+        ]
+        own = [self._sets_of(f, self._largest) + np.intp(f * len(self.mass)) for f in self._others]
+        first, rest = np.tile(nodes[0], len(nodes)), np.concatenate(nodes)
+        labels = relations.linked(first, rest, self._count * len(self.mass))
+        return np.unique(labels[np.concatenate(own)], return_inverse=True)[1]
 
     def _sets_of(self, f: int, g: int) -> Indices:
         """Which set each level of f is in, through the rows that it shares with levels of g."""
@@ -106,7 +156,7 @@ class Dummies:
 
     @property
     def converged(self) -> bool:
-        return self._schur is None or self._schur.converged
+        return self._certain and (self._schur is None or self._schur.converged)
 
     def effects(self, totals: Floats) -> Floats:
         """A solution A of `DᵀWD·A = totals`; NaN for a level without rows."""

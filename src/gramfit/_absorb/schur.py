@@ -25,7 +25,8 @@ from gramfit._core.solve import tolerances
 SMALL = 200  # levels that are factored without trying to iterate
 PATIENCE = 60  # steps before a factor is considered
 MOST_STEPS = 5000  # of one solve
-MOST_ENTRIES = 30_000_000  # of S, or of its factor
+MOST_ENTRIES = 30_000_000  # of S, of its factor, or of the probes for its null space
+SPARE_PROBES = 4  # beyond the null vectors that they find
 
 Table = Any  # a dense array, or a sparse one by rows
 Indices = NDArray[np.integer]
@@ -81,6 +82,32 @@ class Schur:
         _, pivots, rank, _ = dpstrf(scaled, tol=tolerances.DUMMY_PIVOT, overwrite_a=True)
         return np.sort(self.free[pivots[:rank] - 1])
 
+    def nullity(self, parts: Indices) -> tuple[int, bool]:
+        """How many null vectors S has besides those of `sets`, and whether that is all of them.
+
+        What a solve cannot recover of a random vector is a random null vector. S has a block for
+        each of the connected `parts`, so the same few probes serve them all.
+        """
+        rng, count = np.random.default_rng(0), len(self.mass)
+        roots, probes = np.sqrt(self.mass)[:, None], np.empty((count, 0))
+        sizes, order = np.bincount(parts), np.argsort(parts, kind="stable")
+        starts = np.cumsum(sizes) - sizes
+        while True:
+            z = rng.standard_normal((count, max(probes.shape[1], 2 * SPARE_PROBES))) / roots
+            target = np.full(z.shape[1], tolerances.DUMMY_REDUCTION * np.sqrt(count))
+            for _ in range(2):  # the second squares the error of a factor's ridge
+                z -= self.solve(self._times(z, ridge=0), target)
+            probes = np.hstack([probes, self._consistent(z * roots**2) / roots])
+            ranks = []
+            for size in np.unique(sizes):
+                blocks = probes[order[starts[sizes == size, None] + np.arange(size)]]
+                values = np.linalg.svd(blocks, compute_uv=False)
+                ranks.append(np.count_nonzero(values > tolerances.DUMMY_NULL, axis=1))
+            found = np.concatenate(ranks)
+            enough = bool(found.max() <= probes.shape[1] - SPARE_PROBES)
+            if enough or 2 * probes.size > MOST_ENTRIES or not self.converged:
+                return int(found.sum()), enough and self.converged
+
     def factorise(self) -> None:
         if self._factored is None:
             self._factorise(self.free)
@@ -125,11 +152,11 @@ class Schur:
         cross = self.cross[moves]
         return cross, self.inverse[moves], np.ones(cross.shape[0]) @ cross
 
-    def _times(self, x: Floats) -> Floats:
+    def _times(self, x: Floats, ridge: float = tolerances.DUMMY_RIDGE) -> Floats:
         cross, inverse, mass = self._links
         means = cross @ x
         means *= inverse[:, None]
-        diagonal = mass + tolerances.DUMMY_RIDGE * self.mass
+        diagonal = mass + ridge * self.mass
         return diagonal[:, None] * x - cross.T @ means + self.between @ x
 
     def _iterate(self, totals: Floats, target: Floats) -> Floats:
