@@ -33,6 +33,14 @@ class Results(NamedTuple):
     def response(self, j):
         return Results(*(field[..., j] for field in self))
 
+    def undiscounted(self, d):
+        """As if the rows of positive weight had these discounts as precisions."""
+        d, q = d[d > 0], len(self.coef)
+        df = d.sum() ** 2 / (d @ d) - q
+        more = np.sqrt(df / (len(d) - q))
+        sigma = self.sigma * more * np.sqrt(d @ d / d.sum())
+        return self._replace(sigma=sigma, stderr=self.stderr * more, nobs=len(d))
+
 
 def sample(n, p, k=()):
     rng = np.random.default_rng([n, p])

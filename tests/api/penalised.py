@@ -16,11 +16,12 @@ def second_difference(p):
 
 
 def exact(X, y, w, intercept, ridge=0.0, P=None):
-    """The coefficients, the RSS without the penalty, and the diagonal of the inverse."""
+    """The coefficients, the RSS without the penalty, the inverse's diagonal, and tr H."""
     w = np.ones(len(y)) if w is None else w
     D, y, w = (fractions(a[w > 0]) for a in (promise.design(X, intercept), y, w))
     q, first = D.shape[1], int(intercept)
     A = D.T * w @ D
+    plain = A.copy()
     A[first:, first:] += fractions(ridge * np.eye(q - first))
     if P is not None:
         A[first:, first:] += fractions(P if np.ndim(P) == 2 else np.diag(P))
@@ -30,12 +31,12 @@ def exact(X, y, w, intercept, ridge=0.0, P=None):
         M = M - np.outer(M[:, j], row)
         M[j] = row
     rss = w @ (y - D @ M[:, q]) ** 2
-    return M[:, q].astype(float), rss, np.diag(M[:, q + 1 :])
+    return M[:, q].astype(float), rss, np.diag(M[:, q + 1 :]), np.sum(plain * M[:, q + 1 :])
 
 
 def assert_penalised(coef, X, y, w=None, *, intercept, row=promise.FLOAT64, fit=None, **penalties):
     """`fit`, if given, holds σ and the standard errors."""
-    want, rss, variances = exact(X, y, w, intercept, **penalties)
+    want, rss, variances, trace = exact(X, y, w, intercept, **penalties)
     w = np.ones(len(y)) if w is None else w.astype(float)
     D, y = promise.design(X, intercept), y.astype(float)[:, None]
     with np.errstate(divide="ignore", invalid="ignore"):
@@ -44,8 +45,8 @@ def assert_penalised(coef, X, y, w=None, *, intercept, row=promise.FLOAT64, fit=
             ratio[1:] = promise._norms(y, w, True) / promise._norms(D[:, 1:], w, True)
     error, allowed = np.abs(host(coef) - want), row.a * np.abs(want) + row.b * ratio
     assert (error <= allowed).all(), f"error over allowance: {error / allowed}"
-    df = int(np.count_nonzero(w)) - len(want)
-    if fit is None or df <= 0:
+    df = int(np.count_nonzero(w)) - trace
+    if fit is None or df < 1:
         return
     sigma, stderr = map(host, fit)
     rounding = Fraction(float(np.finfo(row.dtype).eps * promise._norms(y, w, False)[0])) ** 2

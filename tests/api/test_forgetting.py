@@ -21,7 +21,9 @@ def test_scaling_is_reweighting(lib, tmp_path):
     gram.save(tmp_path / "sums")
     fit = gf.Gram.load(tmp_path / "sums").ols()
     assert fit.nobs == 24
-    promise.assert_promise(fit.coef, X, y, w, intercept=True, row=row, sigma=fit.sigma)
+    assert_allclose(fit.df_resid, w.sum() ** 2 / (w @ w) - 3, rtol=row.a)
+    sigma = fit.sigma * np.sqrt(w @ w / w.sum() * fit.df_resid / 21)  # as if w were precisions
+    promise.assert_promise(fit.coef, X, y, w, intercept=True, row=row, sigma=sigma)
     for factor in np.float64(0.3125), lib.array(np.float32(0.3125)):
         assert_array_equal(host((old * factor + new).xty), host(gram.xty))
     assert_allclose(host((0 * old + new).xty), host(new.xty), rtol=row.a)

@@ -10,7 +10,7 @@ import gramfit as gf
 from tests import reference
 from tests.libraries import host
 
-# Saved by format version 1 from the rows below, in chunks of 3 and 5. Never write it again.
+# Saved by format versions 1 and 2 from the rows below, in chunks of 3 and 5. Never rewrite them.
 STORED = Path(__file__).with_name("version1.gram")
 X = np.array(
     [[1, 1000], [2, 1003], [3, 1001], [4, 1007], [5, 1002], [6, 1009], [7, 1004], [8, 1005]]
@@ -19,9 +19,10 @@ y = np.array([1, 3, 2, 5, 4, 7, 50, 60])
 w = np.array([1, 2, 1, 2, 1, 2, 0, 3])
 
 
-def test_version_1_still_opens():
-    gram = gf.Gram.load(STORED)
-    assert gram.columns is None
+@pytest.mark.parametrize(("version", "columns"), [(1, None), (2, ("a", "b"))])
+def test_earlier_versions_still_open(version, columns):
+    gram = gf.Gram.load(STORED.with_name(f"version{version}.gram"))
+    assert (gram.columns, gram.nobs, gram.ols().df_resid) == (columns, 7, 4)
     assert_array_equal(gram.xtx, X.T * w @ X)
     exact = reference.exact_fit(np.column_stack([np.ones(8), X]), y, w)
     assert_allclose(gram.ols().stderr, exact.se, rtol=1e-13)
@@ -34,7 +35,7 @@ def test_the_documented_layout_gives_the_plain_sums(tmp_path):
         with np.load(path, allow_pickle=False) as file:
             Z = np.column_stack([np.ones(8), X, y]) * file["scale"] - file["shift"]
             full = Z.T * (w * file["row_scale"] ** 2) @ Z
-            assert file["gramfit_gram_version"] == (1 if path == STORED else 2)
+            assert file["gramfit_gram_version"] == (1 if path == STORED else 3)
             assert_allclose(
                 file["hi"] + file["lo"] + file["guard"], [*full[:3], np.diag(full)], atol=1e-9
             )
@@ -102,7 +103,8 @@ def test_foreign_files_are_refused(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"gramfit_gram_version": 3}, "format version 3.*upgrade"),
+        ({"gramfit_gram_version": 4}, "format version 4.*upgrade"),
+        ({"discounts": np.ones(3)}, "do not fit together"),
         ({"shift": np.zeros(3)}, "do not fit together"),
         ({"layout": 7}, "do not fit together"),
         ({"lo": np.array([{}])}, "damaged"),

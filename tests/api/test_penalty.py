@@ -69,7 +69,7 @@ def test_an_easy_fit_reads_its_rows_once(monkeypatch):
     rng = np.random.default_rng(1)
     X, Y = rng.normal(size=(2, 900, 5)), rng.normal(size=(2, 900, 3))
     fits = gf.ols(X, Y, penalty=second_difference(5), ridge=[[0], [2], [4]])
-    want, _, _ = exact(X[1], Y[1, :, 2], None, True, 4, second_difference(5))
+    want, *_ = exact(X[1], Y[1, :, 2], None, True, 4, second_difference(5))
     assert_allclose(fits.coef[2, 1, :, 2], want, rtol=1e-11)
 
 

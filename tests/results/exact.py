@@ -47,7 +47,7 @@ class Exact:
         self.e, self.pull = y - D @ self.coef, D @ self.bread
         self.h = w * (self.pull * D).sum(axis=1)
         self.n = int(np.count_nonzero(w))
-        self.variance = (w * self.e**2).sum() / (self.n - self.q)
+        self.variance = (w * self.e**2).sum() / (self.n - self.h.sum())
         centred = y - (w * y).sum() / w.sum() if intercept else y
         explained = (w * centred**2).sum() - (w * self.e**2).sum()
         self.f = float(explained / (self.q - intercept) / self.variance)

@@ -24,11 +24,13 @@ pytestmark = pytest.mark.filterwarnings(
 
 FIXTURE = Path(__file__).with_name("unversioned.pickle")  # from cases.py, at commit 9d3cb08
 RELEASED = pickle.loads(FIXTURE.read_bytes())
+VERSION_1 = pickle.loads(FIXTURE.with_name("version1.pickle").read_bytes())  # at commit 4b3eae2
+RECOUNTED = "fit-ridge", "fit-halflife"  # whose degrees of freedom that version had wrong
 
 
 @pytest.fixture(scope="module")
 def today():
-    return cases.objects()
+    return cases.objects() | cases.later_objects()
 
 
 def assert_same(name, got, want):
@@ -47,6 +49,20 @@ def test_a_released_pickle_gives_the_same_numbers(name):
     assert_same(name, cases.answers(name, again), answers)
 
 
+@pytest.mark.parametrize("name", VERSION_1)
+def test_version_1_opens_whole(name, today):
+    pickled, answers = VERSION_1[name]
+    found = cases.answers(name, pickle.loads(pickled))
+    assert_same(name, found, cases.answers(name, today[name]) if name in RECOUNTED else answers)
+
+
+def test_an_old_panel_finds_its_singletons(today):
+    fits = pickle.loads(VERSION_1["panel"][0]), today["panel"]
+    old, new = (fit.diagnose(cases.X, cases.Y[:, 0]).robust(cluster=cases.LONE) for fit in fits)
+    assert (old.df, new.df) == (3, 3)
+    assert_allclose(old.stderr, new.stderr)
+
+
 @pytest.mark.parametrize("name", ["fit", "gram", "model-2"])
 def test_it_needs_no_import_first(name):
     code = "import pickle, sys; print(pickle.load(sys.stdin.buffer).nobs)"
@@ -56,7 +72,7 @@ def test_it_needs_no_import_first(name):
     assert done.stdout.strip() in (b"23", b"24"), done.stderr
 
 
-@pytest.mark.parametrize("name", RELEASED)
+@pytest.mark.parametrize("name", VERSION_1)
 def test_a_new_pickle_names_only_public_classes(name, today):
     named = set()
 

@@ -17,13 +17,15 @@ pytestmark = quiet
 NAMES = "fitted", "residuals", "leverage", "std_residuals", "cooks_distance", "loo_residuals"
 
 
-def by_definition(X, y, w, ridge):
-    """Each of `NAMES`, for the rows of positive weight."""
+def by_definition(X, y, w, ridge, discounts=1.0):
+    """Each of `NAMES`, for the rows of positive weight. `w` includes their discounts."""
     D, y = np.c_[np.ones(len(y)), np.nan_to_num(X)], np.nan_to_num(y)
     inverse = np.linalg.inv(D.T * w @ D + np.diag([0] + [ridge] * X.shape[1]))
     fitted, h = D @ inverse @ (D.T @ (w * y)), w * np.sum(D @ inverse * D, axis=1)
     e, q = y - fitted, D.shape[1]
-    std = e * np.sqrt(w / (1 - h) / (w @ e**2 / (np.count_nonzero(w) - q)))
+    d = discounts * (w > 0)
+    variance = w @ e**2 / (d.sum() - h.sum() * (d @ d) / d.sum())
+    std = e * np.sqrt(w / (1 - h) / variance)
     return np.array([fitted, e, h, std, std**2 * h / (1 - h) / q, e / (1 - h)])
 
 
@@ -67,11 +69,12 @@ def test_windows(eager):
     got = np.array([host(getattr(rows, name)) for name in NAMES])
     assert got.dtype == X.dtype
     for s, t, j in np.ndindex(2, 40, 2):
-        own = w * weights_in(t, 40, 8, **options) * np.isfinite(X[s].sum(1) + Y[s, :, j])
+        d = weights_in(t, 40, 8, **options)
+        own = w * d * np.isfinite(X[s].sum(1) + Y[s, :, j])
         if np.count_nonzero(own) < 6:
             assert np.isnan(got[:, s, t, j]).all()
         elif own[t]:
-            want = by_definition(X[s], Y[s, :, j], own, ridge[s])
+            want = by_definition(X[s], Y[s, :, j], own, ridge[s], d)
             assert_allclose(got[:, s, t, j], want[:, t], atol=tolerance)
 
 

@@ -90,8 +90,10 @@ def test_the_promise(seed, route):
     options |= {"halflife": 9.5} if seed % 5 > 1 else {}
     got = Results.of(gf.rolling(X, y, window, weights=w, intercept=intercept, **options))
     for t in np.argsort(options.get("on", np.arange(n)))[[-1, -30, -60]]:
-        own = w * weights_in(t, n, window, **options)
-        assert_exact(got.at(t), X[own > 0], y[own > 0], own[own > 0], intercept=intercept)
+        d = weights_in(t, n, window, **options) * (w > 0)
+        own, one = w * d, got.at(t).undiscounted(d)
+        assert got.nobs[t] == one.nobs
+        assert_exact(one, X[own > 0], y[own > 0], own[own > 0], intercept=intercept)
 
 
 def test_every_option_together(eager):
@@ -126,10 +128,7 @@ def test_decay_does_not_drift(halflife, ticks):
     assert not got.status[10_000:].any()
     for t in (10_000, n - 1):
         rows, w = slice(t - 999, t + 1), 0.5 ** (np.arange(1000)[::-1] * ticks / halflife)
-        one = got.at(t)
-        more = np.sqrt((one.nobs - 3) / 997)  # older rows count as observations, but weigh nothing
-        one = one._replace(sigma=one.sigma * more, stderr=one.stderr * more, nobs=1000)
-        assert_exact(one, X[rows], y[rows], w)
+        assert_exact(got.at(t).undiscounted(w), X[rows], y[rows], w)
 
 
 @pytest.mark.parametrize("scale", [1e-290, 1, 1e290])

@@ -29,7 +29,7 @@ _STATISTICS = Detail.STATISTICS  # looking a member up would be a hundredth of a
 class Gram:
     """The weighted cross products of `[1, X, y]`: all that a fit needs of the rows.
 
-    Build one with `Gram.of`, add them with `+` or `sum`, and scale the weights of its rows with
+    Build one with `Gram.of`, add them with `+` or `sum`, and let its rows fade with
     `*`. The size of the chunks and their order do not change the fit, and memory does not grow
     with the rows. Columns that have names are matched by them. It is immutable and picklable.
 
@@ -101,7 +101,10 @@ class Gram:
         return self if isinstance(other, int) and other == 0 else NotImplemented
 
     def __mul__(self, factor: float | Array) -> Gram:
-        """The sums with every weight times `factor`: a number, or one for each fit of a batch."""
+        """The sums with every weight times `factor`: a number, or one for each fit of a batch.
+
+        That is a discount, not a precision: errors count the rows for what they are still worth.
+        """
         if not (isinstance(factor, Real) or hasattr(factor, "shape")):
             return NotImplemented
         return Gram(reweighted(self._state, factor))
@@ -188,7 +191,11 @@ class Gram:
         if not state.backend.all_ok(solution.status):
             announce(state.backend, solution, names=names or numbers)
         shown = solution, state.layout, state.result_bits, None, names, state.names.responses
-        return Fit(*shown, None, None, ridges, P)
+        if state.discounts is None:
+            return Fit(*shown, None, None, ridges, P)
+        xp = state.backend.xp
+        discounts = each(lambda a: xp.broadcast_to(a, solution.nobs.shape), state.discounts)
+        return Fit(*shown, ridge=ridges, penalty=P, discounts=discounts)
 
     def solve(
         self,
@@ -235,8 +242,9 @@ class Gram:
         path : str or path
             A regular file, which is replaced if it exists.
         """
-        triple = each(self._state.backend.to_host, self._state.triple)
-        gram_file.write(path, self._state._replace(triple=triple))
+        state = self._state
+        triple, discounts = each(state.backend.to_host, (state.triple, state.discounts))
+        gram_file.write(path, state._replace(triple=triple, discounts=discounts))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Gram:

@@ -13,13 +13,14 @@ from typing import Any
 
 import numpy as np
 
+from gramfit._core.merge.discounts import Discounts
 from gramfit._core.merge.weights import WeightTotals
 from gramfit._core.records import Sums, TripleSums
 from gramfit._inputs.labels import Names
 from gramfit._results.fit import Layout
 from gramfit._routes.gram_state import GramState
 
-VERSION = 2
+VERSION = 3
 _MARK = "gramfit_gram_version"
 _HEADER = ("layout", "design_bits", "result_bits")
 _ARRAYS = (*Sums._fields, "guard", "coarse")
@@ -32,6 +33,8 @@ def write(path: str | os.PathLike[str], state: GramState) -> None:
     for name, value in zip((_MARK, *_HEADER, "nobs"), integers, strict=True):
         arrays[name] = np.asarray(value, dtype=np.int64)
     arrays["weight_totals"] = np.asarray(state.weights, dtype=np.float64)
+    if state.discounts is not None:
+        arrays["discounts"] = np.stack(state.discounts)
     arrays["names"] = np.asarray(json.dumps(state.names._asdict()))
     target = Path(os.path.realpath(path))
     if Path(path).exists() and not (target.is_file() or target.is_dir()):
@@ -69,7 +72,7 @@ def read(path: str | os.PathLike[str]) -> GramState:
             raise ValueError(f"{damaged} ({error})") from error
     if _MARK not in fields:
         raise ValueError(foreign)
-    if fields[_MARK].tolist() not in (1, VERSION):
+    if fields[_MARK].tolist() not in range(1, VERSION + 1):
         raise ValueError(
             f"{name} has format version {fields[_MARK]}, and this gramfit reads up to "
             f"version {VERSION}; upgrade gramfit"
@@ -83,6 +86,9 @@ def read(path: str | os.PathLike[str]) -> GramState:
     layout, *bits = (int(fields[key]) for key in _HEADER)
     state = GramState(TripleSums(Sums(*sums), guard, coarse), Layout(layout), bits[0], bits[1])
     state = state._replace(weights=WeightTotals(*fields["weight_totals"].tolist()))
+    if "discounts" in fields:
+        rows, root = fields["discounts"].astype(guard.dtype)
+        state = state._replace(discounts=Discounts(np.asarray(rows), np.asarray(root)))
     try:
         return state._replace(names=_names(fields["names"].item(), (state.p, state.k)))
     except (TypeError, ValueError) as error:
@@ -102,7 +108,7 @@ def _members(archive: zipfile.ZipFile) -> dict[str, Any]:
     present = set(archive.namelist())
     return {
         key: np.load(io.BytesIO(archive.read(f"{key}.npy")), allow_pickle=False)
-        for key in (_MARK, *_HEADER, *_ARRAYS, "names", "weight_totals", "doubt")
+        for key in (_MARK, *_HEADER, *_ARRAYS, "names", "weight_totals", "discounts", "doubt")
         if {f"{_MARK}.npy", f"{key}.npy"} <= present
     }
 
@@ -115,7 +121,7 @@ def _consistent(fields: dict[str, Any]) -> bool:
     axes = {"lo": [rows, m], "guard": [rows, m], "row_scale": []}
     axes |= {"shift": [m], "scale": [m], "coarse": [m]}
     layout, *bits = (fields[key].tolist() for key in _HEADER)
-    k = m - rows + 1
+    k, discounts = m - rows + 1, fields.get("discounts", np.ones((2, *batch)))
     return (
         hi.dtype.type in (np.float32, np.float64)
         and all(
@@ -124,6 +130,7 @@ def _consistent(fields: dict[str, Any]) -> bool:
         )
         and (nobs.shape, nobs.dtype.kind) == (tuple(batch), "i")
         and (totals.shape, totals.dtype.kind) == ((3,), "f")
+        and (discounts.shape, discounts.dtype.kind) == ((2, *batch), "f")
         and bits in ([32, 32], [32, 64], [48, 32], [48, 64], [64, 64])
         and bits[1] <= 8 * hi.itemsize
         and rows >= 2

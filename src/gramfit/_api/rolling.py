@@ -15,6 +15,7 @@ from gramfit._inputs.door import Inputs, Missing, check_missing, prepare
 from gramfit._inputs.keys import as_keys
 from gramfit._results.faults import announce
 from gramfit._results.fit import Fit
+from gramfit._results.state import Layout, State
 from gramfit._routes.many import fit_many, refuse_missing
 from gramfit._windows import schedule
 from gramfit._windows.every_window import fit_windows
@@ -53,6 +54,7 @@ def rolling(
         The rows' times, in any order. Without it, the rows are in the order of time.
     halflife : float or span, optional
         A row's weight halves each time that it grows older by this: rows, or a span of `on`.
+        Errors and tests count the faded rows for what they are still worth.
     min_rows : int, optional
         Fit any window that has so many rows, not counting those that are dropped or have weight 0.
         By default a window of rows must span them all, and any other needs `q`.
@@ -88,12 +90,15 @@ def rolling(
     backend, options, (*batch, n, p) = inputs.backend, inputs.options, inputs.problem.X.shape
     # Not before `fit_many` has found room, since the windows have arrays as long as the rows.
     planned = cache(lambda: _windows(inputs, (window, halflife, min_rows), by, on, missing))
+    counted: list[Array] = []
 
     def fit(problem: Problem) -> Solution:
         windows, placed = planned()
         if placed is not None:
             device = backend.device(problem.X)
             problem = only(backend, problem, backend.xp.asarray(placed, device=device))
+        if windows.growth is not None and problem.weights is not None:
+            counted.append(problem.weights != 0)
         return fit_windows(backend, problem, windows, options)
 
     solution, layout = fit_many(
@@ -109,8 +114,10 @@ def rolling(
     if backend.concrete(solution.status):
         status = np.moveaxis(backend.to_host(solution.status), len(batch), 0)
         announce(NUMPY, solution._replace(status=_unexpected(status, windows)))
-    ridges = inputs.problem.ridge
-    return Fit(solution, layout, inputs.bits, None, *inputs.names, ridge=ridges, windows=windows)
+    state = State(solution, layout, inputs.bits, None, *inputs.names)
+    if counted:
+        state = state._replace(counted=counted[0].mT if layout is Layout.SEPARATE else counted[0])
+    return Fit(*state._replace(ridge=inputs.problem.ridge, windows=windows))
 
 
 def _windows(

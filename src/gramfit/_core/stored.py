@@ -1,7 +1,8 @@
 """What a pickle holds: a public class, a version, and builtins and arrays.
 
 Private records go by their bare names and their fields' names. So a record may move, and may gain
-fields that have defaults, at no cost. Any other change needs a new `VERSION` and a migration.
+fields that have defaults, with no migration. A new field still needs a new `VERSION`, by which an
+earlier release refuses the pickle.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from functools import partial
 from types import FunctionType
 from typing import Any, TypeVar
 
-VERSION = 1
+VERSION = 2
 
 T = TypeVar("T", bound=Callable[..., Any])
 

@@ -87,14 +87,21 @@ def _sequential(model: Model) -> pd.DataFrame:
 
 def _compare(models: tuple[Fit, ...]) -> pd.DataFrame:
     for neighbours in pairwise(models):
-        _check(*sorted(neighbours, key=lambda model: -int(model.df_resid)))
+        _check(*sorted(neighbours, key=_columns))
     fits = [Fit(*model.state.on_host()) for model in models]
     df, rss = (np.array([getattr(fit, name) for fit in fits]) for name in ("df_resid", "rss"))
-    change, squares = (-np.diff(a.astype(float), prepend=np.nan) for a in (df, rss))
-    f, p = _tests(squares, change, fits[int(np.argmin(df))])
+    counts = np.array([_columns(fit) for fit in fits], float)
+    change, squares = np.diff(counts, prepend=np.nan), np.diff(-rss.astype(float), prepend=np.nan)
+    f, p = _tests(squares, change, fits[int(np.argmax(counts))])
     columns = {"Res.Df": df, "RSS": rss, "Df": change, "Sum of Sq": squares, "F": f, "Pr(>F)": p}
     labels = [m.formula if isinstance(m, Model) else i + 1 for i, m in enumerate(models)]
     return pd.DataFrame(columns, index(labels))
+
+
+def _columns(model: Fit) -> int:
+    """How many a test spends. A penalty shrinks what they explain, but not their number."""
+    absorbed = model.state.absorbed
+    return int(model.rank) + (0 if absorbed is None else int(absorbed.rank))
 
 
 def _check(small: Fit, large: Fit) -> None:

@@ -25,7 +25,8 @@ from gramfit._results.summary import describe, frame
 
 __all__ = ["Fit", "Layout"]
 
-_TRACED = ("solution", "absorbed", "ridge", "penalty")  # the rest of a state is static
+# The rest of a state is static.
+_TRACED = ("solution", "absorbed", "ridge", "penalty", "discounts", "counted")
 _ONE = Layout.ONE  # looking a member up would be a tenth of the cost of `coef`
 
 
@@ -115,7 +116,7 @@ class Fit:
     @property
     def rss(self) -> ResultArray:
         """The weighted residual sum of squares, without the ridge penalty."""
-        return self.state.statistic(inference.rss)
+        return self.state.plain(inference.rss)
 
     @property
     def sigma(self) -> ResultArray:
@@ -125,7 +126,7 @@ class Fit:
     @property
     def r2(self) -> ResultArray:
         """R²: uncentred without an intercept, and NaN for a constant response."""
-        return self.state.overall(inference.r2)
+        return self.state.overall(inference.whole_r2)
 
     @property
     def adj_r2(self) -> ResultArray:
@@ -135,7 +136,7 @@ class Fit:
     @property
     def within_r2(self) -> ResultArray:
         """The share that X explains of what absorbed effects leave; `r2` if there are none."""
-        return self.state.statistic(inference.r2)
+        return self.state.plain(inference.r2)
 
     @property
     def fvalue(self) -> ResultArray:
@@ -170,11 +171,15 @@ class Fit:
     @property
     def rank(self) -> ResultArray:
         """The number of coefficients that are not aliased."""
-        return self.state.statistic(inference.rank)
+        return self.state.plain(inference.rank)
 
     @property
     def df_resid(self) -> ResultArray:
-        """`nobs - rank`, less the degrees of freedom of any absorbed effects."""
+        """`nobs - rank`, less the degrees of freedom of any absorbed effects.
+
+        Under a penalty the hat matrix's trace takes the place of `rank`, and for rows that have
+        faded their effective count takes that of `nobs`. It is then a float.
+        """
         return self.state.statistic(inference.df_resid)
 
     @property
@@ -191,7 +196,7 @@ class Fit:
 
     def conf_int(self, level: float = 0.95) -> ResultArray:
         """Confidence intervals: `coef`'s shape with a last axis of (lower, upper)."""
-        state = self.state
+        state = self.state.with_discounts()
         with state.backend.scope():
             errors = inference.stderr(state.backend.xp, state.within)
             return state.interval(state.solution.coef, errors, None, level)

@@ -115,7 +115,8 @@ def _by_row(
     xp, X = state.backend.xp, rows.design(state, given)
     w = rows.weights(state, weights, X)
     require_aligned({"X": given, "weights": weights, "by": by}, rows.row_axes(state, X, None, w))
-    batches, fits = Batches(state, by, X.shape[-2]), state._replace(solution=members_last(state))
+    batches = Batches(state, by, X.shape[-2])
+    fits = state._replace(solution=members_last(state, state.solution))
     parts = [
         function(
             batches.fits(fits, batch),

@@ -20,12 +20,12 @@ OTHER_ROWS = (
 )
 
 
-def members_last(state: State) -> Solution:
-    """The solution with its groups or windows as the last leading axis, after any responses."""
+def members_last(state: State, solution: Solution) -> Solution:
+    """With its groups or windows as the last leading axis, after any responses."""
     if state.layout is not Layout.SEPARATE:
-        return state.solution
-    xp, last = state.backend.xp, state.solution.nobs.ndim - 1
-    return each(lambda a: xp.moveaxis(a, last - 1, last), state.solution)
+        return solution
+    xp, last = state.backend.xp, solution.nobs.ndim - 1
+    return each(lambda a: xp.moveaxis(a, last - 1, last), solution)
 
 
 class RowDiagnostics(ABC):
@@ -37,27 +37,31 @@ class RowDiagnostics(ABC):
 
     def __init__(self, state: State, X: Any, y: Any, weights: Any, by: Any = None) -> None:
         self.state = state = rows.beside(state, X)
-        xp, given = state.backend.xp, {"X": X, "y": y, "weights": weights, "by": by}
+        given = {"X": X, "y": y, "weights": weights, "by": by}
         X = rows.design(state, X)
         Y, w = rows.responses(state, y, X), rows.weights(state, weights, X)
         require_aligned(given, rows.row_axes(state, X, Y, w))
-        solution = members_last(state)
-        self._batch = batch = tuple(solution.nobs.shape[:-1])
+        self._batch = batch = tuple(members_last(state, state.solution).nobs.shape[:-1])
         shapes = X.shape[:-2], Y.shape[:-2], () if w is None else w.shape[:-1]
         if not _broadcast_to(batch, shapes):
             raise ValueError(OTHER_ROWS)
 
-        def flat(array: Array, axes: int) -> Array:
-            own = tuple(array.shape[array.ndim - axes :])
-            return xp.reshape(xp.broadcast_to(array, (*batch, *own)), (math.prod(batch), *own))
-
-        ridge = state.ridge
+        ridge, flat = state.ridge, self._flat
         if ridge is not None:
             ridge = rows.floats(state, ridge, "ridge")
             ridge = flat(ridge[..., None] if state.layout is Layout.SEPARATE else ridge, 0)
         # Both have one axis of series, and the solution then one of groups or windows.
         self.problem = Problem(flat(X, 2), flat(Y, 2), each(lambda a: flat(a, 1), w), ridge)
-        self.solution = each(lambda a: flat(a, a.ndim - len(batch)), solution)
+        self.solution = self.by_series(state.solution)
+
+    def _flat(self, array: Array, axes: int) -> Array:
+        xp, batch, own = self.state.backend.xp, self._batch, tuple(array.shape[array.ndim - axes :])
+        return xp.reshape(xp.broadcast_to(array, (*batch, *own)), (math.prod(batch), *own))
+
+    def by_series(self, solution: Solution) -> Solution:
+        """A solution of the state's, with one axis of series and one of groups or windows."""
+        solution = members_last(self.state, solution)
+        return each(lambda a: self._flat(a, a.ndim - len(self._batch)), solution)
 
     @abstractmethod
     def _values(self, name: str) -> Array:

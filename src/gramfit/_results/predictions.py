@@ -47,6 +47,9 @@ def predict(
             fitted = _in_two_words(state, original.solution.coef, X)
         if spread is None:
             return state.shown(fitted, 1)
+        state = state.with_discounts()
+        if state.discounts is not None:
+            spread = spread * state.discounts.root[..., None]
         if interval == "prediction":
             w = rows.weights(state, weights, X)
             if w is not None:

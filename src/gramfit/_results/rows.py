@@ -35,7 +35,7 @@ def beside(state: State, X: Any) -> State:
     solution = state.solution
     if backend.widest_float(X) != backend.xp.float64:
         state, solution = state._replace(bits=32), from_rounded_origin(np, solution)
-    return state._replace(solution=each(moved, solution))
+    return state._replace(solution=each(moved, solution), discounts=each(moved, state.discounts))
 
 
 def floats(state: State, value: Any, name: str) -> Array:

@@ -7,15 +7,19 @@ from collections.abc import Callable
 from enum import Enum
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from gramfit._backends import NUMPY, backend_of
 from gramfit._backends.named import host
+from gramfit._core.merge.discounts import Discounts
 from gramfit._core.records import Array, Limits, Solution, Windows
 from gramfit._core.seam import Backend, each
 from gramfit._core.solve import tolerances
 from gramfit._core.stats import inference, tails, wald
-from gramfit._core.stats.inference import Absorbed, Penalty
+from gramfit._core.stats.inference import Absorbed, Penalty, Whole
 from gramfit._core.stored import stored
 from gramfit._inputs.arrays import as_floats
+from gramfit._windows import decay
 
 
 @stored
@@ -43,6 +47,9 @@ class State(NamedTuple):
     ridge: Array | float | None = None  # with the first few of the solution's leading axes
     penalty: Array | None = None  # (p,) diagonal, or (p, p)
     windows: Windows | None = None  # those of a rolling fit
+    discounts: Discounts | None = None  # those of a `Gram` that has forgotten
+    # Under a half-life, the rows of positive weight, in the shape of `nobs`; None if all are.
+    counted: Array | None = None
 
     @property
     def backend(self) -> Backend:
@@ -59,11 +66,53 @@ class State(NamedTuple):
         return shape if self.layout is Layout.SHARED else shape[:-1]
 
     @property
+    def count(self) -> Array:
+        """`(...)`: `nobs`, or what the rows are worth if they have faded."""
+        discounts = self.with_discounts().discounts
+        return self.solution.nobs if discounts is None else discounts.rows
+
+    @property
     def within(self) -> Solution:
-        """The solution as a fit to the `nobs - absorbed.rank` contrasts that the effects leave."""
+        """The solution as a plain fit, to as many rows as leave it its degrees of freedom.
+
+        Absorbed effects take rows away, and so do discounts. A penalty gives some back.
+        """
+        solution, discounts = self.solution, self.with_discounts().discounts
+        penalised = self.ridge is not None or self.penalty is not None
+        if discounts is not None or penalised:
+            backend = self.backend
+            with backend.scope():
+                solution = solution if discounts is None else discounts.applied(solution)
+                nobs = backend.xp.astype(solution.nobs, solution.coef.dtype)
+                if penalised:
+                    given = self.solution, self.penalties()
+                    nobs = nobs + backend.stage(inference.shrinkage, given, None)
+                solution = solution._replace(nobs=nobs)
         if self.absorbed is None:
-            return self.solution
-        return self.solution._replace(nobs=self.solution.nobs - self.absorbed.rank)
+            return solution
+        return solution._replace(nobs=solution.nobs - self.absorbed.rank)
+
+    def with_discounts(self) -> State:
+        """With those of a half-life, which cost two passes and so wait until they are wanted."""
+        if self.discounts is not None or self.windows is None or self.windows.growth is None:
+            return self
+        backend, like, counted = self.backend, self.solution.coef, self.counted
+        xp, apart = backend.xp, self.layout is Layout.SEPARATE
+        if counted is None:
+            counted = np.ones(len(self.windows.growth), bool)
+        else:
+            counted = counted.mT if apart else counted
+            counted = host(counted) if backend_of(counted).concrete(counted) else counted
+
+        def placed(values: Array) -> Array:
+            values = xp.astype(as_floats(backend, like, values, "the discounts"), like.dtype)
+            if apart:
+                values = values[:, None] if values.ndim == 1 else values.mT
+            return xp.broadcast_to(values, self.solution.nobs.shape)
+
+        with backend_of(counted).scope():
+            found = decay.discounts(backend_of(counted), counted, self.windows)
+        return self._replace(discounts=each(placed, found))
 
     def require_room_for_covariance(self) -> None:
         shape = self.solution.coef.shape
@@ -100,8 +149,8 @@ class State(NamedTuple):
     def on_host(self) -> State:
         if self.backend is NUMPY:
             return self
-        solution, ridge, penalty = each(host, (self.solution, self.ridge, self.penalty))
-        return self._replace(solution=solution, ridge=ridge, penalty=penalty)
+        names = "solution", "ridge", "penalty", "discounts", "counted"
+        return self._replace(**{name: each(host, getattr(self, name)) for name in names})
 
     def shown(self, values: Array, axes: int = 0) -> Array:
         """`(..., *axes, k)` values in the caller's layout and dtype."""
@@ -126,24 +175,30 @@ class State(NamedTuple):
 
     def statistic(self, function: Callable[[Any, Solution], Array], axes: int = 0) -> Array:
         """`function(xp, within)`, shown. It is compiled whole, so define it in a module."""
-        return self._staged(function, (self.within,), axes)
+        return self._staged(function, self.within, axes)
 
-    def overall(self, function: Callable[[Any, Solution, Absorbed | None], Array]) -> Array:
+    def overall(self, function: Callable[[Any, Whole], Array]) -> Array:
         """Likewise for a statistic of the whole model, absorbed effects included."""
-        return self._staged(function, (self.solution, self.absorbed), 0)
+        state = self.with_discounts()
+        return self._staged(function, Whole(state.within, state.count, self.absorbed), 0)
 
-    def _staged(self, function: Callable[..., Array], inputs: tuple[Any, ...], axes: int) -> Array:
+    def plain(self, function: Callable[[Any, Solution], Array]) -> Array:
+        """Likewise for one of the solution as it was fitted."""
+        return self._staged(function, self.solution, 0)
+
+    def _staged(self, function: Callable[..., Array], record: Any, axes: int) -> Array:
         backend = self.backend
         with backend.scope():
-            return self.shown(backend.stage(_applied, inputs, function), axes)
+            return self.shown(backend.stage(_applied, record, function), axes)
 
     def f_test(self, *, tail: bool = False) -> Array:
         """F for the slopes, or its p-value."""
         backend, function = self.backend, wald.f_pvalue if tail else wald.fvalue
+        state, penalty = self.with_discounts(), self.penalties()
         with backend.scope():
-            return self.shown(
-                backend.stage(function, (self.within, self.penalties()), self.limits())
-            )
+            if state.discounts is not None:
+                penalty = penalty.over(backend.xp.square(state.discounts.root))
+            return self.shown(backend.stage(function, (state.within, penalty), self.limits()))
 
     def interval(self, centre: Array, errors: Array, df: Array | None, level: float) -> Array:
         """Student's intervals for `(..., m, k)` values, with a last axis of (lower, upper)."""
@@ -157,5 +212,8 @@ class State(NamedTuple):
         return backend.xp.stack(ends, axis=-1)
 
 
-def _applied(backend: Backend, inputs: tuple[Any, ...], function: Callable[..., Array]) -> Array:
-    return backend.statistic(function, *inputs)
+def _applied(backend: Backend, record: Solution | Whole, function: Callable[..., Array]) -> Array:
+    """Kernels count rows in whole numbers."""
+    if isinstance(record, Solution) and record.nobs.dtype != record.coef.dtype:
+        return backend.statistic(function, record)
+    return function(backend.xp, record)

@@ -57,13 +57,14 @@ def describe(
 
     Robust tests give their `df`, and their `counts` of clusters, in place of classical statistics.
     """
+    state = state.with_discounts()
     names, count = coefficient_names(state, names), math.prod(state.shape)
     named = state.responses is not None and len(state.shape) == state.has_responses
     if not 0 < count <= (_NAMED_IN_FULL if named else _IN_FULL):
         return _listing(state, tests, names)
     values = _flattened(state, tests, _HEADINGS) | _overall_values(state)
     values["f_pvalue"] = host(state.f_test(tail=True)).ravel()
-    notes = notes if state.effects is None else [f"absorbed: {state.effects}", *notes]
+    absorbed = [] if state.effects is None else [f"absorbed: {state.effects}"]
     parts: list[Part] = []
     for i in range(count):
         one = SimpleNamespace(**{key: value[i] for key, value in values.items()})
@@ -71,12 +72,15 @@ def describe(
             label = _label(state, i)
             parts.append(f"R{label[1:]}:" if named else f"{label}:")
         parts.append(_coefficients(one, names))
+        told = [*absorbed, *_singletons(int(one.singletons)), *notes]
         if df is None:
-            parts.append(_overall(one, state, notes))
+            parts.append(_overall(one, state, told))
         else:
             sets = "".join(f"; {title}: {host(own).ravel()[i]:,}" for title, own in counts)
-            lines = [f"Rows: {one.nobs:,}{sets}", *(f"  ({note})" for note in notes)]
-            parts.append([*lines, f"Tests on {host(df).ravel()[i]:,} degrees of freedom"])
+            lines = [f"Rows: {one.nobs:,}{sets}", *(f"  ({note})" for note in told)]
+            parts.append(
+                [*lines, f"Tests on {_degrees(host(df).ravel()[i], ',')} degrees of freedom"]
+            )
         if one.status in _TROUBLE:
             parts.append(f"Status {_TROUBLE[one.status]}")
     return parts
@@ -96,7 +100,7 @@ def describe_test(state: State, test: Any, hypotheses: list[str]) -> list[Part]:
         one = SimpleNamespace(**{key: value[i] for key, value in values.items()})
         parts += [f"{_label(state, i)}:"] if state.shape else []
         parts.append(Grid("Hypotheses:", _tests(one, hypotheses)))
-        degrees = f"{test.df_model} and {df[i]} DF"
+        degrees = f"{test.df_model} and {_degrees(df[i])} DF"
         parts.append(f"F-statistic: {number(f[i])} on {degrees}, p-value: {p_value(p[i])}")
     return [*parts, f"and {count - _IN_FULL:,} more" * (count > _IN_FULL)]
 
@@ -160,12 +164,15 @@ def _overall_values(state: State) -> dict[str, Any]:
     values = {
         "status": state.shown(state.solution.status),
         "nobs": state.each_response(state.solution.nobs),
-        "r2": state.overall(inference.r2),
+        "r2": state.overall(inference.whole_r2),
         "adj_r2": state.overall(inference.adj_r2),
         "fvalue": state.f_test(),
-        "within_r2": state.statistic(inference.r2),
+        "within_r2": state.plain(inference.r2),
+        "rank": state.plain(inference.rank),
     }
-    for name in ("rank", "df_resid", "sigma"):
+    lone = None if state.absorbed is None else state.absorbed.singletons
+    values["singletons"] = 0 * values["nobs"] if lone is None else state.each_response(lone)
+    for name in ("df_resid", "sigma"):
         values[name] = state.statistic(getattr(inference, name))
     return {name: host(value).ravel() for name, value in values.items()}
 
@@ -203,6 +210,18 @@ def _coefficients(one: Any, names: list[str]) -> Part:
     return Grid(f"Coefficients:{note}", rows)
 
 
+def _singletons(count: int) -> list[str]:
+    rows = f"{count:,} singleton{'s' * (count != 1)}"
+    return [f"{rows}: a row that is alone in a level tells nothing of the slopes"] * (count > 0)
+
+
+def _degrees(df: Any, separator: str = "") -> str:
+    """Degrees of freedom, which need not be whole."""
+    if df < 1:
+        return f"{df:.2g}"
+    return f"{df:{separator}.2f}".rstrip("0").removesuffix(".")
+
+
 def _r2_title(state: State) -> str:
     centred = inference.has_intercept(state.solution) or state.absorbed is not None
     return "R-squared" if centred else "R-squared (uncentred)"
@@ -211,15 +230,16 @@ def _r2_title(state: State) -> str:
 def _overall(one: Any, state: State, notes: Sequence[str]) -> list[str]:
     intercept, r2 = inference.has_intercept(state.solution), _r2_title(state)
     within = "" if state.absorbed is None else f", Within R-squared: {number(one.within_r2)}"
+    df = _degrees(one.df_resid)
     lines = [
         "Signif. codes: *** 0.001, ** 0.01, * 0.05, . 0.1",
-        f"Residual standard error: {number(one.sigma)} on {one.df_resid} degrees of freedom",
+        f"Residual standard error: {number(one.sigma)} on {df} degrees of freedom",
         *(f"  ({note})" for note in notes),
     ]
     if one.rank > intercept:
         lines += [
             f"Multiple {r2}: {number(one.r2)}, Adjusted R-squared: {number(one.adj_r2)}{within}",
-            f"F-statistic: {number(one.fvalue)} on {one.rank - intercept} and {one.df_resid} DF, "
+            f"F-statistic: {number(one.fvalue)} on {one.rank - intercept} and {df} DF, "
             f"p-value: {p_value(one.f_pvalue)}",
         ]
     return lines
@@ -243,4 +263,5 @@ def _listing(state: State, tests: Tested, names: list[str]) -> list[Part]:
         rows.append([_label(state, i), *cells, *more, *ending])
     if count > _LISTED:
         rows.insert(1 + half, ["..."] + [""] * (len(rows[0]) - 1))
-    return [title, Grid("Estimates (standard errors):", rows)] if count else ["0 fits"]
+    notes = [f"({note})" for note in _singletons(int(overall["singletons"].sum()))]
+    return [title, Grid("Estimates (standard errors):", rows), notes] if count else ["0 fits"]

@@ -10,6 +10,7 @@ import numpy as np
 
 from gramfit._backends import backend_of
 from gramfit._core.merge import triple_sums
+from gramfit._core.merge.discounts import Discounts, faded, merged
 from gramfit._core.merge.stream import sum_chunk
 from gramfit._core.merge.weights import WeightTotals
 from gramfit._core.records import Array, Detail, Problem, Sums, TripleSums
@@ -38,6 +39,7 @@ class GramState(NamedTuple):
     is_complex: bool = False  # only within `solve`: the sums are of `complexes.as_real`
     names: Names = Names()
     weights: WeightTotals = WeightTotals()
+    discounts: Discounts | None = None  # once the sums have been multiplied
 
     @property
     def backend(self) -> Backend:
@@ -55,6 +57,12 @@ class GramState(NamedTuple):
     @property
     def batch(self) -> tuple[int, ...]:
         return tuple(self.triple.guard.shape[: -3 if self.layout is Layout.SEPARATE else -2])
+
+    @property
+    def worth(self) -> Discounts:
+        """`discounts`, even if there are none."""
+        sums = self.triple.sums
+        return self.discounts or Discounts.none(self.backend.xp, sums.nobs, sums.hi.dtype)
 
     def describe(self) -> str:
         """The shapes of the rows, with `n` for their number."""
@@ -123,21 +131,28 @@ def add(a: GramState, b: GramState) -> GramState:
         a, b = _conformed(backend, a, b)
     bits = max(a.design_bits, b.design_bits), max(a.result_bits, b.result_bits)
     triple, totals = backend.merge_sums(a.triple, b.triple), a.weights.plus(b.weights)
-    return GramState(triple, a.layout, *bits, a.is_complex, b.names, totals)
+    discounts = None
+    if a.discounts or b.discounts:
+        with backend.scope():
+            discounts = backend.stage(merged, (a.worth, b.worth), None)
+    return GramState(triple, a.layout, *bits, a.is_complex, b.names, totals, discounts)
 
 
 def reweighted(state: GramState, factor: Any) -> GramState:
-    """The sums with every weight times `factor`, a number or one for each fit."""
-    backend, triple = state.backend, state.triple
+    """The sums with every row discounted by `factor`, a number or one for each fit."""
+    backend, triple, totals = state.backend, state.triple, state.weights
     xp, like = backend.xp, triple.sums.row_scale
-    if isinstance(factor, Real) and 0 < float(factor) < math.inf and like.dtype != xp.float32:
-        triple = backend.reweight_sums(triple, xp.full_like(like, float(factor)))
-        return state._replace(triple=triple, weights=state.weights.times(float(factor)))
-    factor = _checked_factor(state, factor)
     with backend.scope():
-        kept = factor != 0
-        triple = backend.reweight_sums(triple, xp.where(kept, factor, xp.ones_like(factor)))
-        return state._replace(triple=triple_sums.only(xp, triple, kept))
+        if isinstance(factor, Real) and 0 < float(factor) < math.inf and like.dtype != xp.float32:
+            totals, factor = totals.times(float(factor)), xp.full_like(like, float(factor))
+            triple = backend.reweight_sums(triple, factor)
+        else:
+            factor = _checked_factor(state, factor)
+            kept = factor != 0
+            triple = backend.reweight_sums(triple, xp.where(kept, factor, xp.ones_like(factor)))
+            triple = triple_sums.only(xp, triple, kept)
+        discounts = backend.stage(faded, (state.worth, factor), None)
+    return state._replace(triple=triple, weights=totals, discounts=discounts)
 
 
 def _checked_factor(state: GramState, given: Any) -> Array:
@@ -167,16 +182,16 @@ def _matched(state: GramState, names: Names) -> GramState:
     responses = state.names.responses
     turn = match_columns(responses, names.responses, "the second Gram's y", "the first's")
     backend, triple, p = state.backend, state.triple, state.p
-    xp, device = backend.xp, backend.device(triple.guard)
+    xp, device, discounts = backend.xp, backend.device(triple.guard), state.discounts
     if turn and state.layout is Layout.SEPARATE:
         index, axis, turn = xp.asarray(turn, device=device), len(state.batch), None
-        triple = each(lambda a: xp.take(a, index, axis=axis), triple)
+        triple, discounts = each(lambda a: xp.take(a, index, axis=axis), (triple, discounts))
     if order or turn:
         k = triple.guard.shape[-1] - 1 - p
         kept = [0, *(1 + j for j in order or range(p)), *(1 + p + r for r in turn or range(k))]
         triple = triple_sums.select(xp, triple, xp.asarray(kept, device=device))
     either = Names(*(first or second for first, second in zip(names, state.names, strict=True)))
-    return state._replace(triple=triple, names=either)
+    return state._replace(triple=triple, names=either, discounts=discounts)
 
 
 def _conformed(backend: Backend, a: GramState, b: GramState) -> tuple[GramState, GramState]:
@@ -195,11 +210,14 @@ def _conformed(backend: Backend, a: GramState, b: GramState) -> tuple[GramState,
     layout = b.layout if b.layout is Layout.SEPARATE else a.layout
 
     def conformed(side: GramState) -> GramState:
-        triple = side.triple
+        xp, triple, discounts = backend.xp, side.triple, side.discounts
         if side.backend is not backend:
-            triple = each(lambda v: backend.xp.asarray(np.array(v), device=device), triple)
+            both = triple, discounts
+            triple, discounts = each(lambda v: xp.asarray(np.array(v), device=device), both)
         if side.layout is not layout:
-            triple = triple_sums.separate(backend.xp, triple)
-        return side._replace(triple=triple, layout=layout)
+            triple = triple_sums.separate(xp, triple)
+            shape = triple.sums.nobs.shape
+            discounts = each(lambda v: xp.broadcast_to(v[..., None], shape), discounts)
+        return side._replace(triple=triple, layout=layout, discounts=discounts)
 
     return conformed(a), conformed(b)

@@ -1,12 +1,18 @@
-"""Statistics of a `Solution`, in the working dtype. Responses are the last axis."""
+"""Statistics of a `Solution`, in the working dtype. Responses are the last axis.
+
+Most take the solution that `State.within` gives, whose `nobs` less its rank is the residual degrees
+of freedom. Under a penalty or discounts that is no whole number.
+"""
 
 from __future__ import annotations
 
 import math
 from typing import Any, NamedTuple
 
+from gramfit._core.precision.double_double import DoubleDouble, cross_products
 from gramfit._core.records import Array, Solution, Status
-from gramfit._core.seam import Backend
+from gramfit._core.seam import Backend, each
+from gramfit._core.solve import tolerances
 from gramfit._core.stats.tails import two_sided_p
 from gramfit._core.stored import stored
 
@@ -17,6 +23,7 @@ class Absorbed(NamedTuple):
 
     rank: Array | int  # (...): that of all their dummies together
     total: Array  # (..., k): the centred, weighted norm of y before they were taken out
+    singletons: Array | None = None  # (...): the rows that are alone in a level
 
 
 class Penalty(NamedTuple):
@@ -29,6 +36,11 @@ class Penalty(NamedTuple):
         product = xp.zeros_like(slopes) if self.matrix is None else self.matrix @ slopes
         return product if self.diagonal is None else product + self.diagonal[..., None] * slopes
 
+    def over(self, divisor: Array) -> Penalty:
+        """Λ for weights that are divided by this, `(...)`."""
+        diagonal = each(lambda a: a / divisor[..., None], self.diagonal)
+        return Penalty(diagonal, each(lambda a: a / divisor[..., None, None], self.matrix))
+
     def spares(self, xp: Any, like: Array) -> Array:
         """Which slopes are not penalised, in the shape `(..., p)` of `like`."""
         sizes = xp.zeros_like(like) if self.matrix is None else xp.linalg.diagonal(self.matrix)
@@ -38,6 +50,11 @@ class Penalty(NamedTuple):
 def blank(xp: Any, undefined: Array, values: Array) -> Array:
     """`values`, with NaN where `undefined`."""
     return xp.where(undefined, xp.nan, values)
+
+
+def possibly(backend: Backend, flags: Array) -> bool:
+    """Whether any is true, or may be when the traced program runs."""
+    return not backend.concrete(flags) or bool(backend.xp.any(flags))
 
 
 def _product(xp: Any, a: Array, b: Array) -> Array:
@@ -68,8 +85,33 @@ def rank(xp: Any, solution: Solution) -> Array:
 
 
 def df_resid(xp: Any, solution: Solution) -> Array:
-    df = solution.nobs[..., None] - rank(xp, solution)
-    return xp.maximum(df, xp.zeros_like(df))
+    kept = rank(xp, solution)
+    df = solution.nobs[..., None] - kept
+    if xp.isdtype(df.dtype, "integral"):
+        return xp.maximum(df, xp.zeros_like(df))
+    return xp.where(df < tolerances.lost_freedom(xp.finfo(df.dtype).eps) * kept, 0.0, df)
+
+
+def shrinkage(backend: Backend, inputs: tuple[Solution, Penalty], _: None = None) -> Array:
+    """`(...)`: the rank less the hat matrix's trace, which is tr(Λ (XᵀWX + Λ)⁻¹).
+
+    If Λ is the precision of the slopes' prior, σ²(n - tr H) is the mean of the RSS, and the
+    intervals from σ²(XᵀWX + Λ)⁻¹ cover as they should (Wahba, 1983).
+    """
+    xp, (solution, penalty) = backend.xp, inputs
+    live = xp.any(solution.status < int(Status.NONFINITE), axis=-1)[..., None, None]
+    root = xp.where(live, solution.root[..., int(has_intercept(solution)) :, :], 0.0)
+    paid = penalty.times(xp, root)
+    if penalty.matrix is not None and root.shape[-2]:
+        # A stiff penalty cancels along the directions that it leaves free.
+        P, R = each(backend.hold, (penalty.matrix, root))
+        terms = xp.sum((xp.abs(P) @ xp.abs(R)) * xp.abs(R), axis=(-2, -1))
+        if possibly(backend, terms * tolerances.lost_freedom(xp.finfo(R.dtype).eps) > 1):
+            exact = cross_products(xp, DoubleDouble.of(xp, P), DoubleDouble.of(xp, R)).hi
+            plain = penalty.matrix @ root
+            paid = penalty._replace(matrix=None).times(xp, root) + exact
+            paid = paid + (plain - backend.hold(plain))  # for its derivative
+    return xp.sum(paid * root, axis=(-2, -1))
 
 
 def rss(xp: Any, solution: Solution) -> Array:
@@ -78,44 +120,59 @@ def rss(xp: Any, solution: Solution) -> Array:
 
 def sigma(xp: Any, solution: Solution) -> Array:
     df = xp.astype(df_resid(xp, solution), solution.coef.dtype)
-    return blank(xp, df == 0, solution.residual / xp.sqrt(xp.maximum(df, xp.ones_like(df))))
+    return blank(xp, df == 0, solution.residual / xp.sqrt(xp.where(df == 0, 1.0, df)))
 
 
-def r2(xp: Any, solution: Solution, absorbed: Absorbed | None = None) -> Array:
+def r2(xp: Any, solution: Solution) -> Array:
     """Undefined for a constant response; uncentred without an intercept, as in R."""
-    total: Array = solution.total if absorbed is None else absorbed.total
+    total: Array = solution.total
     return blank(xp, total == 0, 1 - xp.square(solution.residual / total))
-
-
-def adj_r2(xp: Any, solution: Solution, absorbed: Absorbed | None = None) -> Array:
-    df_total = _count(xp, solution) - int(has_intercept(solution) or absorbed is not None)
-    if absorbed is not None:
-        solution = solution._replace(nobs=solution.nobs - absorbed.rank, total=absorbed.total)
-    unexplained = xp.square(sigma(xp, solution) / solution.total) * df_total
-    return blank(xp, solution.total == 0, 1 - unexplained)
 
 
 def df_model(xp: Any, solution: Solution) -> Array:
     return xp.astype(rank(xp, solution), solution.coef.dtype) - int(has_intercept(solution))
 
 
-def _count(xp: Any, solution: Solution) -> Array:
-    return xp.astype(solution.nobs, solution.coef.dtype)[..., None]
+class Whole(NamedTuple):
+    """A model with its absorbed effects."""
+
+    within: Solution
+    nobs: Array  # (...): the rows' effective count
+    absorbed: Absorbed | None
+
+    def count(self, xp: Any) -> Array:
+        return xp.astype(self.nobs, self.within.coef.dtype)[..., None]
+
+    @property
+    def solution(self) -> Solution:
+        """`within`, with all the variation that there was to explain."""
+        return self.within._replace(total=(self.absorbed or self.within).total)
 
 
-def loglik(xp: Any, solution: Solution, _: Absorbed | None = None) -> Array:
-    n = _count(xp, solution)
-    return -n * (xp.log(solution.residual / xp.sqrt(n)) + (math.log(2 * math.pi) + 1) / 2)
+def whole_r2(xp: Any, model: Whole) -> Array:
+    return r2(xp, model.solution)
 
 
-def aic_penalty(xp: Any, solution: Solution, absorbed: Absorbed | None = None) -> Array:
-    count = rank(xp, solution) + 1
-    count = count if absorbed is None else count + xp.asarray(absorbed.rank)[..., None]
-    return 2 * xp.astype(count, solution.coef.dtype)
+def adj_r2(xp: Any, model: Whole) -> Array:
+    solution = model.solution
+    df_total = model.count(xp) - int(has_intercept(solution) or model.absorbed is not None)
+    unexplained = xp.square(sigma(xp, solution) / solution.total) * df_total
+    return blank(xp, solution.total == 0, 1 - unexplained)
 
 
-def bic_penalty(xp: Any, solution: Solution, absorbed: Absorbed | None = None) -> Array:
-    return aic_penalty(xp, solution, absorbed) / 2 * xp.log(_count(xp, solution))
+def loglik(xp: Any, model: Whole) -> Array:
+    n = model.count(xp)
+    return -n * (xp.log(model.within.residual / xp.sqrt(n)) + (math.log(2 * math.pi) + 1) / 2)
+
+
+def aic_penalty(xp: Any, model: Whole) -> Array:
+    """The parameters are the hat matrix's trace, and σ."""
+    count = (model.nobs - model.within.nobs)[..., None] + rank(xp, model.within) + 1
+    return 2 * xp.astype(count, model.within.coef.dtype)
+
+
+def bic_penalty(xp: Any, model: Whole) -> Array:
+    return aic_penalty(xp, model) / 2 * xp.log(model.count(xp))
 
 
 def coef_root(solution: Solution, xp: Any) -> Array:
