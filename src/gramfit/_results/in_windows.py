@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
-import numpy as np
-
-from gramfit._backends.named import host
 from gramfit._core.merge.subsets import only
 from gramfit._core.precision import split
 from gramfit._core.records import Array, Detail, Options, Problem, Status
@@ -18,7 +15,7 @@ from gramfit._results import rows
 from gramfit._results.per_row import OTHER_ROWS, RowDiagnostics
 from gramfit._results.state import State
 from gramfit._windows import last_rows
-from gramfit._windows.every_window import fit_windows, for_windows
+from gramfit._windows.every_window import fit_windows
 
 
 def is_series(state: State, X: Any) -> bool:
@@ -42,16 +39,14 @@ class InWindows(RowDiagnostics):
         with backend.scope():
             self._used = row_pass.counted(xp, problem)
             self._failed = solution.status >= int(Status.NONFINITE)
-            # Under a compiler nothing can be checked or refined.
-            self._known = all(map(backend.concrete, (self._used, solution.coef)))
-            if self._known:
+            if all(map(backend.concrete, (self._used, solution.coef))):
                 self._require_own_rows()
 
     def _counted(self) -> Problem:
         """The rows as they were fitted, held constant."""
         backend = self.state.backend
         problem = each(backend.hold, self.problem)
-        if bool(backend.xp.all(self._used)):
+        if not inference.possibly(backend, ~self._used):
             return problem
         return only(backend, problem, self._used[..., 0])
 
@@ -77,9 +72,13 @@ class InWindows(RowDiagnostics):
             return e * 1  # a copy, for the caller to keep
         roots = row_pass.root_weights(xp, self.problem.weights, self._used, e.dtype)
         own = each(lambda a: a[..., None, :], (e, h, room, roots))
-        fits = inference.sigma(xp, solution), inference.rank(xp, solution)
+        fits = self._sigma, inference.rank(xp, solution)
         values = getattr(rowwise, name)(xp, rowwise.RowTerms(*own, *fits))[..., 0, :]
         return inference.blank(xp, self._failed, values)
+
+    @cached_property
+    def _sigma(self) -> Array:
+        return inference.sigma(self.state.backend.xp, self.by_series(self.state.within))
 
     def _offsets(self) -> tuple[Array, Array]:
         """Each row less its window's origin, `(series, n, 1, p)`, and its rise over the level."""
@@ -105,8 +104,6 @@ class InWindows(RowDiagnostics):
         if problem.ridge is not None:
             through = through & (problem.ridge == 0)[:, None, None]
         e, h = xp.where(through, 0.0, e), xp.where(xp.any(through, axis=-1, keepdims=True), 1.0, h)
-        if not self._known:
-            return e, h, 1 - h
         # How far the whitened row cancels stands in for μ.
         h0, sigma = h[..., 0], inference.sigma(xp, solution)
         error = error * roots * (xp.finfo(e.dtype).eps / xp.sqrt(h))
@@ -115,15 +112,18 @@ class InWindows(RowDiagnostics):
 
     def _refined(self, plain: tuple[Array, ...], needed: Array) -> tuple[Array, ...]:
         """The values become exact where that is `needed`, and keep the plain derivative."""
-        backend, problem = self.state.backend, self._counted()
-        xp, chosen = backend.xp, host(needed).any(axis=(0, 2))
-        if not chosen.any():
+        backend, held = self.state.backend, each(self.state.backend.hold, plain)
+        xp, needed = backend.xp, backend.xp.any(needed, axis=-1)
+        if not inference.possibly(backend, needed):
             return plain
-        options = for_windows(backend, problem, self._windows, self._options)
-        exact = last_rows.exactly(backend, problem, self._windows, np.flatnonzero(chosen), options)
-        index = xp.asarray(np.maximum(np.cumsum(chosen) - 1, 0), device=backend.device(needed))
-        needed = xp.any(needed, axis=-1, keepdims=True)
+        refine = partial(last_rows.exactly, self._windows, self._options)
+
+        def on_host(problem: Problem, needed: Array, held: tuple[Array, ...]) -> tuple[Array, ...]:
+            return backend.on_host(refine, (problem, needed), held)
+
+        inputs = self._counted(), needed, held
+        exact = backend.redo(xp.any(needed, axis=-1), on_host, inputs, held)
         return tuple(
-            xp.where(needed, xp.take(new, index, axis=1) + (old - backend.hold(old)), old)
-            for old, new in zip(plain, exact, strict=True)
+            xp.where(needed[..., None], new + (old - constant), old)
+            for new, old, constant in zip(exact, plain, held, strict=True)
         )

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from gramfit._backends import NUMPY
@@ -15,6 +17,7 @@ from gramfit._core.solve import scaling, tolerances
 from gramfit._core.solve.fitting import with_one_batch_axis
 from gramfit._windows import schedule
 from gramfit._windows.merges import WindowSums, counts
+from gramfit._windows.schedule import Bounds
 
 _COPIES = 8  # of every window's rows, that a gradient keeps
 
@@ -103,8 +106,7 @@ def _generic(
 def _one_by_one(backend: Backend, problem: Problem, settings: tuple[Windows, Options]) -> Solution:
     """Each window from its own copy of its rows, which the rule for derivatives needs."""
     xp, (windows, options), (series, n, p) = backend.xp, settings, problem.X.shape
-    device, bounds = backend.device(problem.X), schedule.bounds(windows, n)
-    bounds = each(lambda a: a[schedule.places(windows, n)], bounds)
+    bounds = each(lambda a: a[schedule.places(windows, n)], schedule.bounds(windows, n))
     length = int((bounds.stop - bounds.start).max())
     width = p if tolerances.is_wide(length, p) else length  # a wide fit's root has another shape
     backend.require_room(
@@ -113,6 +115,15 @@ def _one_by_one(backend: Backend, problem: Problem, settings: tuple[Windows, Opt
         "fit a stretch of rows at a time, or stop the gradient before the fit",
         problem.X,
     )
+    flat = copied(backend, problem, windows, bounds, width, options.dtype)
+    return backend.fit(flat, options)._replace(null=None)
+
+
+def copied(
+    backend: Backend, problem: Problem, windows: Windows, bounds: Bounds, width: int, dtype: Any
+) -> Problem:
+    """A fit for each series and window: its rows, the last one first, padded to `width`."""
+    xp, device = backend.xp, backend.device(problem.X)
     places = bounds.stop[:, None] - 1 - np.arange(width)
     inside, places = places >= bounds.start[:, None], np.maximum(places, bounds.start[:, None])
     rows = places if windows.order is None else windows.order[places]
@@ -122,9 +133,8 @@ def _one_by_one(backend: Backend, problem: Problem, settings: tuple[Windows, Opt
     if windows.growth is not None:
         growth, epochs = windows.growth[places], windows.epochs[places]
         decay = growth / growth[:, :1] * 4 ** (epochs - epochs[:, :1])
-        decay = xp.asarray(decay, dtype=options.dtype, device=device)
-        copies = copies._replace(weights=xp.astype(copies.weights, options.dtype) * decay)
+        decay = xp.asarray(decay, dtype=dtype, device=device)
+        copies = copies._replace(weights=xp.astype(copies.weights, dtype) * decay)
     if copies.ridge is not None:  # which would give slopes to a window that is too short
         copies = copies._replace(ridge=xp.where(fitted, copies.ridge, xp.zeros_like(copies.ridge)))
-    flat = each(lambda a: xp.reshape(a, (series * n, *a.shape[2:])), copies)
-    return backend.fit(flat, options)._replace(null=None)
+    return each(lambda a: xp.reshape(a, (a.shape[0] * a.shape[1], *a.shape[2:])), copies)

@@ -1,7 +1,16 @@
-"""The residual and leverage of each window's own row, where rounded coefficients would not do."""
+"""The residual and leverage of each window's own row, where rounded coefficients would not do.
+
+It runs on the host in float64, whatever the fit's library.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from operator import itemgetter
+
+import numpy as np
+
+from gramfit._backends import NUMPY
 from gramfit._core.merge import sums as algebra
 from gramfit._core.merge.triple_sums import rescaled
 from gramfit._core.precision import split
@@ -10,41 +19,82 @@ from gramfit._core.records import Array, Options, Problem, Sums, TripleSums, Win
 from gramfit._core.seam import Backend, each
 from gramfit._core.solve import scaling, tolerances
 from gramfit._core.solve.estimate import estimate
+from gramfit._core.stats.inference import Penalty
+from gramfit._core.stats.own_rows import OwnRows
+from gramfit._windows import schedule
+from gramfit._windows.every_window import copied, for_windows
 from gramfit._windows.merges import WindowSums
 
+_CELLS = 2**20  # of the windows that are copied at a time
 
-def exactly(
-    backend: Backend, problem: Problem, windows: Windows, rows: Array, options: Options
+
+def exactly(windows: Windows, options: Options, inputs: tuple[Problem, Array]) -> tuple[Array, ...]:
+    """`(series, n, k)` residuals and `(series, n, 1)` h and 1 - h, where the mask asks for them."""
+    (X, Y, weights, ridge), needed = inputs
+    X, Y = (split.rounded(np, a, np.float64) if split.is_split(np, a) else a for a in (X, Y))
+    problem = Problem(X, Y, weights, each(lambda a: a.astype(np.float64), ridge))
+    found = np.zeros(Y.shape), *np.zeros((2, *needed.shape, 1))
+    if not len(rows := np.flatnonzero(needed.any(axis=0))):
+        return found
+    with NUMPY.scope():
+        limits = tolerances.in_float64(for_windows(NUMPY, problem, windows, options).limits)
+        options = options._replace(dtype=np.float64, limits=limits)
+        for whole, part in zip(found, _by_sums(problem, windows, rows, options), strict=True):
+            whole[:, rows] = part
+        far = needed & ~(found[2][..., 0] >= tolerances.cancels_below(limits))
+        for series in np.flatnonzero(far.any(axis=1)):
+            own = each(lambda a, s=series: a[s : s + 1], problem)
+            for at, values in _by_rows(own, windows, np.flatnonzero(far[series]), options):
+                for whole, part in zip(found, values, strict=True):
+                    whole[series, at] = part
+    return found
+
+
+def _by_sums(
+    problem: Problem, windows: Windows, rows: Array, options: Options
 ) -> tuple[Array, ...]:
-    """For these m rows of each series: `(series, m, k)` residuals, `(series, m, 1)` h and 1 - h."""
-    xp, series = backend.xp, problem.X.shape[0]
-    sums = WindowSums(backend, problem, windows, rows, options.dtype)
+    """For these rows of each series, from their windows' sums in double-double."""
+    sums, series = WindowSums(NUMPY, problem, windows, rows, options.dtype), len(problem.X)
+    Z, w = scaling.read(NUMPY, *problem[:3], options.dtype)
 
     def solve(numbers: Array) -> tuple[Array, ...]:
-        def own(array: Array) -> Array:
-            index = numbers // len(rows) * array.shape[1] + rows[numbers % len(rows)]
-            flat = xp.reshape(array, (-1, array.shape[-1]))
-            return xp.take(flat, xp.asarray(index, device=backend.device(array)), axis=0)
+        at = numbers // len(rows), rows[numbers % len(rows)]
+        return _of_row(NUMPY, (*sums.chosen(numbers), Z[at], w[at]), options)
 
-        return backend.stage(_of_row, (*sums.chosen(numbers), *each(own, (Z, w, low))), options)
-
-    Z, w = scaling.read(backend, *problem[:3], options.dtype)
-    low = scaling.read_low(backend, problem.X, problem.Y, w)
     found = sums.in_slabs(solve, series * len(rows))
-    return tuple(xp.reshape(a, (series, len(rows), a.shape[-1])) for a in found)
+    return tuple(a.reshape(series, len(rows), a.shape[-1]) for a in found)
+
+
+def _by_rows(
+    problem: Problem, windows: Windows, rows: Array, options: Options
+) -> Iterator[tuple[Array, tuple[Array, ...]]]:
+    """For far rows of one series, whose 1 - h cancels even so: each window as a fit of its own."""
+    n, p = problem.X.shape[1:]
+    places, bounds = schedule.places(windows, n), schedule.bounds(windows, n)
+    width = max(p, int((bounds.stop - bounds.start)[places[rows]].max()))
+    slabs = -(-len(rows) * width * scaling.width(problem) // _CELLS)
+    for part in np.array_split(rows, min(slabs, len(rows))):
+        own = each(itemgetter(places[part]), bounds)
+        copies = copied(NUMPY, problem, windows, own, width, options.dtype)
+        ridge = each(lambda a: np.repeat(a[:, None], p, axis=1), copies.ridge)
+        fits, copies = NUMPY.fit(copies, options), copies._replace(ridge=None)
+        found = OwnRows(NUMPY, fits, copies, Penalty(ridge, None), options.limits).with_leverage()
+        yield part, each(itemgetter((np.arange(len(part)), own.stop - 1 - places[part])), found)
 
 
 def _of_row(
     backend: Backend,
-    inputs: tuple[TripleSums, Array | None, Array | None, Array, Array, Array | None],
+    inputs: tuple[TripleSums, Array | None, Array | None, Array, Array],
     options: Options,
 ) -> tuple[Array, ...]:
-    """With the row z as one more right-hand side, the solve gives v = A⁻¹z, and h is W·zᵀv."""
-    xp, (triples, ridge, growth, Z, w, low) = backend.xp, inputs
+    """With the row z as one more right-hand side, the solve gives v = A⁻¹z, and h is W·zᵀv.
+
+    A 1 - h that lacks its digits is given as 0.
+    """
+    xp, (triples, ridge, growth, Z, w) = backend.xp, inputs
     units = algebra.model_scaling(xp, triples.sums, ridge, intercept=options.intercept)
     sums = rescaled(backend, triples, units, shifts=not options.intercept).sums
     q, z = sums.hi.shape[-2] - 1, two_sum(Z * sums.scale, -sums.shift)
-    z = split.with_low(z, each(lambda a: a * sums.scale, low))
     x, zero = z.map(lambda a: a[:, :q, None]), xp.zeros_like(w)
     hi, lo = (
         xp.concat([word, xp.concat([column, zero[..., None]], axis=1)], axis=2)
@@ -57,5 +107,6 @@ def _of_row(
     w = w if growth is None else w * growth[:, None]
     h = products.map(lambda a: a[:, -1:]).times(w * sums.row_scale[:, None] ** 2)
     room = DoubleDouble.of(xp, zero + 1).minus(h).hi
-    alone = room <= tolerances.room_noise(options.limits, solved.ldl.growth)[:, None]
-    return residuals.hi / sums.scale[:, q:], xp.where(alone, 1.0, h.hi), xp.where(alone, 0.0, room)
+    noise = tolerances.room_noise(options.limits, solved.ldl.growth)[:, None]
+    lost = room * options.limits.statistics <= noise
+    return residuals.hi / sums.scale[:, q:], h.hi, xp.where(lost, 0.0, room)
