@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import gramfit as gf
-from tests.results.exact import Exact
+from tests.results.exact import Exact, root
 
 N = 24
 FIRM, YEAR = np.arange(N) % 4, np.arange(N) // 8
@@ -56,3 +56,21 @@ def test_too_many_far_rows_to_refine_are_warned_of():
     rows = gf.ols(x, y, weights=w, absorb=firm).diagnose(x, y, weights=w)
     with pytest.warns(gf.FitWarning, match="36 rows' leave-one-out errors"):
         assert np.isfinite(rows.loo_residuals).all()
+
+
+@pytest.mark.parametrize("size", [1e4, 999999999])
+@pytest.mark.parametrize("columns", [[0], [0, 1]])
+@pytest.mark.parametrize("factors", [1, 2])
+@pytest.mark.parametrize("gap", [None, "level", "key"])
+def test_a_code_for_a_missing_value_beside_a_level_without_rows(size, columns, factors, gap):
+    X, y, w = drawn(1)
+    firm, kept = FIRM * 1.0, {"level": FIRM != 3, "key": np.arange(N) != 7}.get(gap, w > 0)
+    X[4, columns] = size
+    (firm if gap == "key" else y)[~kept] = np.nan
+    fit = gf.ols(X, y, weights=w, absorb=[firm, YEAR][:factors], missing="drop")
+    rows, D = fit.diagnose(X, y, weights=w), DUMMIES[kept, : 1 + 2 * factors]
+    exact = Exact(np.c_[X[kept], D[:, D.any(axis=0)]], y[kept], w[kept])
+    assert_allclose(rows.leverage[kept], exact.h.astype(float), rtol=1e-8)
+    assert_allclose(rows.loo_residuals[kept], (exact.e / (1 - exact.h)).astype(float), 1e-8, 1e-8)
+    for power, kind in enumerate(["HC0", "HC2", "HC3"]):
+        assert_allclose(rows.robust(kind).stderr, root(np.diag(exact.by_rows(power)))[1:3], 1e-8)

@@ -29,6 +29,11 @@ def test_absorbed_factors_against_r(case, panel):
     agrees(model.pad(model.fitted), model.predict(panel))
     agrees(model.leverage, case["leverage"])
     agrees(model.cooks_distance, case["cooks"])
+    if "lone" in case["formula"]:  # R counts its three singletons as rows and as clusters
+        agrees(model.robust("HC0").stderr, case["robust"]["HC0"])
+        rest = gf.lm(case["formula"], panel[panel.lone < 100])
+        agrees(model.robust(cluster="lone").conf_int(), rest.robust(cluster="lone").conf_int())
+        return
     for kind, errors in case["robust"].items():
         agrees(model.robust(kind).stderr, errors)
     for expected in case["clustered"]:

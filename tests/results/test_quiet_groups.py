@@ -1,4 +1,4 @@
-"""A robust error far below the others has σ's digits, or a warning says that it may not."""
+"""A robust error far below the others has σ's digits, or is NaN with a warning."""
 
 import numpy as np
 import pytest
@@ -23,11 +23,8 @@ def test_a_quiet_group_has_the_error_that_it_has_alone(heaviest):
     assert_allclose(*robust(1e-5, heaviest), rtol=1e-8)
 
 
+@pytest.mark.parametrize("noise", [0, 1e-11])
 @pytest.mark.parametrize("heaviest", [1, 1e4])
-def test_a_group_too_quiet_for_that_is_warned_of(heaviest):
-    with pytest.warns(gf.FitWarning, match="digits cannot be vouched for"):
-        robust(1e-11, heaviest)
-
-
-def test_an_error_of_zero_needs_no_warning():
-    assert robust(0.0)[0] < 1e-15
+def test_a_group_too_quiet_for_that_has_none(noise, heaviest):
+    with pytest.warns(gf.FitWarning, match="lost in rounding"):
+        assert np.isnan(robust(noise, heaviest)[0])

@@ -31,22 +31,26 @@ def at_rows(
     slopes: Floats,
     rows: NDArray[np.intp],
     limits: Limits,
-) -> tuple[Floats, Floats]:
-    """The residuals and 1 - h of these rows. The problem's Y holds the residuals of `slopes`."""
+) -> tuple[Floats, Floats, Floats]:
+    """These rows' residuals, 1 - h, and `(p, rows)` pulls on the slopes, as in `Explicit`.
+
+    The problem's Y holds the residuals of `slopes`.
+    """
     X, E, weights, ridge = problem
     weights = np.ones(len(X)) if weights is None else weights
     X, E = (np.where(weights[:, None] > 0, A, 0).astype(np.float64) for A in (X, E))
     options = Options(True, Detail.STATISTICS, limits, np.float64, False)
     roots, paid = np.sqrt(weights), 0.0 if ridge is None else ridge
-    residuals, rooms = [], []
+    residuals, rooms, pulls = [], [], []
     for part in np.array_split(rows, min(len(rows), -(-len(rows) * len(X) // _CELLS))):
         marks = np.zeros((len(X), len(part)))
         marks[part, np.arange(len(part))] = 1 / roots[part]
         v, coef = _regressed(backend, Problem(X, marks, weights, ridge), factors, options)
-        v = v * roots
+        v = np.where(roots > 0, v, 0) * roots  # a level without rows has no effect
+        pulls.append(coef)
         rooms.append(np.sum(v * v, axis=1) + paid * np.sum(coef * coef, axis=0))
         residuals.append((v * roots @ E + paid * coef.T @ slopes) / roots[part, None])
-    return np.concatenate(residuals), np.concatenate(rooms)
+    return np.concatenate(residuals), np.concatenate(rooms), np.hstack(pulls)
 
 
 def _regressed(

@@ -10,11 +10,15 @@ from numpy.typing import NDArray
 
 from gramfit._absorb.demean import Factors, Floats, Pass, demean
 from gramfit._absorb.dummies import Dummies, Sets
+from gramfit._backends import NUMPY
 from gramfit._core.precision.double_double import DoubleDouble, power_of_two, two_sum
 from gramfit._core.records import Limits, Options, Problem, Solution, Status, Sums
+from gramfit._core.row_records import Plane, Wanted
 from gramfit._core.seam import Backend, each
 from gramfit._core.solve import tolerances
+from gramfit._core.stats import row_pass
 from gramfit._core.stats.inference import row_norms
+from gramfit._core.stats.refinement import orthonormalising
 from gramfit._core.stored import stored
 
 
@@ -27,6 +31,7 @@ class Projection(NamedTuple):
     effects: Floats  # (halves, levels, m), as in a `Pass`; NaN for a level without rows
     sets: Sets  # of the factors that form more than one
     rank: int  # of the dummies
+    singletons: int = 0
 
 
 class _Columns(NamedTuple):
@@ -69,6 +74,7 @@ def fit_within(
     """One fit of finite rows, given the means and centred lengths of `[X, Y]`, and √Σw."""
     X, Y, weights, _ = problem
     dummies = Dummies(factors, weights)
+    counts = dummies.rank, dummies.singletons
     limits = options.limits
     columns = _Columns.of(problem, shift, centred, root_mass, limits)
     job = Pass(X, Y, dummies.weights, factors, shift, np.empty((0, len(dummies.mass), len(shift))))
@@ -94,7 +100,7 @@ def fit_within(
                 break
     status = np.where(sound & dummies.converged, solution.status, Status.ILL_CONDITIONED)
     sets = {key: own for key, own in dummies.sets.items() if own[0].any() or own[1].any()}
-    projection = Projection(shift, columns.centred / root_mass, job.effects, sets, dummies.rank)
+    projection = Projection(shift, columns.centred / root_mass, job.effects, sets, *counts)
     return solution._replace(status=status.astype(np.int32)), projection
 
 
@@ -235,16 +241,43 @@ def _forget(sums: Sums, columns: Iterable[int]) -> None:
             half[:-1][1 + j : 2 + j] = 0
 
 
+def whitened(
+    rows: Floats, weights: Floats | None, ridge: Floats | float | None, solution: Solution
+) -> tuple[Floats, Floats]:
+    """Orthonormal `(n, r)` columns from those of X in `rows`, and the root that gives them.
+
+    This is step 1 of `_core/stats/refinement.py`, on all the halves of the columns.
+    """
+    root, p = np.asarray(solution.root), len(solution.coef)
+    X, U = rows[0, :p].T, rows[0, :p].T @ root
+    growth = np.square(_weighted(X * row_norms(np, root), weights)).sum()
+    if tolerances.whitening_cancels(tolerances.limits(64, 64, 64), growth):
+        plane = Plane(np.zeros(p), np.zeros(root.shape[1]), root)
+        U = row_pass.run(
+            NUMPY, Problem(X, None, None, None), plane, Wanted(True, exact=True)
+        ).values
+        U += rows[1:, :p].sum(axis=0).T @ root
+    Z = _weighted(U, weights)
+    G = Z.T @ Z + (0 if ridge is None else ridge * root.T @ root)
+    turn = orthonormalising(NUMPY, G[None], root[None])[0]
+    return U @ turn, root @ turn
+
+
+def _weighted(A: Floats, weights: Floats | None) -> Floats:
+    """The rows that count, each times the root of its weight."""
+    return (
+        A if weights is None else A[weights > 0] * np.sqrt(weights[weights > 0, None], dtype=float)
+    )
+
+
 def exact_residuals(
     rows: Floats, weights: Floats | None, ridge: Floats | float | None, solution: Solution
 ) -> Floats:
     """`(k, n)` residuals of double-double columns, free of the coefficients' own rounding."""
-    coef, root, p = solution.coef, np.asarray(solution.root), len(solution.coef)
+    coef, p = solution.coef, len(solution.coef)
     errors = DoubleDouble(*rows[:, p:])
     for j in np.flatnonzero(~solution.aliased):
         errors = errors.minus(DoubleDouble(*rows[:, j : j + 1]).times(coef[j, :, None]))
-    used = slice(None) if weights is None else weights > 0
-    weighted = errors.hi[:, used] * (1 if weights is None else weights[used])
-    whitened = root.T @ rows[0, :p]
-    slope = weighted @ whitened[:, used].T - (0 if ridge is None else ridge * coef.T @ root)
-    return errors.hi - slope @ whitened
+    Z, root = whitened(rows, weights, ridge, solution)
+    slope = _weighted(errors.hi.T, weights).T @ _weighted(Z, weights)
+    return errors.hi - (slope - (0 if ridge is None else ridge * coef.T @ root)) @ Z.T

@@ -76,15 +76,14 @@ def wald_test(
     state: State,
     R: ArrayLike | str,
     value: ArrayLike,
-    covariance: Covariance | None = None,
-    df: Array | None = None,
+    robust: tuple[Solution, Covariance, Array] | None = None,
 ) -> WaldTest:
-    """Classical, unless `covariance` and its `df` are given."""
-    backend = state.backend
+    """Classical, unless a covariance is given, between its solution and its degrees of freedom."""
+    backend, (solution, covariance, df) = state.backend, robust or (state.within, None, None)
     R, value = _hypothesis(state, R, value)
     known = all(backend_of(a).concrete(a) for a in (R, value))
     kept = _independent(host(R), host(value)) if known else tuple(range(R.shape[0]))
-    inputs = state.within, *(rows.floats(state, a, "R") for a in (R, value)), covariance, df
+    inputs = solution, *(rows.floats(state, a, "R") for a in (R, value)), covariance, df
     with backend.scope():
         sound, estimate, errors, t, p, f, f_p, df = backend.stage(
             _tested, inputs, (kept, state.limits(state.bits))
@@ -93,6 +92,10 @@ def wald_test(
         each_row = [state.shown(values, 1) for values in (estimate, errors, t, p)]
         joint = state.shown(f), state.shown(f_p), len(kept), state.shown(df)
     if covariance is not None and backend.concrete(f):
+        expected = host(sound)[..., None] & np.isfinite(host(covariance.scale))[..., None, :]
+        if (lost := expected & np.isnan(host(errors)) & np.isfinite(host(estimate))).any():
+            i, names = int(np.nonzero(lost)[-2][0]), coefficient_names(state)
+            warn_of_rounding(repr(hypotheses.spelled(host(R)[i], host(value)[i], names)))
         tested = np.isfinite(host(t)).all(axis=-2)
         if (np.isnan(host(f)) & tested).any():
             warn(
@@ -100,6 +103,14 @@ def wald_test(
                 "positive definite, as happens with too few clusters; test fewer of them at once"
             )
     return WaldTest(*each_row, *joint, state, (R, value))  # type: ignore[call-arg]
+
+
+def warn_of_rounding(what: str) -> None:
+    warn(
+        f"the robust error of {what} is NaN: its variance is lost in rounding, or negative. That "
+        "happens when each cluster's scores add to zero, as when the model has a term for each, "
+        "or when a group has almost no noise; cluster by something else, or fit that group alone"
+    )
 
 
 def _hypothesis(state: State, given: Any, value: Any) -> tuple[Array, Array]:

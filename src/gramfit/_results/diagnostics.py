@@ -16,6 +16,7 @@ from gramfit._core.records import Array, Problem, Status
 from gramfit._core.seam import Backend
 from gramfit._core.stats import inference, row_pass, rowwise, sandwich
 from gramfit._core.stats.own_rows import OwnRows
+from gramfit._core.stats.refinement import Explicit
 from gramfit._inputs.door import common_shape
 from gramfit._inputs.keys import as_keys
 from gramfit._inputs.labels import require_aligned
@@ -48,8 +49,14 @@ class AbsorbedRows(Protocol):
     def explained(self) -> Array:
         """`(..., n, k)`: the part of the fitted values that `within` lacks."""
 
-    def with_dummies(self, e: Array, h: Array, room: Array) -> tuple[Array, Array, Array]:
-        """The residuals, h and 1 - h of the whole model, from those of `within`."""
+    def sharpened(self, rows: Explicit) -> Explicit:
+        """The statistics of `within`, with what its rounding has lost."""
+
+    def with_dummies(self, rows: Explicit) -> Explicit:
+        """Those of the whole model."""
+
+    def without_singletons(self) -> tuple[State, AbsorbedRows] | None:
+        """The same slopes from the other rows, or None if no row is alone in a level."""
 
 
 class Diagnostics:
@@ -98,10 +105,12 @@ class Diagnostics:
             self._rows = OwnRows(state.backend, solution, problem, state.penalties(), limits)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        return self._again(self.state, self._absorbed), ()
+
+    def _again(self, state: State, absorbed: AbsorbedRows | None) -> Callable[[], Diagnostics]:
         (heading, notes), numbers = self._report, self._row_numbers
-        again = partial(Diagnostics, absorbed=self._absorbed, heading=heading, notes=notes)
-        arguments = self.state, *self._given.values()
-        return partial(again, row_numbers=numbers().copy if numbers else None), arguments
+        again = partial(Diagnostics, state, *self._given.values(), heading=heading, notes=notes)
+        return partial(again, absorbed=absorbed, row_numbers=numbers().copy if numbers else None)
 
     @contextmanager
     def _working(self) -> Iterator[Any]:
@@ -120,18 +129,17 @@ class Diagnostics:
 
     def _with_leverage(self) -> tuple[Array, Array, Array]:
         own = self._rows.with_leverage()
-        return own if self._absorbed is None else self._absorbed.with_dummies(*own)
+        if self._absorbed is None:
+            return own
+        return self._absorbed.with_dummies(Explicit(None, *own, *[None] * 4))[1:4]
 
-    def _beside_effects(self, power: float) -> tuple[Array, Array] | None:
-        """The residuals and 1 - h for a sandwich, if those of the within columns will not do."""
+    def _beside_effects(self, power: float) -> Callable[[Explicit], Explicit] | None:
+        """What a sandwich must amend, if the statistics of the within columns will not do."""
         if self._absorbed is None:
             return None
         if power:
-            return self._with_leverage()[::2]
-        # Refining a ridge fit's residuals as if they were y would take the penalty out of them.
-        if self.state.ridge is None or (exact := self._absorbed.residuals) is None:
-            return None
-        return exact, np.ones_like(exact[..., :1])
+            return self._absorbed.with_dummies
+        return None if self._absorbed.residuals is None else self._absorbed.sharpened
 
     def _by_leverage(self, function: Callable[..., Array], axes: int = 1) -> Array:
         state, problem = self.state, self._problem
@@ -140,7 +148,7 @@ class Diagnostics:
                 self._with_leverage(),
                 self._used(),
                 problem.weights,
-                state.within,
+                state.within._replace(residual=state.solution.residual),  # for the weights given
                 state.absorbed,
             )
             return state.shown(state.backend.stage(_applied, given, function), axes)
@@ -227,16 +235,18 @@ class Diagnostics:
         >>> ols(X, y).diagnose(X, y).robust("HAC", lags=1).kind
         'HAC (Newey-West, 1 lag)'
         """
+        if self._absorbed and (rest := self._absorbed.without_singletons()):
+            return self._again(*rest)().robust(kind, cluster=cluster, lags=lags, time=time)
         estimator = self._estimator(kind, cluster, lags, time)
-        state, spec, parameters = self.state, estimator.spec, None
+        state, spec, spared = self.state, estimator.spec, None
         with self._working():
             found = sandwich.estimate(self._rows, spec, self._beside_effects(spec.power))
             if self._absorbed and estimator.clustered:
                 sets, used = spec.ways[: len(estimator.counted)], self._used()[..., 0]
-                parameters = estimators.fixest_parameters(state, self._absorbed.factors, sets, used)
+                spared = estimators.nested_effects(state, self._absorbed.factors, sets, used)
         if found.alone is not None and state.backend.concrete(found.alone):
             self._name_lone_rows(host(found.alone), estimator.kind)
-        return finished(state, estimator, found, self._report, parameters)
+        return finished(state, estimator, found, self._report, spared)
 
     def _estimator(self, kind: Any, cluster: Any, lags: Any, time: Any) -> Estimator:
         timed, absorbed = lags is not None or time is not None, self._absorbed is not None
@@ -299,7 +309,7 @@ def _broadcast(state: State, X: Array, Y: Array, w: Array | None) -> Problem:
 def _applied(backend: Backend, inputs: Any, function: Callable[..., Array]) -> Array:
     xp, ((e, h, room), used, weights, solution, absorbed) = backend.xp, inputs
     roots = row_pass.root_weights(xp, weights, used, e.dtype)
-    rank = inference.rank(xp, solution)
+    rank = xp.astype(inference.rank(xp, solution), e.dtype)
     rank = rank if absorbed is None else rank + xp.asarray(absorbed.rank)[..., None]
     values = function(xp, rowwise.RowTerms(e, h, room, roots, inference.sigma(xp, solution), rank))
     failed = solution.status >= int(Status.NONFINITE)

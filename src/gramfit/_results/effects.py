@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -14,12 +14,14 @@ from gramfit._absorb import far_rows
 from gramfit._absorb.demean import Factors, Floats, Pass, demean
 from gramfit._absorb.dummies import Dummies
 from gramfit._absorb.levels import factors_in, in_order, numbered, packed, title
-from gramfit._absorb.within import Projection, exact_residuals
+from gramfit._absorb.relations import singletons
+from gramfit._absorb.within import Projection, exact_residuals, whitened
 from gramfit._backends import NUMPY, backend_of
 from gramfit._backends.containers import cells
 from gramfit._core.records import Problem, Solution, Status
 from gramfit._core.seam import each
 from gramfit._core.solve import tolerances
+from gramfit._core.stats.refinement import Explicit
 from gramfit._core.stored import stored
 from gramfit._inputs.keys import located
 from gramfit._inputs.labels import require_aligned
@@ -96,6 +98,16 @@ def _joined(state: State, parts: list[Any]) -> Any:
     if state.layout is not Layout.SEPARATE:
         return parts[0]
     return np.hstack(parts).T[np.argsort(np.concatenate(state.effects.responses)), :, None]
+
+
+def _by_fit(state: State, parts: list[Any]) -> Any:
+    """Likewise for the arrays that the responses of a part share."""
+    if state.layout is not Layout.SEPARATE:
+        return parts[0]
+    responses = state.effects.responses
+    owners = np.repeat(np.arange(len(parts)), [len(chosen) for chosen in responses])
+    owners = owners[np.argsort(np.concatenate(responses))]
+    return each(lambda *arrays: np.stack(arrays)[owners], *parts)
 
 
 def _about_means(projection: Projection, solution: Solution) -> Floats:
@@ -248,6 +260,7 @@ class WithinRows:
     Y: Floats
     weights: Floats | None
     levels: Factors
+    trimmed: bool = False  # whether the singletons are left out
 
     @classmethod
     def of(cls, state: State, X: Any, y: Any, weights: Any, absorb: Any) -> WithinRows:
@@ -281,7 +294,9 @@ class WithinRows:
             Y = self.Y if len(chosen) == self.Y.shape[1] else self.Y[:, chosen]
             job = Pass(self.X, Y, None, self.levels, projection.shift, projection.effects)
             with NUMPY.scope():
-                columns.append(demean(NUMPY, job, totals=False)[0])
+                columns.append(own := demean(NUMPY, job, totals=False)[0])
+            if self.trimmed:
+                own[..., singletons(self.levels, self._counted(own) > 0)] = np.nan
         return columns
 
     def _counted(self, columns: Floats) -> Floats:
@@ -294,12 +309,7 @@ class WithinRows:
         """X and Y, in the axes of the solution."""
         p, state = self.X.shape[1], self.state
         Y = _joined(state, [own[0, p:].T for own in self.columns])
-        if state.layout is not Layout.SEPARATE:
-            return self.columns[0][0, :p].T, Y
-        X = np.empty((len(Y), *self.X.shape))
-        for chosen, own in zip(state.effects.responses, self.columns, strict=True):
-            X[chosen] = own[0, :p].T
-        return X, Y
+        return _by_fit(state, [own[0, :p].T for own in self.columns]), Y
 
     def explained(self) -> Floats:
         p, parts = self.X.shape[1], []
@@ -308,23 +318,53 @@ class WithinRows:
             parts.append(effects + projection.shift[p:])
         return _joined(self.state, parts)
 
-    def with_dummies(self, e: Floats, h: Floats, room: Floats) -> tuple[Floats, Floats, Floats]:
-        """The residuals, h and 1 - h of the whole model, from those of `within`."""
-        e = e if self.residuals is None else self.residuals.copy()
-        h, room = h + self._leverage, room - self._leverage
+    def without_singletons(self) -> tuple[State, WithinRows] | None:
+        """A singleton takes one row and one effect with it, and changes nothing else."""
+        state, absorbed = self.state, self.state.absorbed
+        assert absorbed is not None
+        if self.trimmed or np.all(absorbed.singletons == 0):  # None in an old pickle
+            return None
+        rest = replace(self, trimmed=True)
+        nobs = _by_fit(state, [np.int64(np.count_nonzero(self._counted(a))) for a in rest.columns])
+        lone = state.solution.nobs - nobs
+        absorbed = absorbed._replace(rank=absorbed.rank - lone, singletons=lone)
+        return state._replace(solution=state.solution._replace(nobs=nobs), absorbed=absorbed), rest
+
+    def sharpened(self, rows: Explicit) -> Explicit:
+        """`within` is rounded, and columns that needed double-double may cancel past that."""
+        if self.residuals is None:
+            return rows
+        parts = []
+        for (_, _, solution), own in zip(_parts(self.state), self.columns, strict=True):
+            weights = self._counted(own)
+            Z, root = whitened(own, weights, self.state.ridge, solution)
+            Z[~(weights > 0)] = 0
+            h = np.sum(Z * Z, axis=1, keepdims=True) * weights[:, None]
+            parts.append((Z, h, np.pad(root, ((1, 0), (0, 0)))))
+        Z, h, basis = _by_fit(self.state, parts)
+        e = self.residuals.copy()
+        return rows._replace(whitened=Z, residuals=e, leverage=h, room=1 - h, basis=basis)
+
+    def with_dummies(self, rows: Explicit) -> Explicit:
+        """The statistics of the whole model, from those of `within`."""
+        rows = self.sharpened(rows)
+        h, room = rows.leverage + self._leverage, rows.room - self._leverage
+        rows = rows._replace(room=room, places=np.zeros(room.shape, np.int32))
         far = room < tolerances.cancels_below(self.state.limits())
         if far.any():
-            e, room = self._at_far_rows(e, room, far)
-        return e, np.where(far, 1 - room, h), room
+            rows = self._at_far_rows(rows, far)
+        return rows._replace(leverage=np.where(far, 1 - rows.room, h))
 
-    def _at_far_rows(self, e: Floats, room: Floats, far: Mask) -> tuple[Floats, Floats]:
-        state, errors, rooms = self.state, [], []
-        separate = state.layout is Layout.SEPARATE
+    def _at_far_rows(self, rows: Explicit, far: Mask) -> Explicit:
+        state, errors, parts = self.state, [], []
+        separate, e = state.layout is Layout.SEPARATE, rows.residuals
         ridge = None if state.ridge is None else np.asarray(state.ridge, np.float64)
         for (chosen, _, solution), own in zip(_parts(state), self.columns, strict=True):
             E = e[chosen, :, 0].T if separate else e.copy()
             one = (chosen[0] if separate else ..., slice(None), 0)
-            left, suspect, alone = room[one].copy(), far[one], self._leverage[one] == 1
+            left, suspect, alone = rows.room[one].copy(), far[one], self._leverage[one] == 1
+            places = np.zeros(len(E), np.int32)
+            pulls = np.zeros((self.X.shape[1] + 2, far_rows.MOST_ROWS))
             weights = self._counted(own).astype(np.float64)
             if self.weights is not None and alone.any():  # a heavy row only seems so
                 alone = far_rows.is_alone(self.levels, weights)
@@ -332,24 +372,25 @@ class WithinRows:
                 kept = ~solution.aliased
                 problem = Problem(self.X[:, kept], E, weights, ridge)
                 limits = tolerances.limits(64, 64, 64)
-                E[at], left[at] = far_rows.at_rows(
+                E[at], left[at], pulls[1:-1, : len(at)][kept] = far_rows.at_rows(
                     NUMPY, problem, self.levels, solution.coef[kept], at, limits
                 )
+                places[at] = 1 + np.arange(len(at))
             left[alone | (left < 0)] = 0
             errors.append(E)
-            rooms.append(np.repeat(left[:, None], len(chosen) if separate else 1, axis=1))
-        return _joined(state, errors), _joined(state, rooms)
+            parts.append((left[:, None], places[:, None], pulls))
+        room, places, pulls = _by_fit(state, parts)
+        return rows._replace(
+            residuals=_joined(state, errors), room=room, places=places, pulls=pulls
+        )
 
     @cached_property
     def _leverage(self) -> Floats:
         parts = []
-        for chosen, own in zip(self.state.effects.responses, self.columns, strict=True):
-            weights = self._counted(own)
-            share = (Dummies(self.levels, weights).leverage() if weights.any() else weights)[
-                :, None
-            ]
-            parts.append(np.repeat(share, len(chosen) if len(self.columns) > 1 else 1, axis=1))
-        return _joined(self.state, parts)
+        for weights in map(self._counted, self.columns):
+            share = Dummies(self.levels, weights).leverage() if weights.any() else weights
+            parts.append(share[:, None])
+        return _by_fit(self.state, parts)
 
     @cached_property
     def residuals(self) -> Floats | None:

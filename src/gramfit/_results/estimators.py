@@ -135,26 +135,30 @@ def _require_sortable(times: Any) -> None:
 
 
 def small_sample(
-    state: State, estimator: Estimator, counts: Sequence[Array], parameters: Array | None
+    state: State, estimator: Estimator, counts: Sequence[Array], spared: Array | None
 ) -> tuple[Array, Array]:
     """`(..., k)`: the covariance's factor, NaN if there is no estimate; and the tests' df.
 
-    `parameters` takes the place of the count that `df_resid` subtracts.
+    `spared` is how many of the absorbed effects are not to be counted.
     """
     xp, dtype = state.backend.xp, state.solution.coef.dtype
-    n, df = state.solution.nobs[..., None], inference.df_resid(xp, state.within)
-    spare = xp.astype(df if parameters is None else n - parameters, dtype)
+    n, df = state.count[..., None], inference.df_resid(xp, state.within)
+    spare = xp.astype(df if spared is None else df + spared, dtype)
     undefined, factor = df == 0, xp.ones_like(spare)
     if estimator.kind == "HC1":
         factor = (xp.astype(n, dtype) - int(estimator.clustered)) / xp.where(undefined, 1.0, spare)
     if estimator.counted:
         sets = xp.min(xp.stack(list(counts[: len(estimator.counted)])), axis=0)[..., None]
-        df = xp.where((sets < n) | estimator.clustered, xp.where(sets > 0, sets - 1, 0), df)
+        shared = (sets < state.solution.nobs[..., None]) | estimator.clustered
+        among = xp.astype(xp.where(sets > 0, sets - 1, 0), df.dtype)
+        if state.discounts is not None:  # the clusters are worth no more than their rows
+            among = xp.minimum(among, df)
+        df = xp.where(shared, among, df)
     return inference.blank(xp, undefined | (df == 0), factor), df
 
 
-def fixest_parameters(state: State, factors: Sequence[Any], sets: Sequence[Way], used: Any) -> Any:
-    """`(..., k)`, by fixest's default rule: effects that are nested in clusters are not counted.
+def nested_effects(state: State, factors: Sequence[Any], sets: Sequence[Way], used: Any) -> Any:
+    """`(..., 1)`: how many fixest's default rule leaves uncounted, as nested in the clusters.
 
     `used` `(..., n)` marks the rows that count.
     """
@@ -169,7 +173,7 @@ def fixest_parameters(state: State, factors: Sequence[Any], sets: Sequence[Way],
         ]
         if len(free) < len(factors):
             effects[fit] = 1 + sum(free)
-    return inference.rank(np, state.solution) + effects[..., None]
+    return (state.absorbed.rank - effects)[..., None]
 
 
 def _nested(codes: Any, clusters: Any) -> bool:

@@ -6,19 +6,22 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
+from gramfit._backends.named import host
 from gramfit._backends.public_types import ArrayLike, ResultArray
 from gramfit._core.records import Array, Solution
 from gramfit._core.seam import Backend
-from gramfit._core.solve import tolerances
 from gramfit._core.stats import inference, tails, wald
 from gramfit._core.stats.sandwich import Sandwich
 from gramfit._core.stats.wald import Covariance
-from gramfit._results.contrasts import WaldTest, wald_test
+from gramfit._inputs.labels import listed
+from gramfit._results.contrasts import WaldTest, wald_test, warn_of_rounding
 from gramfit._results.display import Part, Summary
 from gramfit._results.estimators import Estimator, small_sample
 from gramfit._results.faults import warn
 from gramfit._results.state import State
-from gramfit._results.summary import describe, frame
+from gramfit._results.summary import coefficient_names, describe, frame
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -36,6 +39,7 @@ class Robust:
 
     kind: str
     state: State
+    _solution: Solution  # with the root that the covariance is for
     _covariance: Covariance
     _df: Array  # (..., k)
     _heading: Sequence[Part] = ()
@@ -48,7 +52,7 @@ class Robust:
     def _staged(self, function: Callable[..., Array]) -> Array:
         backend = self.state.backend
         with backend.scope():
-            return backend.stage(function, (self.state.solution, self._covariance, self._df), None)
+            return backend.stage(function, (self._solution, self._covariance, self._df), None)
 
     @property
     def coef(self) -> ResultArray:
@@ -87,7 +91,7 @@ class Robust:
 
     def test(self, R: ArrayLike | str, value: ArrayLike = 0) -> WaldTest:
         """`Fit.test`, under these errors."""
-        return wald_test(self.state, R, value, self._covariance, self._df)
+        return wald_test(self.state, R, value, (self._solution, self._covariance, self._df))
 
     def table(self) -> Any:
         """Estimates, errors, t and p, as a pandas data frame."""
@@ -106,45 +110,42 @@ def finished(
     estimator: Estimator,
     found: Sandwich,
     report: tuple[Sequence[Part], Sequence[str]],
-    parameters: Array | None = None,
+    spared: Array | None = None,
 ) -> Robust:
     """With the small-sample rule applied. `report` is a summary's heading and its notes."""
-    own = state.solution
-    backend, state = state.backend, state._replace(solution=found.beside(state.solution))
+    backend, solution = state.backend, found.beside(state.solution)
     xp = backend.xp
     with backend.scope():
-        factor, df = small_sample(state, estimator, found.counts, parameters)
+        factor, df = small_sample(state, estimator, found.counts, spared)
         if found.alone is not None:
             factor = inference.blank(xp, xp.any(found.alone, axis=-1, keepdims=True), factor)
         covariance = found.covariance._replace(scale=found.covariance.scale * xp.sqrt(factor))
         counts = list(zip(estimator.counted, found.counts, strict=False))
-        if len(estimator.counted) > 1 and backend.concrete(covariance.meat):
-            errors = backend.stage(_errors, (state.solution, covariance, df), None)
-            lost = xp.any(xp.isnan(errors) & ~state.solution.aliased[..., None], axis=-2)
-            if xp.any(lost & xp.isfinite(factor * state.solution.residual)):
-                warn(
-                    "the two-way covariance has a negative variance, as can happen with few "
-                    "clusters, and that error is NaN; cluster one way"
-                )
-        if found.shrinkage is not None and backend.concrete(covariance.meat):
-            _warn_of_quiet_errors(state, own, covariance, found.shrinkage)
-    return Robust(estimator.title, state, covariance, df, *report, counts)
+        if backend.concrete(covariance.meat):
+            _warn_of_lost_errors(state, (solution, covariance, df), len(estimator.counted) > 1)
+    return Robust(estimator.title, state, solution, covariance, df, *report, counts)
 
 
-def _warn_of_quiet_errors(
-    state: State, own: Solution, covariance: Covariance, shrinkage: Array
+def _warn_of_lost_errors(
+    state: State, inputs: tuple[Solution, Covariance, Array], two: bool
 ) -> None:
-    """`own` is the solution with its classical root."""
-    xp, root = state.backend.xp, inference.coef_root(state.solution, state.backend.xp)
-    sigma = inference.sigma(xp, state.within)
-    classical = wald.errors(xp, inference.coef_root(own, xp), Covariance(sigma))
-    shares = wald.errors(xp, root, covariance) / xp.where(classical > 0, classical, xp.inf)
-    zero, sound = tolerances.quiet_errors(state.limits(), xp.finfo(root.dtype).eps)
-    if xp.any((shares > zero) & (shares < sound * shrinkage[..., None])):
+    backend, (solution, covariance, df) = state.backend, inputs
+    xp = backend.xp
+    expected = xp.isfinite(covariance.scale * solution.residual)[..., None, :]
+    expected = expected & xp.all(xp.isfinite(solution.root), axis=-1, keepdims=True)
+    lost = xp.isnan(backend.stage(_errors, inputs, None)) & expected & ~solution.aliased[..., None]
+    if not xp.any(lost):
+        return
+    signed = solution, covariance._replace(floor=None), df
+    negative = lost & xp.isnan(backend.stage(_errors, signed, None)) & two
+    if xp.any(negative):
         warn(
-            "a robust error is so far below the classical one that its digits cannot be "
-            "vouched for (ILL_CONDITIONED), as when a group has almost no noise; fit it alone"
+            "the two-way covariance has a negative variance, as can happen with few clusters, "
+            "and that error is NaN; cluster one way"
         )
+    if len(at := np.unique(np.nonzero(host(lost & ~negative))[-2])):
+        names = coefficient_names(state)
+        warn_of_rounding(listed([names[j] for j in at]))
 
 
 def warn_of_lone_rows(kind: str, place: str, count: int) -> None:

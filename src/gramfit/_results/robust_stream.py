@@ -12,7 +12,7 @@ from gramfit._backends.numbering import Keys
 from gramfit._core.records import Array, Problem
 from gramfit._core.row_records import RowResults, Wanted
 from gramfit._core.stats import inference, own_rows, row_pass
-from gramfit._core.stats.meat import Meat, Way, split_totals
+from gramfit._core.stats.meat import Meat, Rounding, Way, split_totals
 from gramfit._core.stats.sandwich import Sandwich
 from gramfit._inputs.keys import as_keys
 from gramfit._results import estimators, rows
@@ -146,7 +146,8 @@ class RobustStream:
             rank = inference.rank(np, solution)
             scores = _Summed(sums.meat, [way.table for way in self._ways], self._plane.level.size)
             meat = Meat(NUMPY, scores, estimator.spec, solution.nobs)
-            covariance = meat.covariance(self._plane.units, rank, limits)
+            rounding = Rounding(known.sigma, known.error)
+            covariance = meat.covariance(self._plane.units, rank, limits, rounding)
             short = own_rows.inexact(NUMPY, (known, sums.highest, meat.noise(rank)), limits)
         alone = estimator.spec.power and 1 - sums.highest <= limits.fast_noise * known.growth
         if alone:

@@ -56,7 +56,7 @@ def fit_absorbed(
         fits = [_fit(own, factors, inputs.options, one_of_many or separate) for own in problems]
     solutions, projections, totals = zip(*fits, strict=True)
     parts = [
-        (s, Absorbed(np.int64(own.rank), t))
+        (s, Absorbed(np.int64(own.rank), t, np.int64(own.singletons)))
         for s, own, t in zip(solutions, projections, totals, strict=True)
     ]
     solution, absorbed = _by_response(parts, responses) if separate else parts[0]

@@ -11,9 +11,9 @@ from functools import reduce
 from typing import Any, NamedTuple, Protocol
 
 from gramfit._core.records import Array, Limits
-from gramfit._core.seam import Backend
+from gramfit._core.seam import Backend, each
 from gramfit._core.solve import tolerances
-from gramfit._core.stats.own_rows import possibly
+from gramfit._core.stats.inference import possibly
 from gramfit._core.stats.wald import Covariance
 
 
@@ -31,6 +31,16 @@ class MeatSpec(NamedTuple):
     lags: int = 0
     # Each way's term is multiplied by G / (G - 1), for its own count of sets or the least count.
     adjust: str | None = None
+
+
+class Rounding(NamedTuple):
+    """What the scores' rounding is measured against, in units of the residuals."""
+
+    sigma: Array  # (..., k)
+    error: Array  # (..., k): the norm of the residuals' own error
+    # Along each whitened axis, where they may be far from σ and 1: the scores' size, and the rows'.
+    terms: Array | None = None  # (..., k, r)
+    lengths: Array | None = None  # (..., 1, r)
 
 
 class Scores(Protocol):
@@ -137,10 +147,19 @@ class Meat:
         least = self._smallest(-xp.sort(-self._spreads, axis=-1), rank)
         return least * xp.sqrt(self._smallest(self._sizes, spanned))
 
-    def covariance(self, units: Array, rank: Array, limits: Limits) -> Covariance:
+    def covariance(
+        self, units: Array, rank: Array, limits: Limits, rounding: Rounding
+    ) -> Covariance:
         """Along the eigenvectors, if some variance would be a small difference of the entries."""
+        xp, (sigma, error, terms, lengths) = self._backend.xp, each(self._backend.hold, rounding)
+        eps = xp.finfo(self._spreads.dtype).eps
+        share, mixed = tolerances.robust_floor(limits, eps, len(self._spec.ways))
+        if terms is None:
+            terms, lengths = sigma[..., None], xp.ones_like(self._spreads)
+        floor = share * terms + (mixed * sigma + 2 * error)[..., None] * lengths
+        floor = xp.where(sigma[..., None] > 0, floor, 0.0)  # an exact fit's errors are 0
         cancels = self._smallest(self._sizes, rank) < tolerances.cancels_below(limits)
         if not possibly(self._backend, cancels):
-            return Covariance(1 / units, self._matrix)
+            return Covariance(1 / units, self._matrix, None, floor)
         vectors, scales = self._vectors, self._scales
-        return Covariance(1 / units, self._along(vectors / scales), vectors * scales)
+        return Covariance(1 / units, self._along(vectors / scales), vectors * scales, floor)

@@ -13,7 +13,7 @@ from gramfit._core.seam import Backend, each
 from gramfit._core.solve import tolerances
 from gramfit._core.solve.fitting import with_one_batch_axis
 from gramfit._core.stats import refinement, row_pass
-from gramfit._core.stats.inference import Penalty, df_resid, row_norms
+from gramfit._core.stats.inference import Penalty, df_resid, possibly, row_norms
 from gramfit._core.stats.refinement import Explicit
 
 
@@ -82,11 +82,6 @@ def inexact(
     return known.refinable & xp.any(short, axis=-1)
 
 
-def possibly(backend: Backend, flags: Array) -> bool:
-    """Whether any is true, or may be when the traced program runs."""
-    return not backend.concrete(flags) or bool(backend.xp.any(flags))
-
-
 class OwnRows:
     """All arrays have the solution's leading axes. The rows are read again for each statistic."""
 
@@ -125,9 +120,11 @@ class OwnRows:
             )
         return results
 
-    def explicit(self, needed: Array) -> Explicit:
-        """Stored rows, which are refined in the fits where that is `needed`."""
-        backend, known = self.backend, self.backend.concrete(needed)
+    def explicit(self, needed: Array, quiet: Array | None = None) -> Explicit:
+        """Stored rows, which are refined in the fits where that is `needed`. See `Given.quiet`."""
+        backend = self.backend
+        quiet = backend.xp.zeros_like(needed) if quiet is None else quiet
+        known = backend.concrete(needed) and not possibly(backend, quiet)
         if known and self._stored and bool(backend.xp.all(self._stored[0] == needed)):
             return self._stored[1]
         given = refinement.Given(
@@ -136,6 +133,7 @@ class OwnRows:
             self.solution.intercept_root,
             self._penalty,
             self.accuracy.growth,
+            quiet,
         )
         rows: Explicit = with_one_batch_axis(
             backend,

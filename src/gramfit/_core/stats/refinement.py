@@ -34,6 +34,7 @@ class Given(NamedTuple):
     intercept_root: Array  # (fits, r)
     penalty: Penalty
     growth: Array  # (fits,): μ
+    quiet: Array  # (fits,): whether some result is so small that the whitening must be exact
 
 
 class Explicit(NamedTuple):
@@ -129,7 +130,8 @@ def _refined(
     given, units = given._replace(plane=plane), plane.units[:, None, :]
     U, turn = _whitened(backend, given, roots, limits)
     Z, basis = U @ turn, plane.basis @ turn
-    at_zero = (backend.hold(given.intercept_root)[:, None, :] @ turn)[:, 0, :]
+    zero = xp.zeros_like(backend.hold(given.problem.X[:, :1, :]))
+    at_zero = (_values(backend, zero, None, plane.origin, plane.basis) @ turn)[:, 0, :]
     design = _Design(backend, given, roots, Z * roots, basis)
     Y = split.where(xp, roots > 0, given.problem.Y, plane.level[:, None, :])
     coef = xp.concat([plane.level[:, None, :], plane.slopes], axis=1) * units
@@ -148,18 +150,23 @@ def _whitened(backend: Backend, given: Given, roots: Array, limits: Limits) -> t
     xp, X, origin = backend.xp, given.problem.X, given.plane.origin
     R: Array = given.plane.basis
     U = backend.redo(
-        tolerances.whitening_cancels(limits, given.growth),
+        tolerances.whitening_cancels(limits, given.growth) | given.quiet,
         lambda X, origin, R: _values(backend, X, None, origin, R),
         (X, origin, R),
         _values(backend, X, None, origin, R, exact=False),
     )
     weighted = U * roots
     G = weighted.mT @ weighted + R[:, 1:, :].mT @ given.penalty.times(xp, R[:, 1:, :])
-    r = G.shape[-1]
+    return U, orthonormalising(backend, G, R)
+
+
+def orthonormalising(backend: Backend, G: Array, R: Array) -> Array:
+    """The matrix that makes D @ R orthonormal, from its inner products G, which are near that."""
+    xp, r = backend.xp, G.shape[-1]
     identity = xp.eye(r, dtype=G.dtype, device=backend.device(G))[None, ...]
     G = G + identity * xp.astype(xp.all(R == 0, axis=1, keepdims=True), G.dtype)  # the aliased
     definite = xp.all(xp.sum(xp.abs(G - identity), axis=-1) < 1, axis=-1)[:, None, None]
-    return U, xp.linalg.inv(xp.linalg.cholesky(xp.where(definite, G, identity))).mT
+    return xp.linalg.inv(xp.linalg.cholesky(xp.where(definite, G, identity))).mT
 
 
 def _at_far_rows(design: _Design, rows: Explicit, slopes: Array, limits: Limits) -> Explicit:
@@ -187,7 +194,7 @@ def _at_far_rows(design: _Design, rows: Explicit, slopes: Array, limits: Limits)
     # Split data have no rounding of their offset.
     own = split.less(xp, X, given.plane.origin[:, None, :]) if split.is_split(xp, X) else X
     terms = xp.where(marked, 0.0, xp.abs(own) @ xp.abs(start[:, 1:, :]) * roots)
-    noise = tolerances.indicator_noise(limits, row_norms(xp, terms.mT), given.growth[:, None])
+    noise = tolerances.indicator_noise(xp, limits, row_norms(xp, terms.mT), given.growth[:, None])
     apart = xp.astype(squares > noise * noise, e.dtype)[..., None]
     at_zero = _values(backend, xp.zeros_like(X[:, :1, :]), None, given.plane.origin, start)
     pulls = xp.concat([coef, at_zero + rows.intercept_root[:, None, :] @ step], axis=1)

@@ -5,15 +5,25 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from gramfit._core.records import Array, Problem, Solution
+from gramfit._core.records import Array, Problem, Solution, Status
 from gramfit._core.row_records import Plane, RowResults, Wanted
 from gramfit._core.seam import Backend
+from gramfit._core.solve import tolerances
 from gramfit._core.stats import refinement, row_pass
-from gramfit._core.stats.inference import has_intercept, rank
-from gramfit._core.stats.meat import Meat, MeatSpec, Way, bartlett, closed_up, split_totals
-from gramfit._core.stats.own_rows import OwnRows, inexact, possibly
+from gramfit._core.stats.inference import has_intercept, possibly, rank
+from gramfit._core.stats.meat import (
+    Meat,
+    MeatSpec,
+    Rounding,
+    Way,
+    bartlett,
+    closed_up,
+    split_totals,
+)
+from gramfit._core.stats.own_rows import OwnRows, inexact
+from gramfit._core.stats.refinement import Explicit
 from gramfit._core.stats.wald import Covariance
 
 
@@ -23,37 +33,55 @@ class Sandwich(NamedTuple):
     covariance: Covariance
     counts: list[Array]  # (...) for each way: its sets that hold a row
     alone: Array | None = None  # (..., n): the rows of leverage 1, where they undo the estimate
-    # (..., 1), if the rows were refined: how far leverage alone may shrink a robust error.
-    shrinkage: Array | None = None
 
     def beside(self, solution: Solution) -> Solution:
         return solution._replace(root=self.root, intercept_root=self.intercept_root)
 
 
-def estimate(rows: OwnRows, spec: MeatSpec, given: tuple[Array, Array] | None = None) -> Sandwich:
-    """`given` takes the place of the rows' own residuals and 1 - h."""
-    backend, solution, plane = rows.backend, rows.solution, rows.plane
+def estimate(
+    rows: OwnRows, spec: MeatSpec, amended: Callable[[Explicit], Explicit] | None = None
+) -> Sandwich:
+    """`amended` turns the rows' own statistics into those of a larger model."""
+    backend, solution, plane, known = rows.backend, rows.solution, rows.plane, rows.accuracy
     xp, ranks = backend.xp, rank(backend.xp, solution)
     scores = RowScores(backend, rows.problem, plane, spec.power, rows.complete, rows.run)
     meat = Meat(backend, scores, spec, solution.nobs)
-    needed = backend.stage(inexact, (rows.accuracy, scores.highest, meat.noise(ranks)), rows.limits)
-    if given is None and not possibly(backend, needed):
-        covariance = meat.covariance(plane.units, ranks, rows.limits)
+    least = meat.noise(ranks)
+    needed = backend.stage(inexact, (known, scores.highest, least), rows.limits)
+    leaks = tolerances.whitening_leaks(rows.limits, known.growth[..., None], known.sigma, least)
+    quiet = needed & xp.any(leaks, axis=-1)
+    error = xp.where((known.refinable & ~needed)[..., None], known.error, 0.0)
+    rounding = Rounding(known.sigma, error)
+    if amended is None and not possibly(backend, needed):
+        covariance = meat.covariance(plane.units, ranks, rows.limits, rounding)
         return Sandwich(solution.root, solution.intercept_root, covariance, meat.counts)
-    stored = rows.explicit(needed)
+    stored = rows.explicit(needed, quiet)
+    stored = stored if amended is None else amended(stored)
     if spec.power == 1 and possibly(backend, stored.places > 0):
         stored = refinement.with_pulls(backend, stored, rows.problem.weights)
-    (e, room), alone = given or (stored.residuals, stored.room), None
-    least = xp.min(xp.where(room > 0, room, 1.0), axis=-2) ** max(0.5 - spec.power, 0)
-    if spec.power:
-        e, alone = e / xp.where(room > 0, room, 1.0) ** spec.power, room[..., 0] <= 0
+        ranks = ranks + xp.astype(xp.max(stored.places, axis=-2), ranks.dtype)
+    e, room, alone = stored.residuals, stored.room, None
+    used = row_pass.counted(xp, rows.problem)
+    if spec.power:  # a row whose leverage is unknown undoes the estimate too
+        live = xp.any(solution.status < int(Status.NONFINITE), axis=-1, keepdims=True)
+        e, alone = e / xp.where(room > 0, room, 1.0) ** spec.power, (used & ~(room > 0))[..., 0]
+        alone = alone & live & xp.all(xp.isfinite(solution.root), axis=(-2, -1))[..., None]
     whitened = _identity(backend, plane.units, stored.basis.shape[-1])
     problem = rows.problem._replace(X=stored.whitened, Y=e)
     scores = RowScores(backend, problem, whitened, 0, rows.complete)
     meat = Meat(backend, scores, spec, solution.nobs)
     root = stored.basis[..., 1 - has_intercept(solution) :, :]
-    covariance = meat.covariance(plane.units, ranks, rows.limits)
-    return Sandwich(root, stored.intercept_root, covariance, meat.counts, alone, least)
+    roots = row_pass.root_weights(xp, problem.weights, used, plane.units.dtype)
+    deviations = xp.where(room > 0, room, 1.0) ** (0.5 - spec.power) * known.sigma[..., None, :]
+    sizes = _sizes(xp, stored.whitened * roots, e * roots * plane.units[..., None, :], deviations)
+    covariance = meat.covariance(plane.units, ranks, rows.limits, Rounding(*rounding[:2], *sizes))
+    return Sandwich(root, stored.intercept_root, covariance, meat.counts, alone)
+
+
+def _sizes(xp: Any, Z: Array, e: Array, deviations: Array) -> tuple[Array, Array]:
+    """Those of a `Rounding`. A residual is rounded as its own size is, or as its deviation."""
+    Z, e = (xp.square(xp.where(xp.isnan(a), 0.0, a)) for a in (Z, e))
+    return xp.sqrt((e + xp.square(deviations)).mT @ Z), xp.sqrt(xp.sum(Z, axis=-2, keepdims=True))
 
 
 def _identity(backend: Backend, units: Array, r: int) -> Plane:

@@ -23,6 +23,8 @@ class Covariance(NamedTuple):
     scale: Array  # (..., k)
     meat: Array | None = None  # (..., k, r, r)
     turn: Array | None = None  # (..., k, r, r)
+    # (..., k, r): each whitened coefficient's least deviation, over `scale`, that is not rounding.
+    floor: Array = None
 
 
 def _unit_rows(xp: Any, A: Array) -> tuple[Array, Array]:
@@ -36,25 +38,33 @@ def _turned(A: Array, covariance: Covariance) -> Array:
 
 
 def errors(xp: Any, A: Array, covariance: Covariance) -> Array:
-    """`(..., m, k)` standard errors for A `(..., m, r)`; NaN where the variance is negative."""
+    """`(..., m, k)` standard errors for A `(..., m, r)`.
+
+    They are NaN where the variance is negative, or only rounding.
+    """
     A, lengths = _unit_rows(xp, A)
     sizes = lengths * covariance.scale[..., None, :]
     if covariance.meat is None:
         return sizes
+    least = None if covariance.floor is None else xp.square(covariance.floor) @ xp.square(A).mT
     A = _turned(A, covariance)
     variances = xp.sum((A @ covariance.meat) * A, axis=-1)
     terms = xp.sum((xp.abs(A) @ xp.abs(covariance.meat)) * xp.abs(A), axis=-1)
-    negative = variances < -tolerances.sum_noise(xp.finfo(A.dtype).eps, A.shape[-1]) * terms
+    lost = variances < -tolerances.sum_noise(xp.finfo(A.dtype).eps, A.shape[-1]) * terms
+    lost = lost if least is None else lost | (xp.abs(variances) < least)
     deviations = xp.where(variances <= 0, 0.0, xp.sqrt(xp.where(variances <= 0, 1.0, variances)))
-    return blank(xp, negative, deviations).mT * sizes
+    return blank(xp, lost, deviations).mT * sizes
 
 
 def matrix(xp: Any, A: Array, covariance: Covariance) -> Array:
     """`(..., m, m, k)`: the combinations' covariance, from a meat."""
+    faint = xp.isnan(errors(xp, A, covariance))
+    faint = faint & ~xp.isnan(errors(xp, A, covariance._replace(floor=None)))
     A, lengths = _unit_rows(xp, A)
     A, sizes = _turned(A, covariance), lengths * covariance.scale[..., None, :]
     forms = xp.moveaxis(A @ covariance.meat @ A.mT, -3, -1)
-    return (forms + xp.moveaxis(forms, -2, -3)) / 2 * sizes[..., None, :] * sizes[..., None, :, :]
+    forms = (forms + xp.moveaxis(forms, -2, -3)) / 2 * sizes[..., None, :] * sizes[..., None, :, :]
+    return blank(xp, faint[..., None, :] | faint[..., None, :, :], forms)
 
 
 def combinations(xp: Any, solution: Solution, R: Array) -> tuple[Array, Array]:
@@ -80,7 +90,8 @@ def centred(solution: Solution, R: Array) -> Array:
 
 
 def joint(backend: Backend, A: Array, gaps: Array, covariance: Covariance, limits: Limits) -> Array:
-    """`(..., k)`: gapsᵀ V⁻¹ gaps, for the covariance V of A's rows; NaN unless V is definite."""
+    """`(..., k)`: gapsᵀ V⁻¹ gaps, for the covariance V of A's rows; NaN unless V is definite
+    by more than its rounding."""
     xp, gaps = backend.xp, gaps / covariance.scale[..., None, :]
     if covariance.meat is None:
         whitened, _ = _whitened(backend, A, gaps, limits)
@@ -89,11 +100,15 @@ def joint(backend: Backend, A: Array, gaps: Array, covariance: Covariance, limit
     unit = xp.where(spreads > 0, spreads, 1.0)
     A, lengths = _unit_rows(xp, A)
     B, gaps = _turned(A, covariance) * spreads, (gaps / lengths).mT[..., None]
-    whitened, Q = _whitened(backend, B, gaps, limits)
+    floors = backend.hold(A)[..., None, :, :] * covariance.floor[..., None, :]
+    both, Q = _whitened(backend, B, xp.concat([gaps, floors], axis=-1), limits)
+    whitened, floors = both[..., :1], both[..., 1:]
     middle = Q.mT @ (covariance.meat / unit / unit.mT) @ Q
     identity = _identity_like(backend, middle)
     middle = xp.where(xp.isfinite(middle), middle, 0.0)
-    definite = xp.min(xp.linalg.eigvalsh(backend.hold(middle)), axis=-1) > limits.fast_noise
+    clear = backend.hold(middle - floors @ floors.mT)
+    clear = xp.where(xp.all(xp.isfinite(clear), axis=(-2, -1), keepdims=True), clear, 0.0)
+    definite = xp.min(xp.linalg.eigvalsh(clear), axis=-1) > limits.fast_noise
     solved = xp.linalg.solve(xp.where(definite[..., None, None], middle, identity), whitened)
     return blank(xp, ~definite, xp.sum(whitened * solved, axis=(-2, -1)))
 
