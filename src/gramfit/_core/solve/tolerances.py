@@ -344,7 +344,8 @@ DUMMY_DIAGONAL = 1e-4
 # leaves about L·u = 2e-13; a chain of them, of 1e6 rows a level, has pivots of 1/(L·1e6) or more.
 DUMMY_PIVOT = 2e-11
 # Random probes of unit variance, with four to spare, have singular values of 4/(2√d) along d null
-# vectors, and below this with odds of 1e-7. A solve leaves DUMMY_REDUCTION/λ of the others.
+# vectors, and below this with odds of 1e-7. A solve leaves DUMMY_REDUCTION/λ of the others. A
+# value within a factor of ten of this shows eigenvalues too near 0 to be told from it.
 DUMMY_NULL = 1e-3
 
 
