@@ -58,6 +58,12 @@ def test_any_design_has_the_rank_of_its_dummies(seed, monkeypatch):
     assert absorbed_rank(factors, w) == np.linalg.matrix_rank(D.astype(float))
 
 
+def test_a_chain_too_slack_to_tell_from_a_relation_is_warned_of():
+    a, b = np.indices((3000, 6)).reshape(2, -1)
+    with pytest.warns(gf.FitWarning, match="ILL_CONDITIONED"):
+        absorbed_rank([a, a + b, 2 * a + b])
+
+
 def test_a_rank_that_is_out_of_reach_is_warned_of(monkeypatch):
     monkeypatch.setattr(schur, "MOST_ENTRIES", 10**4)
     a, b, t = np.indices((40, 45, 42)).reshape(3, -1)

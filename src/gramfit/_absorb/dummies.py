@@ -27,13 +27,14 @@ class Dummies:
 
     def __init__(self, factors: Factors, weights: Floats | None) -> None:
         self.factors, self.weights, self._unit, self._spread = factors, None, 1.0, 1.0
-        codes, sizes = factors.codes, np.diff(factors.starts)
+        codes, sizes, self._heaviest = factors.codes, np.diff(factors.starts), 1.0
         if weights is not None:
             scale = power_of_two(np, np.float64(weights.max()))  # so that no total overflows
             self.weights = weights = np.divide(weights, scale, dtype=np.float64)
             if not (used := weights > 0).all():
                 codes, weights = codes[:, used], weights[used]
-            self._unit, self._spread = np.sqrt(scale), np.sqrt(weights.max() / weights.min())
+            self._heaviest = weights.max()
+            self._unit, self._spread = np.sqrt(scale), np.sqrt(self._heaviest / weights.min())
         self._codes, self._largest = codes, int(np.argmax(sizes))
         self._others = [f for f in range(len(sizes)) if f != self._largest]
         self._inside = factors.span(self._largest)
@@ -57,23 +58,33 @@ class Dummies:
                 self._rank += len(free)
             self._schur = self._complement(tables, self.mass, free, definite)
 
-    @cached_property
     def singletons(self) -> int:
-        """How many rows `relations.singletons` finds."""
-        heaviest = 1 if self.weights is None else self.weights.max()
-        if not ((self.mass > 0) & (self.mass <= heaviest)).any():
+        """How many there are."""
+        if not ((self.mass > 0) & (self.mass <= self._heaviest)).any():
             return 0
-        return len(relations.singletons(self.factors._replace(codes=self._codes)))
+        if self.weights is None and self._schur is None:
+            return int(np.count_nonzero(self.mass == 1))
+        return len(self._lone)
+
+    @cached_property
+    def _lone(self) -> Indices:
+        counts = self.mass.astype(np.intp) if self.weights is None else None
+        return relations.singletons(self.factors._replace(codes=self._codes), counts)
 
     @cached_property
     def rank(self) -> int:
+        """Past a dense matrix's reach, two quick proofs that the sets tell all are tried first."""
         if self._rank is not None:
             return self._rank
-        bound = int(np.count_nonzero(self._inverse)) + self._rank_by_sets()
+        assert self._schur is not None
+        inside = int(np.count_nonzero(self._inverse))
+        bound = inside + self._rank_by_sets()
         if relations.only_two_matter(self._codes, self.mass, self.factors):
             return bound
+        if bound == inside + len(self._schur.free) and self._schur.is_definite():
+            return bound
         # A singleton adds 1 to the rank, and a factor that is nested in another adds nothing.
-        lone = relations.singletons(self.factors._replace(codes=self._codes))
+        lone = self._lone
         rest = np.delete(self._codes, lone, axis=1)[self._finest()]
         if not rest.size:
             return len(lone)

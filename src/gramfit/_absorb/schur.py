@@ -82,31 +82,47 @@ class Schur:
         _, pivots, rank, _ = dpstrf(scaled, tol=tolerances.DUMMY_PIVOT, overwrite_a=True)
         return np.sort(self.free[pivots[:rank] - 1])
 
-    def nullity(self, parts: Indices) -> tuple[int, bool]:
-        """How many null vectors S has besides those of `sets`, and whether that is all of them.
+    def _unrecovered(self, rng: np.random.Generator, count: int, reduction: float) -> Floats:
+        """What a solve cannot recover of random vectors: null vectors, less those of `sets`.
 
-        What a solve cannot recover of a random vector is a random null vector. S has a block for
-        each of the connected `parts`, so the same few probes serve them all.
+        They are scaled by the roots of the levels' weights.
         """
-        rng, count = np.random.default_rng(0), len(self.mass)
-        roots, probes = np.sqrt(self.mass)[:, None], np.empty((count, 0))
+        scale = np.sqrt(reciprocal(self.mass))[:, None]
+        z = rng.standard_normal((len(scale), count)) * scale
+        target = np.full(count, reduction * np.sqrt(len(z)))
+        for _ in range(2):  # the second squares the error of a factor's ridge
+            z -= self.solve(self._times(z, ridge=0), target)
+        return self._consistent(z * self.mass[:, None]) * scale
+
+    def is_definite(self) -> bool:
+        """Whether two rough probes prove that S has no null vectors but those of `sets`."""
+        record = self.steps, self.converged
+        left = self._unrecovered(np.random.default_rng(0), 2, tolerances.DUMMY_NULL**2 / 10)
+        self.steps, self.converged = record
+        return bool(np.linalg.norm(left) < tolerances.DUMMY_NULL)
+
+    def nullity(self, parts: Indices) -> tuple[int, bool]:
+        """How many null vectors S has besides those of `sets`, and whether that count is certain.
+
+        S has a block for each of the connected `parts`, so the same few probes serve them all.
+        """
+        rng, probes = np.random.default_rng(0), np.empty((len(self.mass), 0))
         sizes, order = np.bincount(parts), np.argsort(parts, kind="stable")
         starts = np.cumsum(sizes) - sizes
         while True:
-            z = rng.standard_normal((count, max(probes.shape[1], 2 * SPARE_PROBES))) / roots
-            target = np.full(z.shape[1], tolerances.DUMMY_REDUCTION * np.sqrt(count))
-            for _ in range(2):  # the second squares the error of a factor's ridge
-                z -= self.solve(self._times(z, ridge=0), target)
-            probes = np.hstack([probes, self._consistent(z * roots**2) / roots])
-            ranks = []
+            more = max(probes.shape[1], 2 * SPARE_PROBES)
+            probes = np.hstack([probes, self._unrecovered(rng, more, tolerances.DUMMY_REDUCTION)])
+            ranks, clear = [], True
             for size in np.unique(sizes):
                 blocks = probes[order[starts[sizes == size, None] + np.arange(size)]]
                 values = np.linalg.svd(blocks, compute_uv=False)
                 ranks.append(np.count_nonzero(values > tolerances.DUMMY_NULL, axis=1))
+                shares = values / tolerances.DUMMY_NULL
+                clear &= not ((shares > 1 / 10) & (shares < 10)).any()
             found = np.concatenate(ranks)
             enough = bool(found.max() <= probes.shape[1] - SPARE_PROBES)
             if enough or 2 * probes.size > MOST_ENTRIES or not self.converged:
-                return int(found.sum()), enough and self.converged
+                return int(found.sum()), enough and clear and self.converged
 
     def factorise(self) -> None:
         if self._factored is None:

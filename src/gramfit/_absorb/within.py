@@ -74,7 +74,7 @@ def fit_within(
     """One fit of finite rows, given the means and centred lengths of `[X, Y]`, and √Σw."""
     X, Y, weights, _ = problem
     dummies = Dummies(factors, weights)
-    counts = dummies.rank, dummies.singletons
+    counts = dummies.rank, dummies.singletons()
     limits = options.limits
     columns = _Columns.of(problem, shift, centred, root_mass, limits)
     job = Pass(X, Y, dummies.weights, factors, shift, np.empty((0, len(dummies.mass), len(shift))))

@@ -296,7 +296,9 @@ class WithinRows:
             with NUMPY.scope():
                 columns.append(own := demean(NUMPY, job, totals=False)[0])
             if self.trimmed:
-                own[..., singletons(self.levels, self._counted(own) > 0)] = np.nan
+                used = np.flatnonzero(self._counted(own) > 0)
+                lone = singletons(self.levels._replace(codes=self.levels.codes[:, used]))
+                own[..., used[lone]] = np.nan
         return columns
 
     def _counted(self, columns: Floats) -> Floats:
