@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose
 
 import gramfit as gf
 from tests.api.members import sample
+from tests.api.test_shapes import bumps
 from tests.libraries import host
 from tests.results.exact import Exact
 from tests.windows.test_schedule import weights_in
@@ -38,11 +39,20 @@ def test_a_near_perfect_fit_on_every_library(lib):
     def residuals(x, y):
         return gf.rolling(x, y, 8).diagnose(x, y).residuals
 
-    found = [host(residuals(lib.array(x[..., None]), lib.array(y)))]
     if lib.name.startswith("jax"):
         jax = pytest.importorskip("jax")
-        found.append(host(jax.jit(jax.vmap(residuals))(x, y)))
+        found = host(jax.jit(jax.vmap(residuals))(x, y))
+    else:
+        found = host(residuals(lib.array(x[..., None]), lib.array(y)))
     for s, t in np.ndindex(2, 5):
         exact = Exact(x[s, t : t + 8], y[s, t : t + 8])
-        for values in found:
-            assert abs(values[s, t + 7] - float(exact.e[-1])) <= digits * exact.variance**0.5
+        assert abs(found[s, t + 7] - float(exact.e[-1])) <= digits * exact.variance**0.5
+
+
+def test_aliasing_that_costs_the_fit_is_reported_under_jit(lib):
+    if lib.name != "jax":
+        pytest.skip("only JAX traces the kernel's windows")
+    t = np.linspace(0, 1, 200)
+    X, y = bumps(200, 50).astype(np.float32), (np.sin(6 * t) + t).astype(np.float32)
+    status = pytest.importorskip("jax").jit(lambda y: gf.rolling(X, y, 200).status)(y)
+    assert status[-1] == gf.Status.ILL_CONDITIONED

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from gramfit._core.records import Array, Options, Problem, Solution, Status, Win
 from gramfit._core.seam import Backend, each
 from gramfit._core.solve import scaling, tolerances
 from gramfit._core.solve.fitting import with_one_batch_axis
+from gramfit._core.stats.inference import possibly
 from gramfit._windows import schedule
 from gramfit._windows.merges import WindowSums, counts
 from gramfit._windows.schedule import Bounds
@@ -54,31 +56,41 @@ def _audited(
     backend: Backend, problem: Problem, tuned: Solution, windows: Windows, options: Options
 ) -> Solution:
     """The CPU kernel does not ask whether aliasing has cost a fit, as `in_order.audited` does."""
-    series, n, _ = problem.X.shape
-    if not backend.concrete(tuned.status) or not len(rows := _suspects(backend, tuned, n, options)):
+    if not possibly(backend, tuned.status == int(Status.RANK_DEFICIENT)):
         return tuned
-    on_host = each(lambda a: split.rounded(np, backend.to_host(a), np.float64), problem)
-    audited = _generic(NUMPY, on_host, rows, windows, options._replace(dtype=np.float64)).status
-    status = np.array(backend.to_host(tuned.status))
-    fits = (n * np.arange(series)[:, None] + rows).ravel()
-    status[fits] = np.where(audited == Status.ILL_CONDITIONED, audited, status[fits])
-    return tuned._replace(status=backend.xp.asarray(status, device=backend.device(tuned.status)))
+    xp, (series, n, _) = backend.xp, problem.X.shape
+    status, root = each(
+        lambda a: xp.reshape(a, (series, n, *a.shape[1:])), (tuned.status, tuned.root)
+    )
+
+    def on_host(problem: Problem, status: Array, root: Array) -> Array:
+        return backend.on_host(
+            partial(_statuses, windows, options), (problem, status, root), status
+        )
+
+    deficient = xp.any(status == int(Status.RANK_DEFICIENT), axis=(1, 2))
+    status = backend.redo(deficient, on_host, (problem, status, root), status)
+    return tuned._replace(status=xp.reshape(status, tuned.status.shape))
 
 
-def _suspects(backend: Backend, solution: Solution, n: int, options: Options) -> Array:
-    """The rows whose windows alias some columns, and keep others that are nearly dependent.
+def _statuses(windows: Windows, options: Options, inputs: tuple[Problem, Array, Array]) -> Array:
+    """Solve again the windows that alias some columns, and keep others that are nearly dependent.
 
     The columns' lengths are not kept. But a row of the triangular root over its diagonal entry
     shows how far the later columns inflate that one's standard error.
     """
-    deficient = backend.to_host(solution.status) == int(Status.RANK_DEFICIENT)
-    if not deficient.any():
-        return np.arange(0)
-    fits, first = np.flatnonzero(deficient.any(axis=-1)), int(options.intercept)
-    root = np.abs(backend.to_host(solution.root)[fits, first:, first:])
+    (problem, status, root), first = inputs, int(options.intercept)
+    fits = np.nonzero((status == int(Status.RANK_DEFICIENT)).any(axis=-1))
+    root = np.abs(root[fits][:, first:, first:])
     multiple, growth, _ = tolerances.plain_margins(options.limits)
     inflated = root.max(axis=-1, initial=0) > growth / multiple * root.diagonal(0, 1, 2)
-    return np.unique(fits[inflated.any(axis=-1)] % n)
+    if not len(rows := np.unique(fits[1][inflated.any(axis=-1)])):
+        return status
+    problem = each(lambda a: split.rounded(np, a, np.float64), problem)
+    audited = _generic(NUMPY, problem, rows, windows, options._replace(dtype=np.float64)).status
+    audited, status = audited.reshape(len(status), len(rows), -1), status.copy()
+    status[:, rows] = np.where(audited == Status.ILL_CONDITIONED, audited, status[:, rows])
+    return status
 
 
 def _generic(
