@@ -69,6 +69,8 @@ def test_a_half_life(ridge, gaps):
 
 
 def test_every_library(lib):
+    if lib.name.startswith("jax"):
+        pytest.skip("JAX compiles for seconds; strict-no-float64 has the same arithmetic")
     row = rows_for(lib)[0]
     X, y, w = (a.astype(row.dtype) for a in drawn(16))
     w[3], d = 0, 0.5 ** (np.arange(16)[::-1] / 8)
@@ -230,3 +232,19 @@ def test_intervals_cover_beside_singletons():
     rows = fit.diagnose(x, Y, weights=w)
     for errors in fit, rows.robust(), rows.robust("HC2"), rows.robust(cluster=firm):
         assert_covers(errors.conf_int()[0], 1)
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize("absorbed", [False, True])
+@pytest.mark.parametrize("noise", ["uneven", "clustered", "serial"])
+def test_robust_intervals_cover_their_own_kind_of_noise(noise, absorbed, weighted):
+    (X, _, w), rng = drawn(600, p=1, weighted=weighted), np.random.default_rng(1)
+    group, E = np.arange(600) // 10, rng.normal(size=(600, 1000))
+    E, call = {
+        "uneven": (E * np.abs(X), {"kind": "HC3"}),
+        "clustered": (E + X * rng.normal(size=(60, 1000))[group], {"cluster": group}),
+        "serial": (E + np.roll(E, 1, axis=0), {"lags": 4}),
+    }[noise]
+    Y = X + E / np.sqrt(w)[:, None]
+    fit = gf.ols(X, Y, weights=w, absorb=group if absorbed else None)
+    assert_covers(fit.diagnose(X, Y, weights=w).robust(**call).conf_int()[-1], 1)

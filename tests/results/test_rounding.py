@@ -23,8 +23,8 @@ def two_by_two(n=24):
 
 
 def test_clusters_whose_scores_add_to_zero(lib):
-    if lib.name == "jax":
-        pytest.skip("each dtype compiles for seconds, and float32 is the harder")
+    if lib.name.startswith("jax"):
+        pytest.skip("JAX compiles for seconds; strict-no-float64 has the same arithmetic")
     X, y, g = two_by_two()
     X, y = (lib.array(a.astype(rows_for(lib)[0].dtype)) for a in (X, y))
     with lost():

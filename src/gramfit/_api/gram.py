@@ -8,6 +8,7 @@ from typing import Any
 
 from gramfit._api import gram_file
 from gramfit._backends import is_dask, is_scipy_sparse
+from gramfit._backends.named import host
 from gramfit._backends.public_types import ArrayLike, ResultArray
 from gramfit._core.merge import sums as algebra
 from gramfit._core.records import Array, Detail
@@ -243,7 +244,7 @@ class Gram:
             A regular file, which is replaced if it exists.
         """
         state = self._state
-        triple, discounts = each(state.backend.to_host, (state.triple, state.discounts))
+        triple, discounts = each(host, (state.triple, state.discounts))
         gram_file.write(path, state._replace(triple=triple, discounts=discounts))
 
     @classmethod

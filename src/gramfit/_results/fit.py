@@ -126,7 +126,7 @@ class Fit:
     @property
     def r2(self) -> ResultArray:
         """R²: uncentred without an intercept, and NaN for a constant response."""
-        return self.state.overall(inference.whole_r2)
+        return self.state.r2()
 
     @property
     def adj_r2(self) -> ResultArray:

@@ -121,8 +121,9 @@ def finished(
             factor = inference.blank(xp, xp.any(found.alone, axis=-1, keepdims=True), factor)
         covariance = found.covariance._replace(scale=found.covariance.scale * xp.sqrt(factor))
         counts = list(zip(estimator.counted, found.counts, strict=False))
-        if backend.concrete(covariance.meat):
-            _warn_of_lost_errors(state, (solution, covariance, df), len(estimator.counted) > 1)
+        two = len(estimator.counted) > 1
+        if (two or covariance.floor is not None) and backend.concrete(covariance.meat):
+            _warn_of_lost_errors(state, (solution, covariance, df), two)
     return Robust(estimator.title, state, solution, covariance, df, *report, counts)
 
 

@@ -146,9 +146,9 @@ class RobustStream:
             rank = inference.rank(np, solution)
             scores = _Summed(sums.meat, [way.table for way in self._ways], self._plane.level.size)
             meat = Meat(NUMPY, scores, estimator.spec, solution.nobs)
-            rounding = Rounding(known.sigma, known.error)
+            rounding = Rounding(meat.noise(rank), known.sigma, known.error)
             covariance = meat.covariance(self._plane.units, rank, limits, rounding)
-            short = own_rows.inexact(NUMPY, (known, sums.highest, meat.noise(rank)), limits)
+            short = own_rows.inexact(NUMPY, (known, sums.highest, rounding.least), limits)
         alone = estimator.spec.power and 1 - sums.highest <= limits.fast_noise * known.growth
         if alone:
             warn_of_lone_rows(self._kind, f"row {self._farthest}", 1)

@@ -186,6 +186,12 @@ class State(NamedTuple):
         """Likewise for one of the solution as it was fitted."""
         return self._staged(function, self.solution, 0)
 
+    def r2(self) -> Array:
+        """That of the whole model."""
+        if self.absorbed is None:
+            return self.plain(inference.r2)
+        return self._staged(inference.r2, self.solution._replace(total=self.absorbed.total), 0)
+
     def _staged(self, function: Callable[..., Array], record: Any, axes: int) -> Array:
         backend = self.backend
         with backend.scope():

@@ -164,7 +164,7 @@ def _overall_values(state: State) -> dict[str, Any]:
     values = {
         "status": state.shown(state.solution.status),
         "nobs": state.each_response(state.solution.nobs),
-        "r2": state.overall(inference.whole_r2),
+        "r2": state.r2(),
         "adj_r2": state.overall(inference.adj_r2),
         "fvalue": state.f_test(),
         "within_r2": state.plain(inference.r2),

@@ -10,7 +10,7 @@ import numpy as np
 
 from gramfit._backends import backend_of
 from gramfit._core.merge import triple_sums
-from gramfit._core.merge.discounts import Discounts, faded, merged
+from gramfit._core.merge.discounts import Discounts, Scalars, faded, merged
 from gramfit._core.merge.stream import sum_chunk
 from gramfit._core.merge.weights import WeightTotals
 from gramfit._core.records import Array, Detail, Problem, Sums, TripleSums
@@ -26,6 +26,7 @@ from gramfit._results.fit import Layout
 from gramfit._routes.patterns import sum_present
 
 MOST_COLUMNS = 10_000  # the three words of the sums then take 2.4 GB
+_FLOAT64 = np.finfo(np.float64)
 
 
 @stored
@@ -58,11 +59,15 @@ class GramState(NamedTuple):
     def batch(self) -> tuple[int, ...]:
         return tuple(self.triple.guard.shape[: -3 if self.layout is Layout.SEPARATE else -2])
 
-    @property
-    def worth(self) -> Discounts:
-        """`discounts`, even if there are none."""
+    def worth(self) -> tuple[Any, Discounts]:
+        """The library for arithmetic on the discounts; and those, even if there are none."""
         sums = self.triple.sums
-        return self.discounts or Discounts.none(self.backend.xp, sums.nobs, sums.hi.dtype)
+        if type(sums.hi) is np.ndarray and sums.hi.ndim == 2 and sums.hi.itemsize == 8:
+            rows, root = self.discounts or (sums.nobs, 1.0)
+            return Scalars, Discounts(float(rows), float(root))
+        xp = self.backend.xp
+        rows = xp.astype(sums.nobs, sums.hi.dtype)
+        return xp, self.discounts or Discounts(rows, xp.ones_like(rows))
 
     def describe(self) -> str:
         """The shapes of the rows, with `n` for their number."""
@@ -133,25 +138,28 @@ def add(a: GramState, b: GramState) -> GramState:
     triple, totals = backend.merge_sums(a.triple, b.triple), a.weights.plus(b.weights)
     discounts = None
     if a.discounts or b.discounts:
-        with backend.scope():
-            discounts = backend.stage(merged, (a.worth, b.worth), None)
+        discounts = merged(*a.worth(), b.worth()[1])
     return GramState(triple, a.layout, *bits, a.is_complex, b.names, totals, discounts)
 
 
 def reweighted(state: GramState, factor: Any) -> GramState:
     """The sums with every row discounted by `factor`, a number or one for each fit."""
     backend, triple, totals = state.backend, state.triple, state.weights
-    xp, like = backend.xp, triple.sums.row_scale
-    with backend.scope():
-        if isinstance(factor, Real) and 0 < float(factor) < math.inf and like.dtype != xp.float32:
-            totals, factor = totals.times(float(factor)), xp.full_like(like, float(factor))
-            triple = backend.reweight_sums(triple, factor)
-        else:
-            factor = _checked_factor(state, factor)
+    xp, like, (library, discounts) = backend.xp, triple.sums.row_scale, state.worth()
+    if isinstance(factor, Real) and 0 < float(factor) < math.inf and like.dtype != xp.float32:
+        totals, factor = totals.times(float(factor)), xp.full_like(like, float(factor))
+        triple = backend.reweight_sums(triple, factor)
+    else:
+        factor = _checked_factor(state, factor)
+        with backend.scope():
             kept = factor != 0
             triple = backend.reweight_sums(triple, xp.where(kept, factor, xp.ones_like(factor)))
             triple = triple_sums.only(xp, triple, kept)
-        discounts = backend.stage(faded, (state.worth, factor), None)
+    if library is Scalars:
+        discounts = faded(Scalars, discounts, float(factor), _FLOAT64)
+    else:
+        with backend.scope():
+            discounts = faded(xp, discounts, factor, xp.finfo(like.dtype))
     return state._replace(triple=triple, weights=totals, discounts=discounts)
 
 
@@ -217,7 +225,7 @@ def _conformed(backend: Backend, a: GramState, b: GramState) -> tuple[GramState,
         if side.layout is not layout:
             triple = triple_sums.separate(xp, triple)
             shape = triple.sums.nobs.shape
-            discounts = each(lambda v: xp.broadcast_to(v[..., None], shape), discounts)
+            discounts = each(lambda v: xp.broadcast_to(xp.asarray(v)[..., None], shape), discounts)
         return side._replace(triple=triple, layout=layout, discounts=discounts)
 
     return conformed(a), conformed(b)

@@ -10,10 +10,10 @@ These are the usual formulas for weights of w·d/c, on Kish's effective count of
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 from gramfit._core.records import Array, Solution
-from gramfit._core.seam import Backend
 from gramfit._core.stored import stored
 
 
@@ -23,12 +23,6 @@ class Discounts(NamedTuple):
 
     rows: Array  # (...): (Σd)²/Σd²
     root: Array  # (...): √c, above zero
-
-    @classmethod
-    def none(cls, xp: Any, nobs: Array, dtype: Any) -> Discounts:
-        """Those of rows that have not faded."""
-        rows = xp.astype(nobs, dtype)
-        return cls(rows, xp.ones_like(rows))
 
     def applied(self, solution: Solution) -> Solution:
         """The solution for the weights w·d/c, with the effective count as its `nobs`."""
@@ -42,22 +36,37 @@ class Discounts(NamedTuple):
         )
 
 
-def faded(backend: Backend, inputs: tuple[Discounts, Array], _: None = None) -> Discounts:
-    """With every discount times a factor, `(...)`. Zero leaves no rows."""
-    xp, ((rows, root), factor) = backend.xp, inputs
-    limits, kept = xp.finfo(root.dtype), factor > 0
-    root = root * xp.sqrt(xp.where(kept, factor, 1.0))
-    return Discounts(xp.where(kept, rows, 0.0), xp.clip(root, limits.smallest_normal, limits.max))
+class Scalars:
+    """What the functions below need of a library, for one fit's discounts as Python's floats.
+
+    A stream updates them at every step, and on arrays that would cost more than its sums do.
+    """
+
+    sqrt, maximum = staticmethod(math.sqrt), staticmethod(max)
+
+    @staticmethod
+    def where(condition: bool, a: float, b: float) -> float:
+        return a if condition else b
+
+    @staticmethod
+    def clip(value: float, low: float, high: float) -> float:
+        return min(max(value, low), high)
 
 
-def merged(backend: Backend, both: tuple[Discounts, Discounts], _: None = None) -> Discounts:
+def faded(xp: Any, discounts: Discounts, factor: Array, limits: Any) -> Discounts:
+    """With every discount times a factor, `(...)`. Zero leaves no rows. `limits` is an `finfo`."""
+    kept = factor > 0
+    root = discounts.root * xp.sqrt(xp.where(kept, factor, 1.0))
+    root = xp.clip(root, float(limits.smallest_normal), float(limits.max))
+    return Discounts(xp.where(kept, discounts.rows, 0.0), root)
+
+
+def merged(xp: Any, first: Discounts, second: Discounts) -> Discounts:
     """Those of the rows of both."""
-    xp = backend.xp
-    roots = [xp.where(side.rows > 0, side.root, 0.0) for side in both]
-    empty = (both[0].rows == 0) & (both[1].rows == 0)
-    unit = xp.where(empty, 1.0, xp.maximum(*roots))
-    a, b = (xp.square(root / unit) for root in roots)
-    total = both[0].rows * a + both[1].rows * b
-    squares = both[0].rows * a * a + both[1].rows * b * b
+    a, b = xp.where(first.rows > 0, first.root, 0.0), xp.where(second.rows > 0, second.root, 0.0)
+    empty = (first.rows == 0) & (second.rows == 0)
+    unit = xp.where(empty, 1.0, xp.maximum(a, b))
+    a, b = (a / unit) ** 2, (b / unit) ** 2
+    total, squares = first.rows * a + second.rows * b, first.rows * a * a + second.rows * b * b
     mean = xp.where(empty, 1.0, squares) / xp.where(empty, 1.0, total)
     return Discounts(total / mean, unit * xp.sqrt(mean))

@@ -96,7 +96,7 @@ def shrinkage(backend: Backend, inputs: tuple[Solution, Penalty], _: None = None
     """`(...)`: the rank less the hat matrix's trace, which is tr(Λ (XᵀWX + Λ)⁻¹).
 
     If Λ is the precision of the slopes' prior, σ²(n - tr H) is the mean of the RSS, and the
-    intervals from σ²(XᵀWX + Λ)⁻¹ cover as they should (Wahba, 1983).
+    intervals from σ²(XᵀWX + Λ)⁻¹ cover as they should.
     """
     xp, (solution, penalty) = backend.xp, inputs
     live = xp.any(solution.status < int(Status.NONFINITE), axis=-1)[..., None, None]
@@ -143,21 +143,11 @@ class Whole(NamedTuple):
     def count(self, xp: Any) -> Array:
         return xp.astype(self.nobs, self.within.coef.dtype)[..., None]
 
-    @property
-    def solution(self) -> Solution:
-        """`within`, with all the variation that there was to explain."""
-        return self.within._replace(total=(self.absorbed or self.within).total)
-
-
-def whole_r2(xp: Any, model: Whole) -> Array:
-    return r2(xp, model.solution)
-
 
 def adj_r2(xp: Any, model: Whole) -> Array:
-    solution = model.solution
-    df_total = model.count(xp) - int(has_intercept(solution) or model.absorbed is not None)
-    unexplained = xp.square(sigma(xp, solution) / solution.total) * df_total
-    return blank(xp, solution.total == 0, 1 - unexplained)
+    within, total = model.within, (model.absorbed or model.within).total
+    df_total = model.count(xp) - int(has_intercept(within) or model.absorbed is not None)
+    return blank(xp, total == 0, 1 - xp.square(sigma(xp, within) / total) * df_total)
 
 
 def loglik(xp: Any, model: Whole) -> Array:

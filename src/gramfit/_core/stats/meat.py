@@ -11,7 +11,7 @@ from functools import reduce
 from typing import Any, NamedTuple, Protocol
 
 from gramfit._core.records import Array, Limits
-from gramfit._core.seam import Backend, each
+from gramfit._core.seam import Backend
 from gramfit._core.solve import tolerances
 from gramfit._core.stats.inference import possibly
 from gramfit._core.stats.wald import Covariance
@@ -34,8 +34,9 @@ class MeatSpec(NamedTuple):
 
 
 class Rounding(NamedTuple):
-    """What the scores' rounding is measured against, in units of the residuals."""
+    """What the scores' rounding is measured against, in units of the residuals. Held constant."""
 
+    least: Array  # (..., k): `Meat.noise`
     sigma: Array  # (..., k)
     error: Array  # (..., k): the norm of the residuals' own error
     # Along each whitened axis, where they may be far from σ and 1: the scores' size, and the rows'.
@@ -150,16 +151,22 @@ class Meat:
     def covariance(
         self, units: Array, rank: Array, limits: Limits, rounding: Rounding
     ) -> Covariance:
-        """Along the eigenvectors, if some variance would be a small difference of the entries."""
-        xp, (sigma, error, terms, lengths) = self._backend.xp, each(self._backend.hold, rounding)
+        """Along the eigenvectors, if some variance would be a small difference of the entries.
+
+        It has no floor if every deviation is known to be above it.
+        """
+        xp, (least, sigma, error, terms, lengths) = self._backend.xp, rounding
         eps = xp.finfo(self._spreads.dtype).eps
         share, mixed = tolerances.robust_floor(limits, eps, len(self._spec.ways))
-        if terms is None:
-            terms, lengths = sigma[..., None], xp.ones_like(self._spreads)
-        floor = share * terms + (mixed * sigma + 2 * error)[..., None] * lengths
-        floor = xp.where(sigma[..., None] > 0, floor, 0.0)  # an exact fit's errors are 0
         cancels = self._smallest(self._sizes, rank) < tolerances.cancels_below(limits)
-        if not possibly(self._backend, cancels):
+        turned, leak = possibly(self._backend, cancels), mixed * sigma + 2 * error
+        if terms is None:
+            if not (turned or possibly(self._backend, least <= share * sigma + leak)):
+                return Covariance(1 / units, self._matrix)
+            terms, lengths = sigma[..., None], xp.ones_like(self._spreads)
+        floor = share * terms + leak[..., None] * lengths
+        floor = xp.where(sigma[..., None] > 0, floor, 0.0)  # an exact fit's errors are 0
+        if not turned:
             return Covariance(1 / units, self._matrix, None, floor)
         vectors, scales = self._vectors, self._scales
         return Covariance(1 / units, self._along(vectors / scales), vectors * scales, floor)

@@ -48,14 +48,14 @@ def estimate(
     meat = Meat(backend, scores, spec, solution.nobs)
     least = meat.noise(ranks)
     needed = backend.stage(inexact, (known, scores.highest, least), rows.limits)
-    leaks = tolerances.whitening_leaks(rows.limits, known.growth[..., None], known.sigma, least)
-    quiet = needed & xp.any(leaks, axis=-1)
-    error = xp.where((known.refinable & ~needed)[..., None], known.error, 0.0)
-    rounding = Rounding(known.sigma, error)
     if amended is None and not possibly(backend, needed):
+        rounding = Rounding(
+            least, known.sigma, xp.where(known.refinable[..., None], known.error, 0.0)
+        )
         covariance = meat.covariance(plane.units, ranks, rows.limits, rounding)
         return Sandwich(solution.root, solution.intercept_root, covariance, meat.counts)
-    stored = rows.explicit(needed, quiet)
+    leaks = tolerances.whitening_leaks(rows.limits, known.growth[..., None], known.sigma, least)
+    stored = rows.explicit(needed, needed & xp.any(leaks, axis=-1))
     stored = stored if amended is None else amended(stored)
     if spec.power == 1 and possibly(backend, stored.places > 0):
         stored = refinement.with_pulls(backend, stored, rows.problem.weights)
@@ -74,7 +74,9 @@ def estimate(
     roots = row_pass.root_weights(xp, problem.weights, used, plane.units.dtype)
     deviations = xp.where(room > 0, room, 1.0) ** (0.5 - spec.power) * known.sigma[..., None, :]
     sizes = _sizes(xp, stored.whitened * roots, e * roots * plane.units[..., None, :], deviations)
-    covariance = meat.covariance(plane.units, ranks, rows.limits, Rounding(*rounding[:2], *sizes))
+    error = xp.where((known.refinable & ~needed)[..., None], known.error, 0.0)
+    rounding = Rounding(least, known.sigma, error, *map(backend.hold, sizes))
+    covariance = meat.covariance(plane.units, ranks, rows.limits, rounding)
     return Sandwich(root, stored.intercept_root, covariance, meat.counts, alone)
 
 

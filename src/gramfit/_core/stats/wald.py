@@ -58,13 +58,14 @@ def errors(xp: Any, A: Array, covariance: Covariance) -> Array:
 
 def matrix(xp: Any, A: Array, covariance: Covariance) -> Array:
     """`(..., m, m, k)`: the combinations' covariance, from a meat."""
-    faint = xp.isnan(errors(xp, A, covariance))
-    faint = faint & ~xp.isnan(errors(xp, A, covariance._replace(floor=None)))
+    if covariance.floor is not None:
+        signed = covariance._replace(floor=None)
+        faint = xp.isnan(errors(xp, A, covariance)) & ~xp.isnan(errors(xp, A, signed))
+        return blank(xp, faint[..., None, :] | faint[..., None, :, :], matrix(xp, A, signed))
     A, lengths = _unit_rows(xp, A)
     A, sizes = _turned(A, covariance), lengths * covariance.scale[..., None, :]
     forms = xp.moveaxis(A @ covariance.meat @ A.mT, -3, -1)
-    forms = (forms + xp.moveaxis(forms, -2, -3)) / 2 * sizes[..., None, :] * sizes[..., None, :, :]
-    return blank(xp, faint[..., None, :] | faint[..., None, :, :], forms)
+    return (forms + xp.moveaxis(forms, -2, -3)) / 2 * sizes[..., None, :] * sizes[..., None, :, :]
 
 
 def combinations(xp: Any, solution: Solution, R: Array) -> tuple[Array, Array]:
@@ -100,7 +101,9 @@ def joint(backend: Backend, A: Array, gaps: Array, covariance: Covariance, limit
     unit = xp.where(spreads > 0, spreads, 1.0)
     A, lengths = _unit_rows(xp, A)
     B, gaps = _turned(A, covariance) * spreads, (gaps / lengths).mT[..., None]
-    floors = backend.hold(A)[..., None, :, :] * covariance.floor[..., None, :]
+    floors = gaps[..., :0]
+    if covariance.floor is not None:
+        floors = backend.hold(A)[..., None, :, :] * covariance.floor[..., None, :]
     both, Q = _whitened(backend, B, xp.concat([gaps, floors], axis=-1), limits)
     whitened, floors = both[..., :1], both[..., 1:]
     middle = Q.mT @ (covariance.meat / unit / unit.mT) @ Q
