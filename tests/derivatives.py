@@ -58,13 +58,19 @@ def textbook_penalised(X, y, w, D):
     return textbook_ols(X, y, w, 0.0, np.pad(D.T @ D, (1, 0)))
 
 
-def textbook_ols(X, y, w, ridge, P=0.0):
-    """Coefficients, standard errors, σ and R², end to end."""
+def _textbook_design(X, w, ridge, P=0.0):
+    """The design, the inverse, and the residual degrees of freedom."""
     D = np.column_stack([np.ones(len(X)), X])
     inverse = np.linalg.inv(D.T * w @ D + P + ridge * np.diag(np.arange(D.shape[1]) > 0))
+    return D, inverse, len(D) - np.trace(D @ inverse @ D.T * w)
+
+
+def textbook_ols(X, y, w, ridge, P=0.0):
+    """Coefficients, standard errors, σ and R², end to end."""
+    D, inverse, df = _textbook_design(X, w, ridge, P)
     coef = inverse @ (D.T * w @ y)
     rss, tss = w @ (y - D @ coef) ** 2, w @ (y - w @ y / w.sum()) ** 2
-    variance = rss / (len(D) - len(coef))
+    variance = rss / df
     return np.r_[coef, np.sqrt(np.diag(inverse) * variance), np.sqrt(variance), 1 - rss / tss]
 
 
@@ -78,9 +84,13 @@ def pvalue_jacobian(path):
         coef, stderr = np.split(textbook_ols(*arguments)[:-2], 2)
         return coef / stderr
 
-    t = tvalues(*path.starts)
-    slope = -2 * np.sign(t) * stats.t.pdf(t, len(path.starts[0]) - len(t))
-    return slope[:, None] * path.jacobian(tvalues)
+    def freedom(X, _, w, ridge):
+        return _textbook_design(X, w, ridge)[2]
+
+    t, df = tvalues(*path.starts), freedom(*path.starts)
+    slope = -2 * np.sign(t) * stats.t.pdf(t, df)
+    along_df = (stats.t.sf(abs(t), df + 1e-4) - stats.t.sf(abs(t), df - 1e-4)) / 1e-4
+    return slope[:, None] * path.jacobian(tvalues) + np.outer(along_df, path.jacobian(freedom))
 
 
 def low_rank_path():
