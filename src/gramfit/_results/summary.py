@@ -217,8 +217,8 @@ def _singletons(count: int) -> list[str]:
 
 def _degrees(df: Any, separator: str = "") -> str:
     """Degrees of freedom, which need not be whole."""
-    if df < 1:
-        return f"{df:.2g}"
+    if not df >= 1:
+        return number(df, ".2g")
     return f"{df:{separator}.2f}".rstrip("0").removesuffix(".")
 
 
