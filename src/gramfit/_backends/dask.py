@@ -74,6 +74,13 @@ def require_one_order(arguments: dict[str, Any]) -> None:
 
     Data frames that are cut alike are computed in one run.
     """
+    for name, value in arguments.items():
+        if any(len(step.operand("keys")) != step.npartitions for step in _stored(value)):
+            raise ValueError(
+                f"{name} was persisted from small files, which Dask joined without counting its "
+                "partitions again; pass it without persisting it, or persist the whole data frame "
+                "as it was read, and pass selections of that"
+            )
     frames = [value for value in arguments.values() if _is_frame(value)]
     together = len(frames) == len(arguments) and len({f.npartitions for f in frames}) == 1
     shuffles = {name: _shuffles(value, together) for name, value in arguments.items()}
@@ -91,13 +98,6 @@ def index(pieces: list[Any]) -> Any:
     if not hasattr(type(pieces[0]), "iloc") or not (axes := opened(pieces[0])[0].axes(pieces[0])):
         return None
     return axes[0].index.append([piece.index for piece in pieces[1:]])
-
-
-def label_hash(labels: Any) -> int:
-    """Modulo 2⁶⁴, this adds over any split of an index, and ignores its order."""
-    from pandas.util import hash_pandas_object
-
-    return int(hash_pandas_object(labels).to_numpy().sum())
 
 
 def _shuffles(value: Any, together: bool) -> set[Any]:
@@ -130,10 +130,15 @@ def _persisted_apart(a: Any, b: Any) -> bool:
 
 def _persisted(value: Any) -> dict[str, Any]:
     """The name and last partition of each persisted frame of several that `value` is made from."""
-    steps = value.expr.walk() if _is_frame(value) else ()
-    stored = [s for s in steps if type(s).__name__ == "FromGraph" and s.npartitions > 1]
+    stored = [step for step in _stored(value) if step.npartitions > 1]
     lasts = [(step.operand("keys")[-1], step.operand("layer")) for step in stored]
     return {key[0]: layer.get(key) for key, layer in lasts}
+
+
+def _stored(value: Any) -> list[Any]:
+    """The persisted frames that `value` is made from."""
+    steps = value.expr.walk() if _is_frame(value) else ()
+    return [step for step in steps if type(step).__name__ == "FromGraph"]
 
 
 def _is_frame(value: Any) -> bool:

@@ -11,6 +11,7 @@ import numpy as np
 
 from gramfit._backends.containers import Axis, opened
 from gramfit._core.stored import stored
+from gramfit._inputs.indexes import REORDERED, mismatch
 
 _MOST_NAMED = 12
 
@@ -67,10 +68,10 @@ def listed(names: Sequence[Any]) -> str:
 
 
 def require_aligned(values: Mapping[str, Any], row_axes: Mapping[str, int] | None = None) -> None:
-    """Refuse arguments whose indexes hold the same labels in different orders.
+    """Refuse arguments whose indexes show that matching their rows by position is a mistake.
 
-    Rows are matched by position, so such a call is almost surely a mistake. `row_axes` gives the
-    axis of the rows where it is not 0. The axes before it are compared too, as they broadcast.
+    `row_axes` gives the axis of the rows where it is not 0. The axes before it are compared too,
+    as they broadcast.
     """
     labelled = []
     for name, value in values.items():
@@ -86,12 +87,11 @@ def require_aligned(values: Mapping[str, Any], row_axes: Mapping[str, int] | Non
                     f"the dimension {a.name!r} of {first} would be matched with {b.name!r} of "
                     f"{second}; transpose them so that X is (..., rows, columns)"
                 )
-            if a.index is not None and b.index is not None and _reordered(a.index, b.index):
-                raise ValueError(
-                    f"{second} has {first}'s index in another order; pass "
-                    f"{second}{_aligner(first, b)} to match rows by index, or "
-                    f"{second}.to_numpy() to match them by position"
-                )
+            if a.index is None or b.index is None:
+                continue
+            if fault := mismatch(a.index, b.index):
+                cures = _cures(first, second, b, fault)
+                raise ValueError(f"{second} has {first}'s {fault}; {cures}")
 
 
 def _has(axes: Sequence[Axis], name: Any) -> bool:
@@ -99,14 +99,12 @@ def _has(axes: Sequence[Axis], name: Any) -> bool:
     return name is not None and not str(name).startswith("dim_") and name in (a.name for a in axes)
 
 
-def _aligner(first: str, axis: Axis) -> str:
-    return f".loc[{first}.index]" if axis.name is None else f".reindex_like({first})"
-
-
-def _reordered(a: Any, b: Any) -> bool:
-    if len(a) != len(b) or a.equals(b):
-        return False
-    if a.is_monotonic_increasing and b.is_monotonic_increasing:  # a lag, without any hashing
-        return False
-    own, other = np.split(a.append(b).factorize()[0], 2)
-    return bool((own != other).any() and (np.sort(own) == np.sort(other)).all())
+def _cures(first: str, second: str, axis: Axis, fault: str) -> str:
+    if fault == REORDERED:
+        method = f".loc[{first}.index]" if axis.name is None else f".reindex_like({first})"
+        by_index = f"pass {second}{method}"
+    elif axis.name is None:
+        by_index = f'take {first}.align({second}, join="inner", axis=0)'
+    else:
+        by_index = f"take xarray.align({first}, {second})"
+    return f"{by_index} to match rows by index, or {second}.to_numpy() to match them by position"

@@ -13,6 +13,7 @@ from gramfit._backends.containers import cells, opened
 from gramfit._core.records import Array, Detail
 from gramfit._inputs.arrays import as_floats
 from gramfit._inputs.door import prepare
+from gramfit._inputs.indexes import Pairing
 from gramfit._inputs.labels import Names, column_names, match_columns, require_aligned
 from gramfit._inputs.penalty import checked_penalty
 from gramfit._kernels import threads
@@ -26,8 +27,7 @@ class _Part(NamedTuple):
     state: GramState
     rows: int
     fault: Fault | None  # the first bad value, with its row counted from the first block
-    # For each two arguments whose indexes differ somewhere, the difference of their labels' hashes.
-    differences: dict[tuple[str, str], int]
+    pairings: dict[tuple[str, str], Pairing]  # of each two arguments that have an index
 
 
 class _Argument(NamedTuple):
@@ -63,7 +63,7 @@ def sum_blocks(
     arguments = [_Argument(name, axes[name], names[name]) for name in given]
     part = partial(_part, arguments, missing, allow_complex)
     total = dask.reduce_blocks(part, _combine, {n: (v, axes[n]) for n, v in values.items()})
-    _require_aligned(total.differences)
+    _require_aligned(total.pairings)
     responses = None if 1 < len(shapes["y"]) < rank else names["y"]
     return total.state._replace(names=Names(names["X"], responses)), total.fault
 
@@ -105,32 +105,29 @@ def _part(
     with threads.limit(1):  # Dask's own tasks fill the cores
         state, fault = sum_rows(X, y, weights[0] if weights else None, missing, allow_complex)
     indexes = {a.name: dask.index(own) for a, own in zip(arguments, pieces, strict=True)}
-    differences = {
-        (first, second): dask.label_hash(a) - dask.label_hash(b)
+    pairings = {
+        (first, second): Pairing.of(a, b)
         for (first, a), (second, b) in combinations(indexes.items(), 2)
-        if a is not None and b is not None and not a.equals(b)
+        if a is not None and b is not None and len(a)
     }
-    _require_aligned(differences)
-    return _Part(state, X.shape[arguments[0].axis], fault, differences)
+    return _Part(state, X.shape[arguments[0].axis], fault, pairings)
 
 
 def _combine(a: _Part, b: _Part) -> _Part:
     fault = a.fault
     if fault is None and b.fault is not None:
         fault = b.fault._replace(row=a.rows + b.fault.row)
-    differences = {
-        both: a.differences.get(both, 0) + b.differences.get(both, 0)
-        for both in a.differences | b.differences
-    }
-    return _Part(add(a.state, b.state), a.rows + b.rows, fault, differences)
+    pairings = a.pairings | b.pairings
+    for both in a.pairings.keys() & b.pairings.keys():
+        pairings[both] = a.pairings[both].then(b.pairings[both])
+    return _Part(add(a.state, b.state), a.rows + b.rows, fault, pairings)
 
 
-def _require_aligned(differences: dict[tuple[str, str], int]) -> None:
-    """Indexes that differ, yet whose hashes add up alike, have the same labels in other orders."""
-    for (first, second), difference in differences.items():
-        if difference % 2**64 == 0:
+def _require_aligned(pairings: dict[tuple[str, str], Pairing]) -> None:
+    for (first, second), pairing in pairings.items():
+        if fault := pairing.mismatch():
             raise ValueError(
-                f"{second} has {first}'s index in another order; select both from one data "
+                f"{second} has {first}'s {fault}; select both from one data "
                 "frame, and persist that frame rather than its columns; or pass "
                 f"{second}.reset_index(drop=True) to match rows by position"
             )
