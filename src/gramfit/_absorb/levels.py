@@ -60,14 +60,14 @@ def packed(codes: Sequence[NDArray[Any]], sizes: Sequence[int]) -> Factors:
     return Factors(np.array(codes, np.int32), np.cumsum([0, *sizes], dtype=np.int64))
 
 
-def in_order(factors: Named, names: Sequence[str | int]) -> list[Any]:
-    """New keys in the order of the fit's factors: by name if all have one, else by position."""
+def in_order(factors: Named, names: Sequence[str | int], order: Sequence[int] | None) -> list[Any]:
+    """New keys in the order of the fit's factors: in `order`, by name, or else by position."""
     if len(factors) != len(names):
         raise ValueError(f"absorb has {len(factors)} factors, but the fit has {len(names)}")
     given, own = (
         list(map(str, keys)) if all(isinstance(key, str) for key in keys) else None
         for keys in (factors, names)
     )
-    order = match_columns(given, own, "absorb") or range(len(names))
+    order = order or match_columns(given, own, "absorb") or range(len(names))
     columns = list(factors.values())
     return [columns[j] for j in order]

@@ -132,7 +132,7 @@ class Gram:
     @property
     def columns(self) -> tuple[str, ...] | None:
         """The names of X's columns, in the order of `xtx` and the coefficients, or None."""
-        return self._state.names.columns
+        return self._state.names.columns or None
 
     @property
     def nobs(self) -> ResultArray:

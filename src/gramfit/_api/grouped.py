@@ -6,7 +6,7 @@ from gramfit._backends.public_types import ArrayLike
 from gramfit._core.records import Detail
 from gramfit._core.solve import tolerances
 from gramfit._inputs.door import Missing, check_missing, prepare
-from gramfit._inputs.keys import as_keys
+from gramfit._inputs.keys import as_keys, key_names
 from gramfit._results.faults import announce
 from gramfit._results.fit import Fit
 from gramfit._routes.groups import fit_groups
@@ -71,4 +71,5 @@ def grouped(
         cure="fit some of the groups at a time, or use fewer columns",
     )
     announce(backend, solution)
-    return Fit(solution, layout, inputs.bits, groups, *inputs.names, ridge=inputs.problem.ridge)
+    shown = solution, layout, inputs.bits, groups, *inputs.names
+    return Fit(*shown, ridge=inputs.problem.ridge, key_names=key_names(by))

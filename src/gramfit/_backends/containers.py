@@ -39,6 +39,10 @@ class Container:
     def axes(self, value: Any) -> Sequence[Axis]:
         return ()
 
+    def parts(self, value: Any) -> Sequence[Hashable] | None:
+        """The names within each cell of one column: its fields, or its levels."""
+        return None
+
     def columns(self, value: Any) -> list[Any]:
         """A table's columns, each with its own type."""
         cells = value.A if isinstance(value, np.matrix) else value
@@ -65,6 +69,9 @@ class _Pandas(Container):
     def axes(self, value: Any) -> Sequence[Axis]:
         return [Axis(None, index) for index in getattr(value, "axes", ())]
 
+    def parts(self, value: Any) -> Sequence[Hashable] | None:
+        return value.names if hasattr(type(value), "levels") else None
+
     def columns(self, value: Any) -> list[Any]:
         return [column for _, column in value.items()]
 
@@ -81,6 +88,9 @@ class _Polars(Container):
 
     def names(self, value: Any) -> Sequence[Hashable] | None:
         return value.columns if len(value.shape) == 2 else [value.name or None]
+
+    def parts(self, value: Any) -> Sequence[Hashable] | None:
+        return [field.name for field in getattr(value.dtype, "fields", ())]
 
     def columns(self, value: Any) -> list[Any]:
         return list(value.get_columns())

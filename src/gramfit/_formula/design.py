@@ -17,7 +17,7 @@ from gramfit._formula.coding import Coding, Levels, TermParts, column_names, fil
 from gramfit._formula.design_rows import DesignRows
 from gramfit._formula.evaluate import Scope, fixed_values
 from gramfit._formula.expression import Name, Variable
-from gramfit._formula.model_frame import ModelFrame, Tables, by_names, columns_of, resolve
+from gramfit._formula.model_frame import ModelFrame, Tables, by_names, by_parts, columns_of, resolve
 from gramfit._formula.table import Table
 from gramfit._formula.terms import Terms, parse
 from gramfit._formula.times import Unit
@@ -31,6 +31,7 @@ from gramfit._formula.values import (
     label,
     numbers,
 )
+from gramfit._inputs.keys import as_fitted
 from gramfit._results.display import printable
 from gramfit._results.faults import warn
 from gramfit._results.state import State
@@ -52,6 +53,7 @@ class Design:
     weights: str | None
     units: tuple[tuple[str, Unit], ...] = ()  # of the columns, as they were fitted
     by: tuple[str, ...] = ()  # the columns that hold each row's group
+    key_names: tuple[str, ...] | None = None  # of the parts of a group's key, in columns or not
 
     @property
     def intercept(self) -> bool:
@@ -117,7 +119,8 @@ class Design:
         for note in terms.notes:
             warn(printable(note))
         units = tuple(tables.units.items())
-        return cls(terms, scope, codings, layout, names, responses, column, units, groups)
+        keys = groups, by_parts(by, first)
+        return cls(terms, scope, codings, layout, names, responses, column, units, *keys)
 
     def rows(
         self, chunk: Any, start: int = 0, *, weights: Any = None, by: Any = None
@@ -149,6 +152,9 @@ class Design:
             frame = ModelFrame.of(
                 self.terms, self.scope, table, response=response, weights=weights, by=by
             )
+            if frame.groups is not None:
+                fitted = self.by or self.key_names
+                frame = replace(frame, groups=as_fitted(frame.groups, by_parts(by, table), fitted))
             return self._build(frame, table, start)
         except NotNumericError as error:
             raise numeric_text.blame(error, [table], start) from None

@@ -108,7 +108,8 @@ def lm(
 
 def _absorbed(design: Design, rows: DesignRows, one_of_many: bool = False) -> State:
     factors = dict(zip(design.absorbed, rows.absorbed, strict=True))
-    return fit_absorbed(rows.X, rows.y, factors, rows.weights, 0.0, "raise", one_of_many)
+    state = fit_absorbed(rows.X, rows.y, factors, rows.weights, 0.0, "raise", one_of_many)
+    return state._replace(key_names=None)  # the design finds a new table's factors by name
 
 
 def _fitted(design: Design, rows: DesignRows, move: Callable[[Any], Any]) -> State:

@@ -17,7 +17,7 @@ from gramfit._formula.table import Table, unknown_column
 from gramfit._formula.terms import Terms
 from gramfit._formula.times import Unit
 from gramfit._formula.values import Factor, Floats, Mask, Value, as_factor, is_missing, numbers
-from gramfit._inputs.keys import as_keys
+from gramfit._inputs.keys import as_keys, key_names
 
 
 @dataclass(frozen=True)
@@ -90,6 +90,11 @@ def by_names(by: Any, table: Table) -> tuple[str, ...]:
         return ()
     # Keys repeat, so distinct words of which one is a column's name are all meant as names.
     return tuple(by) if len(set(by)) == len(by) and not set(by).isdisjoint(table.names) else ()
+
+
+def by_parts(by: Any, table: Table) -> tuple[str, ...] | None:
+    """The names of the parts of each group's key."""
+    return by_names(by, table) or key_names(by)
 
 
 def _groups(by: Any, table: Table) -> Keys:

@@ -12,7 +12,7 @@ from gramfit._backends.containers import opened
 from gramfit._backends.public_types import ArrayLike
 from gramfit._core.records import Array, Sums
 from gramfit._core.seam import Backend
-from gramfit._inputs.labels import listed, match_columns
+from gramfit._inputs.labels import as_names, entry_names, listed, match_columns
 
 Columns: TypeAlias = Sequence[int | str] | str | slice | ArrayLike | None
 
@@ -30,15 +30,13 @@ def checked_columns(columns: Any, p: int, names: tuple[str, ...] | None = None) 
         if any(isinstance(j, str) for j in columns):
             columns = [_number(j, names) if isinstance(j, str) else j for j in columns]
             return checked_columns(columns, p)
-    container, value = opened(columns)
+    _, value = opened(columns)
     chosen = np.atleast_1d(backend_of(value).to_host(value))
     if chosen.dtype.kind in "OUT" and chosen.ndim == 1 and str in map(type, chosen.tolist()):
         return checked_columns(chosen.tolist(), p, names)
-    if chosen.dtype.kind == "b" and names and (axes := container.axes(value)):
-        labels = [] if axes[0].index is None else axes[0].index.tolist()
-        if any(isinstance(label, str) for label in labels):  # a mask such as `X.std() > 0`
-            order = match_columns([*map(str, labels)], names, "columns", "X")
-            chosen = chosen if order is None else chosen[order]
+    if chosen.dtype.kind == "b":  # a mask such as `X.std() > 0`
+        order = match_columns(entry_names(value), names, "columns", "X", len(chosen))
+        chosen = chosen if order is None else chosen[order]
     if chosen.dtype.kind == "b" and chosen.shape == (p,):
         chosen = np.flatnonzero(chosen)
     if chosen.ndim != 1 or (chosen.size and chosen.dtype.kind not in "iu"):
@@ -53,8 +51,15 @@ def checked_columns(columns: Any, p: int, names: tuple[str, ...] | None = None) 
     return [j % p for j in numbers]
 
 
-def _number(name: str, names: tuple[str, ...] | None) -> int:
+def chosen_names(names: tuple[str, ...] | None, columns: list[int]) -> tuple[str, ...] | None:
+    """The names of some of the columns. Those with the default numbers keep their own."""
     if names is None:
+        return None
+    return tuple([names[j] for j in columns]) if names else as_names(columns)
+
+
+def _number(name: str, names: tuple[str, ...] | None) -> int:
+    if not names:
         raise ValueError(f"columns has {name!r}, but X's columns have no names; pass their numbers")
     if names.count(name) == 1:
         return names.index(name)

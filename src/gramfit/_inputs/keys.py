@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import datetime
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from gramfit._backends import NUMPY, backend_of, is_dask
 from gramfit._backends.containers import opened
 from gramfit._backends.named import host
 from gramfit._backends.numbering import Keys, of_column
+from gramfit._inputs.labels import as_names, column_names, match_columns
 
 
 def as_keys(keys: Any, n: int, name: str = "by") -> Keys:
@@ -53,6 +54,43 @@ def _check(keys: Any, n: int, name: str) -> None:
     shape = tuple(keys.shape) if hasattr(keys, "shape") else (len(keys),)
     if shape[:1] != (n,) or len(shape) > 2 or 0 in shape[1:]:
         raise ValueError(f"{name} has shape {shape}, but needs a key for each of the {n} rows")
+
+
+def key_names(keys: Any) -> tuple[str, ...] | None:
+    """The names of the parts of each key, if it has several and they are named."""
+    container, keys = opened(keys)
+    if isinstance(keys, Mapping):
+        return as_names(list(keys))
+    if type(keys) not in (list, tuple):
+        several = len(getattr(keys, "shape", ())) == 2
+        return column_names(keys) if several else as_names(container.parts(keys))
+    columns = []
+    for column in keys:
+        container, column = opened(column)
+        names = container.names(column) if hasattr(column, "shape") else None
+        if not names or names[0] is None:
+            return None
+        columns.append(names[0])
+    return as_names(columns)
+
+
+def key_order(
+    given: tuple[str, ...] | None, fitted: tuple[str, ...] | None, name: str, count: int
+) -> list[int] | None:
+    """`match_columns` for keys of `count` parts, which go by position if all names are new."""
+    if given and fitted and set(given).isdisjoint(fitted):
+        return None
+    return match_columns(given, fitted, name, count=count)
+
+
+def as_fitted(keys: Keys, given: tuple[str, ...] | None, fitted: tuple[str, ...] | None) -> Keys:
+    """New keys whose parts are named `given`, with those in the order of a fit's, for `located`."""
+    if given is None or not len(keys.distinct) or not isinstance(keys.distinct[0], tuple):
+        return keys
+    if (order := key_order(given, fitted, "by", len(keys.distinct[0]))) is None:
+        return keys
+    turned = (tuple(key[j] for j in order) for key in keys.distinct)
+    return keys._replace(distinct=np.fromiter(turned, object))
 
 
 def located(keys: Keys, levels: NDArray[Any]) -> NDArray[np.intp]:

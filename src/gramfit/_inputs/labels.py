@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from itertools import combinations
 from typing import Any, NamedTuple
 
@@ -18,21 +18,45 @@ _MOST_NAMED = 12
 
 @stored
 class Names(NamedTuple):
-    """Those of X's columns and of the responses, where the containers have any."""
+    """Those of X's columns and of the responses, as `as_names` gives them."""
 
     columns: tuple[str, ...] | None = None
     responses: tuple[str, ...] | None = None
 
+    def either(self, other: Names) -> Names:
+        """The names of two sets of rows, once the other's columns are in this order."""
+        pairs = zip(self, other, strict=True)
+        return Names(*(b if a is None or not (a or are_numbers(b)) else a for a, b in pairs))
+
+
+def as_names(labels: Sequence[Hashable] | None) -> tuple[str, ...] | None:
+    """Labels as text; None if there are none, and `()` for the default 0, 1, 2, ...
+
+    Those are not shown, and are matched only with the same numbers in another order.
+    """
+    if labels is None or all(label is None for label in labels):
+        return None
+    if all(type(label) is int for label in labels) and list(labels) == list(range(len(labels))):
+        return ()
+    return tuple(map(str, labels))
+
 
 def column_names(value: Any) -> tuple[str, ...] | None:
-    """The names of a table's columns, or of a series. The default 0, 1, 2, ... count as none."""
+    """The names of a table's columns, or of a series."""
     container, value = opened(value)
-    names = container.names(value)
-    if names is None or all(name is None for name in names):
-        return None
-    if all(type(name) is int for name in names) and list(names) == list(range(len(names))):
-        return None
-    return tuple(map(str, names))
+    return as_names(container.names(value))
+
+
+def entry_names(value: Any) -> tuple[str, ...] | None:
+    """The index of an argument whose entries go with columns or responses, and not with rows."""
+    container, value = opened(value)
+    index = next((own.index for own in container.axes(value)), None)
+    return None if index is None else as_names(index.tolist())
+
+
+def are_numbers(names: Sequence[str] | None) -> bool:
+    """Whether these are 0, 1, 2, ... in some order."""
+    return not names or set(names) == set(map(str, range(len(names))))
 
 
 def match_columns(
@@ -40,10 +64,20 @@ def match_columns(
     expected: Sequence[str] | None,
     name: str = "X",
     other: str = "the fit",
+    count: int | None = None,
 ) -> list[int] | None:
-    """Where each expected column stands among those given; None if they go by position."""
+    """Where each expected column stands among those given; None if they go by position.
+
+    `count` is the number given, unless that is known to be right.
+    """
     if given is None or expected is None or tuple(given) == tuple(expected):
         return None
+    if not (given and expected):
+        numbers = given or expected
+        if not are_numbers(numbers) or count not in (None, len(numbers)):
+            return None
+        default = [*map(str, range(len(numbers)))]
+        given, expected = given or default, expected or default
     have, want = Counter(given), Counter(expected)
     if have != want:
         faults = [f"lacks {listed(list(want - have))}"] if want - have else []
@@ -59,6 +93,15 @@ def match_columns(
         )
     place = {column: j for j, column in enumerate(given)}
     return [place[column] for column in expected]
+
+
+def value_order(values: Any, R: Any, picked: Sequence[str] | None) -> list[int] | None:
+    """`match_columns` for the values of restrictions, which may be known by the index of the table
+    R, or else by the one coefficient that each has `picked`."""
+    given, own = entry_names(values), entry_names(R) if np.ndim(R) == 2 else None
+    if given and not own and picked and Counter(given) == Counter(picked):
+        own = tuple(picked)
+    return match_columns(given, own, "value", "R's rows")
 
 
 def listed(names: Sequence[Any]) -> str:

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from gramfit._backends.containers import cells, opened
+from gramfit._backends.containers import cells
 from gramfit._core.records import Array
 from gramfit._core.seam import Backend
 from gramfit._core.solve import tolerances
 from gramfit._inputs.arrays import as_floats, is_complex
-from gramfit._inputs.labels import column_names, match_columns
+from gramfit._inputs.labels import are_numbers, column_names, entry_names, match_columns
 
 
 def checked_penalty(
@@ -29,16 +29,11 @@ def checked_penalty(
             f"penalty has shape {tuple(P.shape)}, but needs an entry for each of the {p} columns: "
             f"({p},) for a diagonal, or ({p}, {p}); {cure}"
         )
-    container, value = opened(penalty)
-    axes = container.axes(value)
-    columns = column_names(value) if P.ndim == 2 and not axes else None
-    if order := match_columns(columns, names, "penalty", "X"):  # its rows go with its columns
-        index = xp.asarray(order, device=backend.device(P))
-        P = xp.take(xp.take(P, index, axis=0), index, axis=1)
-    for axis, labelled in enumerate(axes):
-        labels = [] if labelled.index is None else labelled.index.tolist()
-        own = None if labels == list(range(len(labels))) else [*map(str, labels)]
-        if order := match_columns(own, names, "penalty", "X"):
+    rows, columns = entry_names(penalty), column_names(penalty) if P.ndim == 2 else None
+    if rows is None or not (rows or are_numbers(columns)):  # its rows go with its columns
+        rows = columns
+    for axis, labels in enumerate((rows, columns)):
+        if order := match_columns(labels, names, "penalty", "X"):
             P = xp.take(P, xp.asarray(order, device=backend.device(P)), axis=axis)
     slack = tolerances.semidefinite_slack(xp.finfo(P.dtype).bits, p)
     with backend.scope():

@@ -18,7 +18,7 @@ from gramfit._core.solve import tolerances
 from gramfit._core.stats import inference, rowwise, tails, wald
 from gramfit._core.stats.wald import Covariance
 from gramfit._inputs.arrays import as_floats
-from gramfit._inputs.labels import column_names, match_columns
+from gramfit._inputs.labels import column_names, match_columns, value_order
 from gramfit._results import hypotheses, rows
 from gramfit._results.display import Summary
 from gramfit._results.faults import warn
@@ -120,6 +120,7 @@ def _hypothesis(state: State, given: Any, value: Any) -> tuple[Array, Array]:
         given = ", ".join(given)
     if isinstance(given, str):
         given, shift = hypotheses.parse(given, coefficient_names(state))
+    labelled = value
     R, value = (_real(a, name) for a, name in ((given, "R"), (value, "value")))
     if R.ndim not in (1, 2) or R.shape[-1] != q or R.shape[0] == 0:
         first = ", the intercept first" * inference.has_intercept(state.solution)
@@ -133,8 +134,18 @@ def _hypothesis(state: State, given: Any, value: Any) -> tuple[Array, Array]:
         R = R[:, order]
     if tuple(value.shape) not in ((), (1,), (R.shape[0],)):
         raise ValueError(f"value has shape {tuple(value.shape)}, but R has {R.shape[0]} rows")
+    if R.shape[0] > 1 and tuple(value.shape) == R.shape[:1] and cells(labelled) is not labelled:
+        order = value_order(labelled, given, _picked(R, coefficient_names(state)))
+        value = value if order is None else value[order]
     value = backend_of(value).xp.broadcast_to(value, R.shape[:1])
     return R, value if shift is None else value + as_floats(backend_of(value), value, shift, "R")
+
+
+def _picked(R: Array, names: list[str]) -> list[str] | None:
+    """The coefficient of each restriction, if each involves just one."""
+    if not backend_of(R).concrete(R) or (np.count_nonzero(host(R), axis=1) != 1).any():
+        return None
+    return [names[j] for j in np.nonzero(host(R))[1]]
 
 
 def _real(value: Any, name: str) -> Array:

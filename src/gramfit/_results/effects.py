@@ -23,7 +23,7 @@ from gramfit._core.seam import each
 from gramfit._core.solve import tolerances
 from gramfit._core.stats.refinement import Explicit
 from gramfit._core.stored import stored
-from gramfit._inputs.keys import located
+from gramfit._inputs.keys import key_names, key_order, located
 from gramfit._inputs.labels import require_aligned
 from gramfit._results import rows
 from gramfit._results.diagnostics import Diagnostics
@@ -161,7 +161,8 @@ def _factors(state: State, absorb: Any, X: Any, n: int, numbers: Numbers | None 
     own: FixedEffects = state.effects
     if absorb is None:
         raise ValueError("this fit has absorbed effects; pass absorb=, with each row's levels")
-    given = dict(zip(own.names, in_order(factors_in(absorb, n), own.names), strict=True))
+    order = key_order(key_names(absorb), state.key_names, "absorb", len(own.names))
+    given = dict(zip(own.names, in_order(factors_in(absorb, n), own.names, order), strict=True))
     require_aligned({"X": X, **{title(name): column for name, column in given.items()}})
     fitted, codes = own.fitted, []
     for f, (name, new) in enumerate(numbered(given, n).items()):

@@ -161,7 +161,7 @@ def _first(name: str, values: Array, bad: Array, start: int) -> Fault | None:
 
 
 def _columns_are(columns: list[int], names: Sequence[str | int] | None) -> str:
-    shown = listed(columns if names is None else [names[j] for j in columns])
+    shown = listed([names[j] for j in columns] if names else columns)
     return f"column {shown} is" if len(columns) == 1 else f"columns {shown} are"
 
 

@@ -12,7 +12,7 @@ from gramfit._core.merge.subsets import padded
 from gramfit._core.records import Array
 from gramfit._core.seam import each
 from gramfit._inputs import ragged
-from gramfit._inputs.keys import as_keys, located
+from gramfit._inputs.keys import as_fitted, as_keys, key_names, located
 from gramfit._inputs.labels import require_aligned
 from gramfit._inputs.narrow import again
 from gramfit._results import predictions, rows
@@ -148,7 +148,7 @@ def _require_groups(state: State) -> None:
 
 def _places(state: State, by: Any, n: int) -> Array:
     """Each row's place among the fit's groups, or -1 if its key is missing."""
-    keys = as_keys(by, n)
+    keys = as_fitted(as_keys(by, n), key_names(by), state.key_names)
     places = located(keys, host(state.groups))
     if places.min(initial=0) < -1:
         row = int(np.argmax(places < -1))

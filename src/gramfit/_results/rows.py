@@ -58,7 +58,8 @@ def design(state: State, given: Any) -> Array:
     if X.ndim == 1:
         X = X[:, None]
     if state.columns is not None and len(shape) > 1:  # a lone series may have any name
-        X = _by_name(state, X, match_columns(column_names(given), state.columns))
+        order = match_columns(column_names(given), state.columns, count=shape[-1])
+        X = _by_name(state, X, order)
     if X.ndim == 0 or X.shape[-1] != p:
         raise ValueError(f"X has shape {shape}, but the fit has {p} columns; pass (..., n, {p})")
     return X[..., None, :, :] if state.layout is Layout.SEPARATE else X

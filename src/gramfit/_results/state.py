@@ -50,6 +50,7 @@ class State(NamedTuple):
     discounts: Discounts | None = None  # those of a `Gram` that has forgotten
     # Under a half-life, the rows of positive weight, in the shape of `nobs`; None if all are.
     counted: Array | None = None
+    key_names: tuple[str, ...] | None = None  # of the columns of `by` or of `absorb`
 
     @property
     def backend(self) -> Backend:

@@ -59,7 +59,7 @@ def describe(
     """
     state = state.with_discounts()
     names, count = coefficient_names(state, names), math.prod(state.shape)
-    named = state.responses is not None and len(state.shape) == state.has_responses
+    named = bool(state.responses) and len(state.shape) == state.has_responses
     if not 0 < count <= (_NAMED_IN_FULL if named else _IN_FULL):
         return _listing(state, tests, names)
     values = _flattened(state, tests, _HEADINGS) | _overall_values(state)
@@ -126,7 +126,7 @@ def _axes(state: State) -> list[list[Any]]:
     """The levels of a table's index, by the axis that they label. Keys of many parts have many."""
     shape = state.shape
     if state.groups is None or not shape:
-        if state.responses is not None and state.has_responses and len(shape) == 1:
+        if state.responses and state.has_responses and len(shape) == 1:
             return [[index(state.responses)]]
         return [[index([_label(state, i) for i in range(math.prod(shape))])]] if shape else []
     keys, outer = host(state.groups), shape[: -1 - state.has_responses]

@@ -18,6 +18,7 @@ from gramfit._core.records import Array, Detail, Options, Problem, Solution, Sta
 from gramfit._core.seam import each
 from gramfit._core.stats.inference import Absorbed
 from gramfit._inputs.door import Inputs, Missing, prepare
+from gramfit._inputs.keys import key_names
 from gramfit._inputs.labels import listed, require_aligned
 from gramfit._results.effects import FixedEffects
 from gramfit._results.faults import announce, find_fault, warn
@@ -63,9 +64,8 @@ def fit_absorbed(
     layout = Layout.SEPARATE if separate else Layout.ONE if inputs.one_response else Layout.SHARED
     levels = tuple(host(own.distinct) for own in keys)
     effects = FixedEffects(tuple(given), levels, factors, responses, projections)
-    return State(
-        solution, layout, inputs.bits, None, *inputs.names, absorbed, effects, problem.ridge
-    )
+    shown = solution, layout, inputs.bits, None, *inputs.names
+    return State(*shown, absorbed, effects, problem.ridge, key_names=key_names(absorb))
 
 
 def _prepared(X: Any, y: Any, weights: Any, ridge: Any) -> Inputs:

@@ -14,7 +14,7 @@ from gramfit._core.reuse import path
 from gramfit._core.seam import Backend
 from gramfit._core.solve import fitting, nonnegative, tolerances
 from gramfit._inputs import complexes
-from gramfit._inputs.columns import checked_columns, positions
+from gramfit._inputs.columns import checked_columns, chosen_names, positions
 from gramfit._inputs.door import check_intercept, checked_ridge
 from gramfit._inputs.penalty import checked_penalty
 from gramfit._results.state import Layout
@@ -47,7 +47,7 @@ def fit_sums(
     """Check the arguments of `Gram.ols`, and solve. Nothing is said of the status."""
     backend, triple, names = state.backend, state.triple, state.names.columns
     chosen = checked_columns(columns, state.p, names)
-    own = names and tuple([names[j] for j in chosen])
+    own = chosen_names(names, chosen)
     if penalty is None and type(ridge) is float and ridge >= 0:
         solution = backend.solve_columns(triple, chosen, ridge, options)
         if solution is not None:

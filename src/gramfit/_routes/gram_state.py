@@ -186,10 +186,9 @@ def _checked_factor(state: GramState, given: Any) -> Array:
 
 def _matched(state: GramState, names: Names) -> GramState:
     """`state` with its columns and responses in the order of these names, and with either's."""
-    order = match_columns(state.names.columns, names.columns, "the second Gram's X", "the first's")
-    responses = state.names.responses
-    turn = match_columns(responses, names.responses, "the second Gram's y", "the first's")
-    backend, triple, p = state.backend, state.triple, state.p
+    backend, triple, p, (columns, responses) = state.backend, state.triple, state.p, state.names
+    order = match_columns(columns, names.columns, "the second Gram's X", "the first's", p)
+    turn = match_columns(responses, names.responses, "the second Gram's y", "the first's", state.k)
     xp, device, discounts = backend.xp, backend.device(triple.guard), state.discounts
     if turn and state.layout is Layout.SEPARATE:
         index, axis, turn = xp.asarray(turn, device=device), len(state.batch), None
@@ -198,8 +197,7 @@ def _matched(state: GramState, names: Names) -> GramState:
         k = triple.guard.shape[-1] - 1 - p
         kept = [0, *(1 + j for j in order or range(p)), *(1 + p + r for r in turn or range(k))]
         triple = triple_sums.select(xp, triple, xp.asarray(kept, device=device))
-    either = Names(*(first or second for first, second in zip(names, state.names, strict=True)))
-    return state._replace(triple=triple, names=either, discounts=discounts)
+    return state._replace(triple=triple, names=names.either(state.names), discounts=discounts)
 
 
 def _conformed(backend: Backend, a: GramState, b: GramState) -> tuple[GramState, GramState]:

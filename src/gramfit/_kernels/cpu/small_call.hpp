@@ -77,6 +77,21 @@ inline nb::object as_floats(nb::handle plain, int axes) {
     return column;
 }
 
+// Whether the first row of some fit, which `as_floats` made of `given`, has an integer that it may
+// have rounded. The door then asks what that costs: see _inputs/integers.py.
+inline bool may_be_rounded(nb::handle given, nb::handle floats) {
+    if (!PyArray_ISINTEGER(as_array(given)) || PyArray_SIZE(as_array(floats)) == 0) return false;
+    PyArrayObject* array = as_array(floats);
+    const int last = PyArray_NDIM(array) - 1;
+    for (Index fit = 0; fit < (last == 2 ? PyArray_DIM(array, 0) : 1); ++fit)
+        for (Index j = 0; j < PyArray_DIM(array, last); ++j) {
+            const Index at = fit * PyArray_STRIDE(array, 0) + j * PyArray_STRIDE(array, last);
+            const double cell = *reinterpret_cast<const double*>(PyArray_BYTES(array) + at);
+            if (__builtin_fabs(cell) >= 0x1p53) return true;
+        }
+    return false;
+}
+
 // Copy a list or tuple of `count` of Python's floats and ints; false if it is anything else.
 inline bool read_numbers(nb::handle list, Index count, double* out) {
     if (!(PyList_CheckExact(list.ptr()) || PyTuple_CheckExact(list.ptr())) ||
@@ -131,10 +146,11 @@ inline nb::object recognise(nb::handle X, nb::handle y, nb::handle weights, nb::
     if (!(penalty >= 0 && penalty <= (batch ? 0 : __DBL_MAX__))) return nb::none();
     const nb::handle blank = item(
         blanks, 4 * (intercept.ptr() == Py_True) + 2 * holds(X, NPY_FLOAT) + holds(y, NPY_FLOAT));
+    const nb::object design = as_floats(X, 2 + batch), responses = as_floats(y, 2 + batch);
+    if (may_be_rounded(X, design) || may_be_rounded(y, responses)) return nb::none();
     const nb::object problem = filled(
         item(blank, 0),
-        {as_floats(X, 2 + batch), as_floats(y, 2 + batch),
-         weights.is_none() ? nb::object() : as_floats(weights, 1),
+        {design, responses, weights.is_none() ? nb::object() : as_floats(weights, 1),
          penalty == 0 ? nb::object() : checked(PyArray_FROM_OT(ridge.ptr(), NPY_DOUBLE))});
     return filled(blank, {problem,
                           {},
