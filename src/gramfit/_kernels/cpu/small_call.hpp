@@ -77,17 +77,18 @@ inline nb::object as_floats(nb::handle plain, int axes) {
     return column;
 }
 
-// Whether the first row of some fit, which `as_floats` made of `given`, has an integer that it may
-// have rounded. The door then asks what that costs: see _inputs/integers.py.
-inline bool may_be_rounded(nb::handle given, nb::handle floats) {
-    if (!PyArray_ISINTEGER(as_array(given)) || PyArray_SIZE(as_array(floats)) == 0) return false;
+// Whether the first row of some fit has a number that may be a rounded integer, or is missing and
+// so tells nothing. The door then asks what that costs: see _inputs/integers.py.
+inline bool may_be_rounded(nb::handle floats) {
+    if (!holds(floats, NPY_DOUBLE) || PyArray_SIZE(as_array(floats)) == 0) return false;
     PyArrayObject* array = as_array(floats);
     const int last = PyArray_NDIM(array) - 1;
     for (Index fit = 0; fit < (last == 2 ? PyArray_DIM(array, 0) : 1); ++fit)
         for (Index j = 0; j < PyArray_DIM(array, last); ++j) {
             const Index at = fit * PyArray_STRIDE(array, 0) + j * PyArray_STRIDE(array, last);
-            const double cell = *reinterpret_cast<const double*>(PyArray_BYTES(array) + at);
-            if (__builtin_fabs(cell) >= 0x1p53) return true;
+            double cell;
+            __builtin_memcpy(&cell, PyArray_BYTES(array) + at, sizeof cell);
+            if (!(__builtin_fabs(cell) < 0x1p53)) return true;
         }
     return false;
 }
@@ -147,7 +148,9 @@ inline nb::object recognise(nb::handle X, nb::handle y, nb::handle weights, nb::
     const nb::handle blank = item(
         blanks, 4 * (intercept.ptr() == Py_True) + 2 * holds(X, NPY_FLOAT) + holds(y, NPY_FLOAT));
     const nb::object design = as_floats(X, 2 + batch), responses = as_floats(y, 2 + batch);
-    if (may_be_rounded(X, design) || may_be_rounded(y, responses)) return nb::none();
+    const bool converted =
+        !containers.is_none() || PyArray_ISINTEGER(as_array(X)) || PyArray_ISINTEGER(as_array(y));
+    if (converted && (may_be_rounded(design) || may_be_rounded(responses))) return nb::none();
     const nb::object problem = filled(
         item(blank, 0),
         {design, responses, weights.is_none() ? nb::object() : as_floats(weights, 1),
