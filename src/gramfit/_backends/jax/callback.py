@@ -69,7 +69,7 @@ def uncompiled(
 
     def work(outputs: list[Any], buffers: Any) -> None:
         (problem, extra), arrays = each(np.asarray, (buffers, tuple(outputs)))
-        inputs = _widened(problem), extra.astype(np.float64)
+        inputs = _widened(problem), split.rounded(np, extra, np.float64)
         fits = function(NUMPY, inputs, options._replace(dtype=np.float64))
         flat = each(lambda a: a.reshape(math.prod(leading), *a.shape[len(leading) :]), fits)
         _store(flat, options, arrays)

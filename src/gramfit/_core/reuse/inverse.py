@@ -20,6 +20,7 @@ class ScaledPenalty(NamedTuple):
 
     ridge: Array  # (fits, q, L, 1)
     matrix: Array | None = None  # (fits, q, q)
+    low: Array | None = None  # the matrix's second word, if it came split
 
     def diagonal(self, xp: Any) -> Array:
         if self.matrix is None:

@@ -134,13 +134,14 @@ def _refine(
     backend: Backend, source: Source, inverse: Inverse, y: Responses, old: Iterate, options: Options
 ) -> Iterate:
     """Regress the accurately computed residuals on the same columns, and add the result."""
-    xp, limits, (ridge, matrix) = backend.xp, options.limits, inverse.penalty
+    xp, limits, (ridge, matrix, low) = backend.xp, options.limits, inverse.penalty
     size = xp.sqrt(y.squares + xp.sum(old.beta.hi * old.beta.hi * inverse.squares, axis=1))
     left = residuals(backend, source, y.scaling, old.beta, size, options)
     pulled = old.beta.times(ridge)
     if matrix is not None:
         sizes = xp.sqrt(xp.linalg.diagonal(matrix))
-        pulled = pulled.plus(exact_product(xp, DoubleDouble.of(xp, matrix), old.beta, sizes))
+        words = DoubleDouble.of(xp, matrix) if low is None else DoubleDouble(matrix, low)
+        pulled = pulled.plus(exact_product(xp, words, old.beta, sizes))
     gradient = left.cross.minus(pulled).hi
     converges = inverse.noise * inverse.growth <= limits.contraction
     step = xp.where(converges[:, None, ...], inverse.times(xp, gradient), xp.zeros_like(gradient))
@@ -173,7 +174,7 @@ def _refine(
 
 
 def _penalised(xp: Any, inverse: Inverse, beta: Array) -> Array:
-    ridge, matrix = inverse.penalty
+    ridge, matrix, _ = inverse.penalty
     return ridge * beta if matrix is None else ridge * beta + product(xp, matrix, beta)
 
 

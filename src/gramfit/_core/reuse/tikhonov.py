@@ -12,6 +12,7 @@ from typing import Any
 from gramfit._core.merge import sums as algebra
 from gramfit._core.merge import triple_sums
 from gramfit._core.merge.weights import for_weights
+from gramfit._core.precision import split
 from gramfit._core.precision.double_double import DoubleDouble
 from gramfit._core.records import (
     Array,
@@ -135,7 +136,7 @@ def _exactly(
         source = sums if isinstance(source, Sums) else source
     penalty = _scaled(backend, sums, ridge, P)
     words = DoubleDouble(sums.hi, sums.lo)
-    for diagonal, matrix in ((penalty.ridge, None), (None, penalty.matrix)):
+    for diagonal, matrix in ((penalty.ridge, None), (None, penalty.matrix), (None, penalty.low)):
         if diagonal is not None or matrix is not None:
             words = words.plus(DoubleDouble.of(xp, _as_sums(backend, sums, diagonal, matrix)))
     whole = sums._replace(hi=words.hi, lo=words.lo)
@@ -177,7 +178,7 @@ def _solved(backend: Backend, whole: Sums, penalty: ScaledPenalty, options: Opti
 
 def _roomy_scaling(xp: Any, sums: Sums, ridge: Array | None, P: Array, options: Options) -> Scaling:
     """Units in which the penalty cannot overflow."""
-    diagonal = P if P.ndim == 1 else xp.linalg.diagonal(P)
+    diagonal = P if P.ndim == 1 else xp.linalg.diagonal(split.rounded(xp, P, options.dtype))
     own = xp.concat([xp.zeros_like(sums.row_scale[:1]), diagonal])[None, :]
     own = own if ridge is None else xp.maximum(own, ridge[:, None])
     return algebra.model_scaling(xp, sums, own, intercept=options.intercept)
@@ -192,11 +193,15 @@ def _scaled(backend: Backend, sums: Sums, ridge: Array | None, P: Array) -> Scal
         return ScaledPenalty(xp.concat([zero, diagonal], axis=-1)[..., None, None])
     if P.ndim == 1:
         P = xp.eye(P.shape[0], dtype=P.dtype, device=backend.device(P)) * P
-    block = xp.where(P == 0, P, P * unit[:, :, None] * unit[:, None, :])
-    block = xp.concat([xp.zeros_like(unit[:, :, None]), block], axis=-1)
-    top = xp.zeros_like(sums.hi[:, :1, : block.shape[-1]])
+
+    def scaled(word: Array) -> Array:
+        block = xp.where(word == 0, word, word * unit[:, :, None] * unit[:, None, :])
+        block = xp.concat([xp.zeros_like(unit[:, :, None]), block], axis=-1)
+        return xp.concat([xp.zeros_like(sums.hi[:, :1, : block.shape[-1]]), block], axis=-2)
+
+    words = (xp.real(P), xp.imag(P)) if split.is_split(xp, P) else (P,)
     ridge = scaled_ridge(xp, sums, zero if ridge is None else ridge[:, None])
-    return ScaledPenalty(ridge, xp.concat([top, block], axis=-2))
+    return ScaledPenalty(ridge, *map(scaled, words))
 
 
 def _as_sums(backend: Backend, sums: Sums, diagonal: Array | None, matrix: Array | None) -> Array:
@@ -214,4 +219,5 @@ def _with_root(options: Options) -> Options:
 
 def _differentiable(backend: Backend, inputs: tuple[Problem, Array], options: Options) -> Solution:
     held = _values(backend, each(backend.hold, inputs), _with_root(options))
-    return derivative.through_columns(backend, inputs[0], held, options, inputs[1])
+    P = split.rounded(backend.xp, inputs[1], options.dtype)
+    return derivative.through_columns(backend, inputs[0], held, options, P)
