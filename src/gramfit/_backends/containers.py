@@ -28,9 +28,18 @@ class Axes(tuple[Axis, ...]):
 class Container:
     """Anything without labels, such as an array or a list."""
 
+    is_table = False  # or one column of a table: each has a type of its own
+
     def values(self, value: Any) -> Any:
         """The cells alone: an array of any library, or something that NumPy can read."""
         return value
+
+    def readable(self, value: Any) -> Any:
+        """The same container, without the types that its own conversions get wrong or refuse.
+
+        None if it holds dates or durations, which they would count in whichever unit they have.
+        """
+        return None if getattr(getattr(value, "dtype", None), "kind", "") in ("m", "M") else value
 
     def names(self, value: Any) -> Sequence[Hashable] | None:
         """The name of each column, or of the only one."""
@@ -55,6 +64,8 @@ class _List(Container):
 
 
 class _Pandas(Container):
+    is_table = True
+
     def values(self, value: Any) -> Any:
         cells = value.to_numpy()
         if cells.dtype.kind != "O":
@@ -62,6 +73,15 @@ class _Pandas(Container):
         if value.ndim == 2 and all(dtype.kind in "biuf" for dtype in value.dtypes):
             return value.to_numpy(np.float64, na_value=np.nan)  # much quicker than by objects
         return np.where(np.asarray(value.isna()), np.nan, cells)
+
+    def readable(self, value: Any) -> Any:
+        dtypes = value.dtypes.tolist() if value.ndim == 2 else [value.dtype]
+        if any(dtype.kind in ("m", "M") for dtype in dtypes):
+            return None
+        # SciPy would take the cells that a table of sparse columns leaves out for zeros.
+        fills = {str(getattr(dtype, "fill_value", None)) for dtype in dtypes}
+        is_sound = value.ndim < 2 or "None" in fills or fills <= {"0", "0.0", "False"}
+        return value if is_sound else value.sparse.to_dense()
 
     def names(self, value: Any) -> Sequence[Hashable] | None:
         return value.columns.tolist() if value.ndim == 2 else [getattr(value, "name", None)]
@@ -77,14 +97,30 @@ class _Pandas(Container):
 
 
 class _Polars(Container):
+    is_table = True
+
     def values(self, value: Any) -> Any:
         if not hasattr(type(value), "to_numpy"):
             raise TypeError(f"got a polars {type(value).__name__}; pass a Series or a DataFrame")
-        # A Series is slow to find that it lacks an attribute, and its class is not.
-        kinds: Any = set(map(type, value.dtypes)) if hasattr(type(value), "dtypes") else ()
-        if any(kind.is_temporal() for kind in kinds):
+        kinds = self._kinds(value)
+        if len(kinds) > 1 and any(kind.is_temporal() for kind in kinds):
             return _stacked(value.get_columns())  # beside numbers, polars would count the days
-        return value.to_numpy()
+        return self._narrowed(value, kinds).to_numpy()
+
+    def readable(self, value: Any) -> Any:
+        kinds = self._kinds(value)
+        return None if any(kind.is_temporal() for kind in kinds) else self._narrowed(value, kinds)
+
+    def _kinds(self, value: Any) -> set[Any]:
+        # A Series is slow to find that it lacks an attribute, and its class is not.
+        return set(map(type, value.dtypes if hasattr(type(value), "dtypes") else [value.dtype]))
+
+    def _narrowed(self, value: Any, kinds: set[Any]) -> Any:
+        """NumPy has no 128-bit integers, which polars also makes of UInt64 beside a signed type."""
+        wide = [kind for kind in kinds if kind.__name__ in ("Int128", "UInt128", "UInt64")]
+        if not wide:
+            return value
+        return value.cast(dict.fromkeys(wide, float) if len(value.shape) == 2 else float)
 
     def names(self, value: Any) -> Sequence[Hashable] | None:
         return value.columns if len(value.shape) == 2 else [value.name or None]
@@ -97,6 +133,8 @@ class _Polars(Container):
 
 
 class _Arrow(Container):
+    is_table = True
+
     def values(self, value: Any) -> Any:
         return _stacked(value.columns) if self.names(value) else value
 
@@ -152,6 +190,14 @@ def opened(value: Any) -> tuple[Container, Any]:
     """How to read `value`, and the value to read, which is the native one of a narwhals wrapper."""
     container = _container_of(type(value))  # type: ignore[arg-type]
     return opened(value.to_native()) if container is None else (container, value)
+
+
+def readable(value: Any, name: str) -> Any:
+    """`value` with its labels, for another library to convert to numbers."""
+    container, native = opened(value)
+    if (numbers := container.readable(native)) is None and native is not None:
+        raise TypeError(f"{name} holds dates or durations; pass numbers, such as seconds")
+    return numbers
 
 
 def cells(value: Any) -> Any:

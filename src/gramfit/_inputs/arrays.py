@@ -40,16 +40,25 @@ def placed(backend: Backend, like: Array | None, value: Array) -> Array:
             with np.errstate(over="ignore"):  # inf has its own status
                 narrow = np.complex64 if value.dtype.kind == "c" else np.float32
                 value = value.astype(narrow)
+        if _is_followed(like):  # the backward pass would read whatever the caller has put there
+            value = value.copy()
         return xp.asarray(np.require(value, requirements=["C", "W"]), device=backend.device(like))
     return backend.widened(value)
 
 
 def native(backend: Backend, *values: Any) -> Array | None:
-    """The first of `values` that is the backend's own array: where the others should go."""
+    """One of `values` that is the backend's own array: where the others should go."""
+    found = None
     for value in values:
-        if value is not None and backend_of(value) is backend:
-            return value
-    return None
+        is_own = value is not None and backend_of(value) is backend
+        if is_own and (found is None or _is_followed(value)):
+            found = value
+    return found
+
+
+def _is_followed(array: Array | None) -> bool:
+    """Whether a derivative may be taken for it after the call has returned."""
+    return getattr(array, "requires_grad", False) or not backend_of(array).concrete(array)
 
 
 def is_complex(xp: Any, array: Array) -> bool:

@@ -19,7 +19,8 @@ from gramfit._core.records import Array, Detail, Options, Problem
 from gramfit._core.seam import Backend
 from gramfit._core.solve import tolerances
 from gramfit._inputs.arrays import as_floats, as_numbers, is_complex, native
-from gramfit._inputs.labels import Names, column_names, require_aligned
+from gramfit._inputs.integers import require_held
+from gramfit._inputs.labels import Names, column_names, require_aligned, require_same_fits
 from gramfit._inputs.narrow import Fitted, as_data, as_weights, read
 
 Missing: TypeAlias = Literal["raise", "drop"]
@@ -94,9 +95,13 @@ def prepare(
     if inputs is None:
         choices = intercept, detail, minimum_norm
         inputs = _checked(X, y, weights, ridge, *choices, containers, called, in_parts, as_stored)
+        require_held(containers[0], X, called[0], -2, in_parts)
+        require_held(containers[1], y, called[1], inputs.one_response - 2, in_parts)
     if labelled or X is not containers[0] or y is not containers[1]:
         rows = {called[0]: -2, called[1]: inputs.one_response - 2, "weights": -1}
         require_aligned({**given, **labelled} if labelled else given, rows)
+        if type(ridge) is not float:
+            require_same_fits(containers[0], ridge)
     return inputs
 
 

@@ -18,7 +18,9 @@ MISPLACED = "index only in part, with the shared labels at other rows"
 
 def mismatch(a: Any, b: Any) -> str | None:
     """What is wrong with matching these indexes by position, if anything."""
-    if len(a) != len(b) or a.equals(b) or _is_plain_lag(a, b):
+    if a is b or len(a) != len(b) or _is_plain_lag(a, b) or a.equals(b):
+        return None
+    if _are_sorted(a, b) and (_is_default(a) or _is_default(b)):
         return None
     own, other = _codes(a, b)
     if (own == other).all():
@@ -65,18 +67,24 @@ class Pairing(NamedTuple):
 
 
 def _is_plain_lag(a: Any, b: Any) -> bool:
-    """The usual ways to differ, told without hashing: sorted, and lagged or numbered afresh."""
-    if not (a.is_monotonic_increasing and b.is_monotonic_increasing):
+    """A lag of sorted numbers or times, which is the usual kind, told without hashing."""
+    if type(a) is not type(b) or not len(a):
         return False
-    if hasattr(a, "step") and getattr(b, "step", None) == a.step:  # ranges
-        return True
-    if _is_default(a) or _is_default(b):
-        return True
-    if a.dtype != b.dtype or a.dtype.kind not in "iufmM" or type(a.values) is not np.ndarray:
+    if hasattr(type(a), "step"):  # ranges
+        return bool(a.step == b.step)
+    dtype = a.dtype
+    if dtype.kind not in "iufmM" or dtype != b.dtype:
         return False
-    early, late = sorted((a.values, b.values), key=lambda labels: labels[0])
+    early, late = (a.asi8, b.asi8) if hasattr(type(a), "freq") else (a.to_numpy(), b.to_numpy())
+    if early.dtype.hasobject or early[0] == late[0] or not _are_sorted(a, b):
+        return False
+    early, late = (early, late) if early[0] < late[0] else (late, early)
     shared = early[early.searchsorted(late[0]) :]
-    return bool((shared == late[: len(shared)]).all())
+    return bool(shared.tobytes() == late[: len(shared)].tobytes())
+
+
+def _are_sorted(a: Any, b: Any) -> bool:
+    return bool(a.is_monotonic_increasing and b.is_monotonic_increasing)
 
 
 def _is_default(index: Any) -> bool:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gramfit._backends.containers import Axis, opened
+from gramfit._backends.containers import Axes, Axis, opened
 from gramfit._core.stored import stored
 from gramfit._inputs.indexes import REORDERED, mismatch
 
@@ -135,6 +135,13 @@ def require_aligned(values: Mapping[str, Any], row_axes: Mapping[str, int] | Non
             if fault := mismatch(a.index, b.index):
                 cures = _cures(first, second, b, fault)
                 raise ValueError(f"{second} has {first}'s {fault}; {cures}")
+
+
+def require_same_fits(X: Any, ridge: Any) -> None:
+    """`require_aligned` for a ridge, whose axes go with the leading ones of X."""
+    container, X = opened(X)
+    if leading := container.axes(X)[:-2]:
+        require_aligned({"X": Axes(leading), "ridge": ridge}, {"X": -1, "ridge": -1})
 
 
 def _has(axes: Sequence[Axis], name: Any) -> bool:

@@ -6,23 +6,31 @@ from typing import Any
 
 import numpy as np
 
-from gramfit._backends.containers import cells
+from gramfit._backends import NUMPY, backend_of
+from gramfit._core.precision import split
+from gramfit._core.precision.double_double import DoubleDouble
 from gramfit._core.records import Array
 from gramfit._core.seam import Backend
 from gramfit._core.solve import tolerances
-from gramfit._inputs.arrays import as_floats, is_complex
+from gramfit._inputs.arrays import placed
 from gramfit._inputs.labels import are_numbers, column_names, entry_names, match_columns
+from gramfit._inputs.narrow import as_data, read
 
 
 def checked_penalty(
     backend: Backend, penalty: Any, like: Array, p: int, names: tuple[str, ...] | None
 ) -> Array | None:
-    """P for `p` columns, in the working dtype. Under a compiler, a bad one is all NaN."""
+    """P for `p` columns, in the working dtype. Under a compiler, a bad one is all NaN.
+
+    A matrix is split where that dtype would round it, which would penalise what it leaves free.
+    """
     if penalty is None:
         return None
-    xp, P = backend.xp, as_floats(backend, like, cells(penalty), "penalty")
-    if is_complex(xp, P):
+    xp, (P, imaginary) = backend.xp, read(penalty, "penalty")
+    if imaginary:
         raise TypeError("penalty is complex; pass real numbers")
+    P = P.copy() if backend_of(P) is NUMPY else P  # a derivative may read it later
+    P = (as_data if P.ndim == 2 else placed)(backend, like, P)
     if tuple(P.shape) not in ((p,), (p, p)):
         cure = "pass one number as ridge" if P.ndim == 0 else "an intercept is never penalised"
         raise ValueError(
@@ -35,14 +43,29 @@ def checked_penalty(
     for axis, labels in enumerate((rows, columns)):
         if order := match_columns(labels, names, "penalty", "X"):
             P = xp.take(P, xp.asarray(order, device=backend.device(P)), axis=axis)
-    slack = tolerances.semidefinite_slack(xp.finfo(P.dtype).bits, p)
+    bits = 32 if split.is_split(xp, P) else xp.finfo(P.dtype).bits
+    slack = tolerances.semidefinite_slack(bits, p)
     with backend.scope():
-        P = xp.astype(P, backend.widest_float(like))
+        near = split.rounded(xp, P, backend.widest_float(like))
+        P = P if split.is_split(xp, P) else near
         if backend.concrete(P):
-            _refuse_unless_semidefinite(backend.to_host(P).astype(np.float64, copy=False), slack)
+            _refuse_unless_semidefinite(backend.to_host(near).astype(np.float64, copy=False), slack)
         elif p:
-            P = P * xp.where(_is_semidefinite(backend, backend.hold(P), slack), 1.0, xp.nan)
-        return P if P.ndim == 1 else P / 2 + P.mT / 2
+            P = P * xp.where(_is_semidefinite(backend, backend.hold(near), slack), 1.0, xp.nan)
+        return P if P.ndim == 1 else _symmetric(xp, P)
+
+
+def one_word(backend: Backend, P: Array | None) -> Array | None:
+    """A checked penalty as a `Fit` keeps it."""
+    is_split = P is not None and split.is_split(backend.xp, P)
+    return backend.xp.real(P) if is_split else P
+
+
+def _symmetric(xp: Any, P: Array) -> Array:
+    if not split.is_split(xp, P):
+        return P / 2 + P.mT / 2
+    half = DoubleDouble(xp.real(P) / 2, xp.imag(P) / 2)
+    return split.packed(xp, half.plus(half.map(lambda word: word.mT)))
 
 
 def _refuse_unless_semidefinite(P: Array, slack: float) -> None:

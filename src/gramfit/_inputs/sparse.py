@@ -10,6 +10,7 @@ from gramfit._backends import NUMPY, is_scipy_sparse
 from gramfit._core.records import Detail, SparseRows
 from gramfit._inputs.arrays import as_floats
 from gramfit._inputs.door import Inputs, prepare
+from gramfit._inputs.integers import EXACT, require_held
 
 MOST_COLUMNS = 10_000  # the sums are dense
 
@@ -38,13 +39,13 @@ def dense_if_wide(X: Any) -> Any:
     """
     if not is_scipy_sparse(X):
         return X
-    check_width(X)
+    check_design(X)
     return as_rows(X).toarray() if X.ndim == 2 and X.shape[0] <= X.shape[1] else X
 
 
 def prepare_sparse(X: Any, y: Any, weights: Any, allow_complex: bool) -> tuple[SparseRows, Inputs]:
     """X, and a call for sums whose own X is a stand-in: zeros that take no room."""
-    check_width(X)
+    check_design(X)
     X = as_rows(X)
     zeros = np.broadcast_to(np.zeros((), X.dtype), X.shape)
     inputs = prepare(zeros, y, weights, 0.0, True, Detail.STATISTICS, allow_complex)
@@ -67,10 +68,17 @@ def as_real(X: SparseRows) -> SparseRows:
     return as_rows(sparse.vstack(halves))
 
 
-def check_width(X: Any) -> None:
+def check_design(X: Any) -> None:
+    """Refuse what cannot be fitted, though it could be predicted from."""
     if X.ndim == 2 and X.shape[1] > MOST_COLUMNS:
         raise ValueError(
             f"X is sparse, with {X.shape[1]:,} columns, and at most {MOST_COLUMNS:,} can be "
             "fitted; pass a factor of many levels as absorb= to ols, or use an iterative solver "
             "such as scipy.sparse.linalg.lsmr"
         )
+    if X.dtype.kind in "iu" and X.dtype.itemsize > 4 and X.ndim < 3 and X.nnz >= X.shape[0] > 0:
+        rows = (X.reshape((-1, 1)) if X.ndim == 1 else X).tocsr()
+        large = np.abs(rows[:1].toarray()[0], dtype=np.float64) >= EXACT
+        if large.any():
+            columns = rows[:, large].toarray()
+            require_held(columns, columns, "X")
