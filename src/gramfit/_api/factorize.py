@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from gramfit._backends import backend_of, trees
 from gramfit._backends.compilable import compilable, compilable_members
-from gramfit._backends.containers import Axes, Axis, opened
+from gramfit._backends.containers import Axes, Axis, cells, opened
 from gramfit._backends.public_types import ArrayLike, ResultArray
 from gramfit._core.records import Array, Detail, Problem, Solution
 from gramfit._core.reuse import factorized
@@ -18,6 +18,7 @@ from gramfit._core.seam import Backend, each
 from gramfit._core.solve import fitting
 from gramfit._core.stored import reduced, restored, stored
 from gramfit._inputs.door import Inputs, prepare
+from gramfit._inputs.integers import require_held
 from gramfit._inputs.labels import column_names, require_aligned
 from gramfit._inputs.narrow import again, read
 from gramfit._results.faults import SHORTEST, announce, find_fault
@@ -197,6 +198,7 @@ def factorize(
         raise ValueError("X must be (..., n, p), or (n,) for one column; not a single number")
     inputs = prepare(design, design[..., :0], weights, ridge, intercept, _STATISTICS)
     problem, backend, options = inputs[:3]
+    require_held(X, cells(X), "X")
     require_aligned({"X": X, "weights": weights}, {"X": -2, "weights": -1})
     *batch, n, p = shape = tuple(problem.X.shape)
     fits = math.prod(batch)

@@ -98,7 +98,7 @@ def read(path: str | os.PathLike[str]) -> GramState:
 def _names(text: str, counts: tuple[int, int]) -> Names:
     given = Names(**json.loads(text))
     for names, count in zip(given, counts, strict=True):
-        if names not in (None, []) and list(map(type, names)) != [str] * count:
+        if names is not None and list(map(type, names)) not in ([str] * count, []):
             raise ValueError(names)
     return Names(*(None if names is None else tuple(names) for names in given))
 

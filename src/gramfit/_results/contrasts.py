@@ -12,6 +12,7 @@ from gramfit._backends import NUMPY, backend_of
 from gramfit._backends.containers import cells
 from gramfit._backends.named import host
 from gramfit._backends.public_types import ArrayLike, ResultArray
+from gramfit._core.precision import split
 from gramfit._core.records import Array, Limits, Solution, Status
 from gramfit._core.seam import Backend
 from gramfit._core.solve import tolerances
@@ -19,6 +20,7 @@ from gramfit._core.stats import inference, rowwise, tails, wald
 from gramfit._core.stats.wald import Covariance
 from gramfit._inputs.arrays import as_floats
 from gramfit._inputs.labels import column_names, match_columns, value_order
+from gramfit._inputs.narrow import as_data
 from gramfit._results import hypotheses, rows
 from gramfit._results.display import Summary
 from gramfit._results.faults import warn
@@ -83,7 +85,8 @@ def wald_test(
     R, value = _hypothesis(state, R, value)
     known = all(backend_of(a).concrete(a) for a in (R, value))
     kept = _independent(host(R), host(value)) if known else tuple(range(R.shape[0]))
-    inputs = solution, *(rows.floats(state, a, "R") for a in (R, value)), covariance, df
+    words = as_data(backend_of(state.solution.coef, R), state.solution.coef, R)
+    inputs = solution, words, rows.floats(state, value, "value"), covariance, df
     with backend.scope():
         sound, estimate, errors, t, p, f, f_p, df = backend.stage(
             _tested, inputs, (kept, state.limits(state.bits))
@@ -186,10 +189,15 @@ def _tested(backend: Backend, inputs: Any, options: tuple[tuple[int, ...], Limit
     if covariance is None:
         covariance, df = Covariance(inference.sigma(xp, solution)), inference.df_resid(xp, solution)
     batch, dtype = tuple(solution.nobs.shape), solution.coef.dtype
+    low = xp.imag(R) if split.is_split(xp, R) else None
     R, value = (
-        xp.broadcast_to(xp.astype(a, dtype), (*batch, *a.shape)) for a in (R, value[:, None])
+        xp.broadcast_to(split.rounded(xp, a, dtype), (*batch, *a.shape))
+        for a in (R, value[:, None])
     )
     estimate, A = wald.combinations(xp, solution, R)
+    if low is not None:
+        rest = wald.combinations(xp, solution, xp.broadcast_to(low, R.shape))
+        estimate, A = estimate + rest[0], A + rest[1]
     sound = rowwise.estimable_combinations(xp, solution, R, A, limits)
     estimate, errors = (
         inference.blank(xp, ~sound[..., None], a)

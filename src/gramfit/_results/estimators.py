@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -10,13 +9,13 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from gramfit._backends.containers import opened
-from gramfit._backends.named import host
 from gramfit._backends.numbering import Keys
 from gramfit._core.records import Array
 from gramfit._core.stats import inference
 from gramfit._core.stats.meat import MeatSpec, Way
 from gramfit._inputs.keys import as_keys
 from gramfit._inputs.labels import column_names
+from gramfit._inputs.time_text import in_time_order
 from gramfit._results.state import State
 
 Kind: TypeAlias = Literal["HC0", "HC1", "HC2", "HC3", "HAC"]
@@ -102,10 +101,9 @@ def clustered(kind: str, names: Sequence[Any], sets: Sequence[Way], absorbed: bo
 
 
 def over_time(lags: Any, time: Keys | None, rows: int, ordered: bool) -> Estimator:
-    """`rows` is the number that count. Text is no time unless it is `ordered` or sorts as time."""
+    """`rows` is the number that count. Text is read as dates, unless it is `ordered`."""
+    time = time if time is None or ordered else in_time_order(time)
     count = rows if time is None else time.distinct.shape[0]
-    if time is not None and not ordered:
-        _require_sortable(host(time.distinct))
     if lags is None:  # the rule of Newey and West (1994)
         lags = min(int(4 * (count / 100) ** (2 / 9)), max(count - 1, 0))
     if (
@@ -119,19 +117,6 @@ def over_time(lags: Any, time: Keys | None, rows: int, ordered: bool) -> Estimat
     if time is None:
         return Estimator("HAC", title, MeatSpec(lags=int(lags)))
     return Estimator("HAC", title, MeatSpec((Way(time.labels, count),), lags=int(lags)), ("times",))
-
-
-def _require_sortable(times: Any) -> None:
-    if not (len(times) and isinstance(times[0], str)):
-        return
-    texts = times.tolist()
-    if texts == sorted(texts) and not all(
-        len(text) == len(texts[0]) and re.match(r"\d{4}", text) for text in texts
-    ):
-        raise ValueError(
-            f"time holds text, such as {texts[0]!r}, whose alphabetical order need not be its "
-            "order in time; pass dates, numbers or an ordered category"
-        )
 
 
 def small_sample(

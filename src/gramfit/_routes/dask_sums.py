@@ -14,6 +14,7 @@ from gramfit._core.records import Array, Detail
 from gramfit._inputs.arrays import as_floats
 from gramfit._inputs.door import prepare
 from gramfit._inputs.indexes import Pairing
+from gramfit._inputs.integers import require_held
 from gramfit._inputs.labels import Names, column_names, match_columns, require_aligned
 from gramfit._inputs.penalty import checked_penalty
 from gramfit._kernels import threads
@@ -73,8 +74,7 @@ def _sliceable(value: Any, name: str) -> Any:
     value = opened(value)[1]
     if hasattr(type(value), "iloc"):
         return value
-    value = cells(value)
-    return value if is_dask(value) else _floats(value, name)
+    return cells(value) if is_dask(cells(value)) else _floats(value, name)
 
 
 def _rehearse(
@@ -135,7 +135,7 @@ def _require_aligned(pairings: dict[tuple[str, str], Pairing]) -> None:
 
 def _joined(argument: _Argument, pieces: list[Any]) -> Array:
     def floats(piece: Any) -> Array:
-        array, name = _floats(cells(piece), argument.name), argument.name
+        array, name = _floats(piece, argument.name), argument.name
         own = column_names(piece) if array.ndim == 2 else None
         order = match_columns(own, argument.columns, f"a partition of {name}", name)
         return array if order is None else array[:, order]
@@ -145,5 +145,9 @@ def _joined(argument: _Argument, pieces: list[Any]) -> Array:
     return arrays[0] if len(arrays) == 1 else xp.concat(arrays, axis=argument.axis)
 
 
-def _floats(value: Any, name: str) -> Array:
-    return as_floats(backend_of(value), value, value, name)
+def _floats(given: Any, name: str) -> Array:
+    value = cells(given)
+    floats = as_floats(backend_of(value), value, value, name)
+    if name != "weights":
+        require_held(given, value, name)
+    return floats

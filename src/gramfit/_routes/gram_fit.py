@@ -16,7 +16,7 @@ from gramfit._core.solve import fitting, nonnegative, tolerances
 from gramfit._inputs import complexes
 from gramfit._inputs.columns import checked_columns, chosen_names, positions
 from gramfit._inputs.door import check_intercept, checked_ridge
-from gramfit._inputs.penalty import checked_penalty
+from gramfit._inputs.penalty import checked_penalty, one_word
 from gramfit._results.state import Layout
 from gramfit._routes.gram_state import GramState
 
@@ -72,7 +72,8 @@ def fit_sums(
     if P is None:
         return Fitted(solve_triple(backend, triple, ridge, options), chosen, own, given, None)
     real = complexes.real_penalty(backend, P) if state.is_complex else P
-    return Fitted(solve_penalised(backend, triple, ridge, real, options), chosen, own, given, P)
+    solution = solve_penalised(backend, triple, ridge, real, options)
+    return Fitted(solution, chosen, own, given, one_word(backend, P))
 
 
 def fit_nonnegative(state: GramState, options: Options, ridge: Any) -> Solution:

@@ -13,8 +13,9 @@ from gramfit._core.solve import fitting
 from gramfit._inputs import complexes
 from gramfit._inputs.arrays import native
 from gramfit._inputs.door import Inputs, checked_ridge, prepare
+from gramfit._inputs.labels import require_same_fits
 from gramfit._inputs.missing import drop_missing
-from gramfit._inputs.penalty import checked_penalty
+from gramfit._inputs.penalty import checked_penalty, one_word
 from gramfit._routes.patterns import fit_present
 
 
@@ -38,6 +39,7 @@ def fit_penalised(
     inputs = prepare(*data, _zero_like(ridge, P), intercept, detail, minimum_norm)
     given, backend, options = inputs[:3]
     (*batch, _, p), given = given.X.shape, given._replace(ridge=None)
+    require_same_fits(data[0], ridge)
     ridge = checked_ridge(backend, ridge, given.X, tuple(batch), options.dtype)
     P = checked_penalty(backend, P, given.X, p, None if P is None else inputs.names.columns)
     problem = complexes.as_real(backend.xp, given) if inputs.is_complex else given
@@ -65,6 +67,7 @@ def fit_penalised(
         solution, given, separate = fit_present(backend, problem, options, fit)
     else:
         solution = fit(_for_each(backend, problem, ridge), options)
+    P = one_word(backend, P)
     return Penalised(inputs._replace(problem=given._replace(ridge=ridge)), solution, separate, P)
 
 
@@ -73,7 +76,8 @@ def _zero_like(*penalties: Any) -> Any:
     backend = backend_of(*penalties)
     if backend is NUMPY:
         return 0.0
-    return backend.xp.zeros((), device=backend.device(native(backend, *penalties)))
+    # An empty sum, so that the door sees whether a derivative follows them.
+    return backend.xp.sum(backend.xp.reshape(native(backend, *penalties), (-1,))[:0])
 
 
 def _for_each(backend: Backend, problem: Problem, ridge: Array | None) -> Problem:
