@@ -6,6 +6,7 @@ import math
 import operator
 import sys
 from fractions import Fraction
+from functools import reduce
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ import numpy as np
 from gramfit._core.records import Array, Windows
 from gramfit._inputs.keys import as_keys
 from gramfit._inputs.ragged import by_label
-from gramfit._windows.spans import Span, Ticks
+from gramfit._windows.spans import Span, Ticks, require_reach
 
 
 class Extent(NamedTuple):
@@ -22,6 +23,8 @@ class Extent(NamedTuple):
 
     rows: Any = None
     ticks: Fraction | None = None
+    span: Span | None = None  # as it was given
+    clock: Array | None = None  # the rows' ticks for this span, if they are not those of `Ticks`
 
 
 class Bounds(NamedTuple):
@@ -38,7 +41,10 @@ def extents(window: Span | None, halflife: Span | None, times: Ticks | None) -> 
     found = []
     for name, (span, in_rows) in given.items():
         ticks = None if span is None or times is None else times.ticks_in(span, name)
-        found.append(Extent(in_rows(span, name) if ticks is None else None, ticks))
+        if span is None or times is None or ticks is None:
+            found.append(Extent(in_rows(span, name)))
+        else:
+            found.append(Extent(None, ticks, span, times.clock(span, name)))
     return tuple(found)
 
 
@@ -101,12 +107,17 @@ def timed(
         windows = _decaying(windows, np.arange(n), halflife.rows)
     if times is None:
         return windows
-    ticks, spans = in_order(times.ticks, windows.order), [window.ticks] if window.ticks else []
-    if halflife.ticks is not None:
-        windows = _decaying(windows, ticks, halflife.ticks)
-        spans.append(horizon * halflife.ticks)
-    if spans:
-        windows = windows._replace(starts=_starts(ticks, windows.heads, min(spans)))
+    ticks, heads, starts = in_order(times.ticks, windows.order), windows.heads, []
+    for name, extent, reach in (("window", window, 1), ("halflife", halflife, horizon)):
+        if extent.ticks is None:
+            continue
+        own = ticks if extent.clock is None else in_order(extent.clock, windows.order)
+        alone = extent is halflife or windows.min_rows == 1
+        require_reach(name, extent.span, extent.ticks, own, heads, alone)
+        windows = _decaying(windows, own, extent.ticks) if extent is halflife else windows
+        starts.append(_starts(own, heads, reach * extent.ticks))
+    if starts:
+        windows = windows._replace(starts=reduce(np.maximum, starts))
     if window.rows is None and halflife.rows is None:
         windows = windows._replace(ends=_last_ties(ticks, windows.heads))
     return windows
