@@ -29,7 +29,7 @@ def test_series_in_another_order_are_refused(data):
         lambda: gf.lm("y ~ x", {"x": data.x.to_dict(), "y": y.to_dict()}),
         lambda: gf.lm("y ~ x | f", {"x": data.x, "y": data.y, "f": firm}),
         lambda: gf.lm("y ~ x", {"x": data.x.to_numpy(), "y": data.y}, weights=w),
-        lambda: gf.lm("y ~ x", {"x": data.x.set_axis(range(1, 61)), "y": data.y}, weights=w),
+        lambda: gf.lm("y ~ x", {"x": data.x.set_axis(range(61, 121)), "y": data.y}, weights=w),
         lambda: gf.lm("y ~ x", data, by=firm),
         lambda: gf.lm("y ~ v", data, env={"v": w}),
         lambda: gf.lm("y ~ I(x*v)", data, env={"v": w}),

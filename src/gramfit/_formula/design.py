@@ -15,7 +15,7 @@ from gramfit._formula import numeric_text
 from gramfit._formula.census import Census, too_wide
 from gramfit._formula.coding import Coding, Levels, TermParts, column_names, fill, lay_out, widths
 from gramfit._formula.design_rows import DesignRows
-from gramfit._formula.evaluate import Scope, fixed_values
+from gramfit._formula.evaluate import Scope
 from gramfit._formula.expression import Name, Variable
 from gramfit._formula.model_frame import ModelFrame, Tables, by_names, by_parts, columns_of, resolve
 from gramfit._formula.table import Table
@@ -100,7 +100,7 @@ class Design:
         groups = by_names(by, first)
         terms = parse(_checked(formula), first.names, max_columns, groups)
         columns = resolve(terms, first.names, env)
-        scope = Scope(columns, fixed_values(env, first.rows(columns)))
+        scope = Scope.of(columns, env, first)
         tables, census = Tables(chunks, columns, {}), Census(terms, max_columns)
         try:
             scope.learn(terms.computed, tables)
@@ -130,6 +130,7 @@ class Design:
         weights = self.weights if weights is None else weights
         try:
             frame = _frame(self.terms, self.scope, table, weights, self.by or by)
+            self.scope.require_held(self.terms, table)
             return self._build(frame, table, start)
         except NotNumericError as error:
             raise numeric_text.blame(error, [table], start) from None
@@ -147,15 +148,21 @@ class Design:
         needed = columns_of([self.terms.response] if response else [], self.scope.columns)
         inputs = self.inputs if by is None else replace(self, by=()).inputs
         by = (self.by or None) if by is None else by
-        table = Table.of(chunk, inputs + needed, dict(self.units))
+        table, design = Table.of(chunk, None, dict(self.units)), self
+        if self.scope.env:
+            terms = self.terms
+            right = *terms.variables, *terms.offsets, *terms.absorbed_variables
+            scope, own = self.scope.for_new(table, (*right, *[terms.response] * response))
+            design, needed = replace(self, scope=scope), (*needed, *own)
+        table.rows(inputs + needed)
         try:
             frame = ModelFrame.of(
-                self.terms, self.scope, table, response=response, weights=weights, by=by
+                self.terms, design.scope, table, response=response, weights=weights, by=by
             )
             if frame.groups is not None:
                 fitted = self.by or self.key_names
                 frame = replace(frame, groups=as_fitted(frame.groups, by_parts(by, table), fitted))
-            return self._build(frame, table, start)
+            return design._build(frame, table, start)
         except NotNumericError as error:
             raise numeric_text.blame(error, [table], start) from None
 

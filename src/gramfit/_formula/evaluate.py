@@ -6,17 +6,22 @@ import datetime
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
+from gramfit._backends.containers import cells
 from gramfit._core.stored import stored
 from gramfit._formula import learned, splines
-from gramfit._formula.expression import Call, Constant, Name, Node, Variable, walk
+from gramfit._formula.expression import Call, Constant, Name, Node, Variable, names_in, walk
 from gramfit._formula.functions import CATEGORICAL, CONSTANTS, FUNCTIONS, cbind
+from gramfit._formula.outside import FittedRows, Witness
 from gramfit._formula.read import is_scalar, repeated, unmasked
 from gramfit._formula.table import Table
+from gramfit._formula.terms import Terms
 from gramfit._formula.times import unit_of
 from gramfit._formula.values import (
     Factor,
@@ -28,6 +33,7 @@ from gramfit._formula.values import (
     length,
     numbers,
 )
+from gramfit._inputs.integers import require_held
 from gramfit._results.display import printable
 
 LEARNERS: dict[str, Callable[..., Any]] = learned.LEARNERS | {"bs": splines.bs, "ns": splines.ns}
@@ -38,26 +44,45 @@ _ROW_WISE = {"where", "clip", "round", "sinc", "nan_to_num"}
 _USES_OTHER_ROWS = re.compile(
     r"(?i)(?:\w+\.)?(?:[lfd]\d*|lags?|leads?|shift|e?diff(?:1d)?|pct_change|cum\w+|roll\w*|ewm\w*)"
 )
+_EXACT = {"==", "!=", "%in%", "is.na"}
 _TIME = datetime.date | datetime.timedelta | np.datetime64 | np.timedelta64
-
-
-def fixed_values(env: Mapping[str, Any], rows: int) -> dict[str, Any]:
-    """`env`, with lists for the arrays that are not columns, such as knots or levels."""
-
-    def fixed(value: Any) -> Any:
-        if _is_array(value) and len(value) != rows:
-            return np.asanyarray(value).tolist()
-        return unmasked(value) if isinstance(value, list | tuple) else value
-
-    return {name: fixed(value) for name, value in env.items()}
 
 
 def _is_array(value: Any) -> bool:
     return hasattr(value, "__array__") and not is_scalar(value)
 
 
+def _is_by_row(value: Any, size: int | None) -> bool:
+    """Whether an entry of a scope's `env` has a value for each of the `size` fitted rows."""
+    return _is_array(value) or (isinstance(value, list | tuple | range) and len(value) == size)
+
+
+def _belongs(name: str, value: Any) -> str:
+    return (
+        f"env[{name!r}] belongs to the {len(value):,} rows that were fitted, in their order; make "
+        "it a column of the data, so that new rows can have their own"
+    )
+
+
 def _fills(value: Any, table: Table) -> bool:
     return isinstance(value, list | tuple) and len(value) == table.size
+
+
+@lru_cache(maxsize=64)
+def _numeric_names(terms: Terms) -> tuple[str, ...]:
+    variables = terms.response, *terms.variables, *terms.offsets
+    return tuple(dict.fromkeys(name for v in variables for name in _as_numbers(v.node)))
+
+
+def _as_numbers(node: Node) -> Iterator[str]:
+    """The names whose values enter arithmetic, and not only categories and tests of equality."""
+    if isinstance(node, Name):
+        yield node.name
+    elif isinstance(node, Call):
+        exact = len(node.args) if node.function in _EXACT else int(node.function in CATEGORICAL)
+        for i, arg in enumerate((*node.args, *(value for _, value in node.options))):
+            if i >= exact or not isinstance(arg, Name):
+                yield from _as_numbers(arg)
 
 
 def _has_id(value: Any) -> bool:
@@ -74,6 +99,37 @@ class Scope:
     columns: tuple[str, ...]
     env: Mapping[str, Any]
     learned: dict[Call, Callable[[Floats], Any]] = field(default_factory=dict)
+    witnesses: dict[Call, Witness] | None = None  # of the functions in `env`; old pickles have none
+    fitted: FittedRows | None = None  # if `env` has a value for each row
+
+    @classmethod
+    def of(cls, columns: tuple[str, ...], env: Mapping[str, Any], table: Table) -> Scope:
+        """`env` gets lists for the arrays that are not columns, such as knots or levels."""
+        size = table.rows(columns)
+
+        def fixed(value: Any) -> Any:
+            if _is_array(value) and len(value) != size:
+                return np.asanyarray(value).tolist()
+            return unmasked(value) if isinstance(value, list | tuple) else value
+
+        env = {name: fixed(value) for name, value in env.items()}
+        by_row = any(_is_by_row(value, size) for value in env.values())
+        return cls(columns, env, {}, {}, FittedRows.of(table, columns) if by_row else None)
+
+    def for_new(self, table: Table, variables: Iterable[Variable]) -> tuple[Scope, list[str]]:
+        """The scope for new rows, and which columns of theirs take the place of those in `env`."""
+        size = None if self.fitted is None else self.fitted.size
+        used = dict.fromkeys(name for v in variables for name in names_in(v.node))
+        lent = [n for n in used if n not in self.columns and _is_by_row(self.env.get(n), size)]
+        own = [name for name in lent if name in table.names]
+        for name in (name for name in lent if name not in own):
+            value = self.env[name]
+            count = table.rows(n for n in used if n in table.names)
+            if len(value) != count and not _is_array(value):  # as many knots as rows, by chance
+                continue
+            if len(value) != count or self.fitted is None or not self.fitted.are(table):
+                raise ValueError(_belongs(name, value))
+        return replace(self, columns=(*self.columns, *own)), own
 
     def value(self, variable: Variable, table: Table) -> Value:
         if isinstance(variable.node, Name) and variable.node.name not in self.env:
@@ -102,7 +158,26 @@ class Scope:
         if node.function == "cbind":
             names = [arg.name if isinstance(arg, Name) else "" for arg in node.args]
             return cbind([*zip(names, args, strict=True), *options.items()])
+        if node.function in self.env and not isinstance(self.env[node.function], np.ufunc):
+            return as_value(self._witnessed(node, [*args, *options.values()], list(options), table))
         return as_value(self._function(node.function)(*args, **options))
+
+    def _witnessed(self, call: Call, values: list[Any], keys: list[str], table: Table) -> Any:
+        """A call of the user's own function. The last of its `values` go by these `keys`."""
+        own, count = self.env[call.function], len(call.args)
+
+        def function(*arguments: Any) -> Any:
+            result = own(*arguments[:count], **dict(zip(keys, arguments[count:], strict=True)))
+            return result.to_numpy() if isinstance(result, pd.Series) else result
+
+        arguments = [_plain(own, value) for value in values]
+        if self.witnesses is None:
+            return function(*arguments)
+        if call in self.witnesses:
+            return self.witnesses[call].repeated(function, arguments, call.function)
+        result = function(*arguments)
+        self.witnesses[call] = Witness.of(arguments, result, table.size or 0)
+        return result
 
     def _outside(self, name: str, table: Table) -> Any:
         """An entry of `env`: a column, a time, or a fixed value such as a degree or some knots."""
@@ -112,10 +187,7 @@ class Scope:
         if not _is_array(value):
             return value
         if len(value) != table.size:
-            raise ValueError(
-                f"env[{name!r}] belongs to the {len(value):,} rows that were fitted; make it a "
-                "column of the data, so that new rows can have their own"
-            )
+            raise ValueError(_belongs(name, value))
         return table.outside(name, value)
 
     def categories(self, node: Node, value: Any, table: Table) -> Any:
@@ -159,6 +231,14 @@ class Scope:
             f"row alone, pass the function in env={{{name!r}: ...}}. A column's name with "
             "brackets goes in backticks"
         )
+
+    def require_held(self, terms: Terms, table: Table) -> None:
+        """Refuse columns that the formula takes as numbers, and that float64 would blur."""
+        for name in _numeric_names(terms):
+            if name in self.columns:
+                table.require_held(name)
+            elif _is_by_row(value := self.env.get(name), table.size):
+                require_held(value, cells(value), f"env[{name!r}]")
 
     def learn(self, variables: Iterable[Variable], tables: Iterable[Table]) -> None:
         """Run every learner to its end. Those that do not wait on another share their passes."""
@@ -227,19 +307,19 @@ class _Learning:
 
 def _on_arrays(function: Callable[..., Any]) -> Callable[..., Any]:
     """Hand a Python function plain arrays."""
-
-    def plain(value: Any) -> Any:
-        if isinstance(value, Factor) and value.kind != "logical":
-            if function.__class__ is np.ufunc:
-                return numbers(value)
-            return value.spread(value.levels, None)
-        if isinstance(value, float) and value.is_integer() and function.__class__ is not np.ufunc:
-            return int(value)
-        return numbers(value) if isinstance(value, Factor | Matrix) else value
-
     return lambda *args, **options: function(
-        *map(plain, args), **{key: plain(value) for key, value in options.items()}
+        *(_plain(function, value) for value in args),
+        **{key: _plain(function, value) for key, value in options.items()},
     )
+
+
+def _plain(function: Callable[..., Any], value: Any) -> Any:
+    is_ufunc = isinstance(function, np.ufunc)
+    if isinstance(value, Factor) and value.kind != "logical" and not is_ufunc:
+        return value.spread(value.levels, None)
+    if isinstance(value, float) and value.is_integer() and not is_ufunc:
+        return int(value)
+    return numbers(value) if isinstance(value, Factor | Matrix) else value
 
 
 @contextmanager

@@ -11,6 +11,7 @@ import narwhals as nw
 import numpy as np
 import pandas as pd
 
+from gramfit._backends import containers
 from gramfit._formula.times import Times
 from gramfit._formula.values import Factor, Floats, Matrix, Value, factor_of_cells, logical
 from gramfit._inputs.keys import as_keys
@@ -97,7 +98,7 @@ def _from_narwhals(series: Any, name: str) -> Value | Times:
     if dtype == nw.Float32:
         return np.asarray(series.to_numpy())
     if dtype.is_numeric():
-        return np.asarray(series.to_numpy(), dtype=np.float64)
+        return np.asarray(containers.cells(native), dtype=np.float64)
     if dtype == nw.Boolean:
         return logical(series.fill_null(False).to_numpy(), series.is_null().to_numpy())
     if dtype in (nw.Date, nw.Datetime, nw.Duration):

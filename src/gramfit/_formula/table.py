@@ -17,8 +17,9 @@ import pandas as pd
 from gramfit._backends.containers import opened
 from gramfit._backends.numbering import Keys
 from gramfit._formula.read import as_enum, is_scalar, read_column, repeated
-from gramfit._formula.times import Times, Unit
+from gramfit._formula.times import Times, Unit, require_resolved
 from gramfit._formula.values import Factor, Mask, Matrix, Value, as_factor, length
+from gramfit._inputs.integers import EXACT, is_coarse, refuse_rounded, require_held
 from gramfit._inputs.keys import as_keys
 from gramfit._inputs.labels import listed, require_aligned
 
@@ -135,6 +136,18 @@ class Table:
                 self.float32.add(name)
                 return value.astype(np.float64)
         return value
+
+    def require_held(self, name: str) -> None:
+        """Refuse a column that varies too little for the float64 that it is read as."""
+        value, title = self.read(name), f"column {name!r}"
+        if isinstance(value, Matrix):
+            require_held(self.column(name), value.values, title)
+        elif isinstance(value, Factor) or not len(value):
+            return
+        elif self.units.get(name, _NUMBER).kind == "time":
+            require_resolved(value, title)
+        elif not abs(value[0]) < EXACT and is_coarse(value):
+            refuse_rounded(self.column(name), title)
 
     def factor(self, name: str) -> Factor:
         """A column as categories, keeping dates and integers past 2**53 as they are."""
