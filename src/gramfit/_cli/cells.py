@@ -37,6 +37,7 @@ _ANY_NUMBER = re.compile(
 )
 # Text copied from web pages: no-break and thin spaces, then zero-width ones and the soft hyphen.
 _AS_SEEN = str.maketrans("\u00a0\u2007\u2009\u202f", "    ", "\u200b\u2060\ufeff\u00ad")
+_INT64 = r"^-?[1-8]?\d{1,18}$"
 _TWO_READINGS = r"^[-+\x{2212}]?[1-9]\d{0,2}[.,]\d{3}$"
 
 
@@ -50,10 +51,12 @@ class Notation:
     unit: str = ""
     only_gaps: bool = False
     """The values do not matter, so each is read as 0."""
+    is_long: bool = False
+    """They are whole numbers that float64 may round, so they are read as int64."""
 
     @property
     def is_plain(self) -> bool:
-        return not (self.unit or self.only_gaps)
+        return not (self.unit or self.only_gaps or self.is_long)
 
 
 def canonical(name: str) -> str:
@@ -104,6 +107,13 @@ def counts(cells: pa.StringArray, missing: Collection[str], unit: str = "") -> C
         point=pc.and_not(point, comma).true_count,
         comma=pc.and_not(comma, point).true_count,
     )
+
+
+def are_long(cells: pa.StringArray, missing: Collection[str]) -> bool:
+    """Whether all are whole numbers of 16 digits or more that int64 holds, as timestamps are."""
+    values = _blank(cells, markers(missing)).drop_null()
+    lengths = pc.min(pc.binary_length(values)).as_py() or 0
+    return lengths >= 16 and not pc.match_substring_regex(values, _INT64).false_count
 
 
 def usual_unit(cells: pa.StringArray, missing: Collection[str]) -> str:
@@ -159,8 +169,11 @@ def _labels(cells: pa.StringArray, missing: Collection[str]) -> pa.StringArray:
     return pa.array(levels, pa.string()).take(coded.indices)
 
 
-def _numbers(cells: pa.StringArray, notation: Notation) -> pa.DoubleArray:
-    """Correctly rounded float64."""
+def _numbers(cells: pa.StringArray, notation: Notation) -> pa.Array:
+    """Correctly rounded float64, unless they are long."""
+    if notation.is_long:
+        _require(pc.match_substring_regex(cells, _INT64))
+        return cells.cast(pa.int64())
     mark = notation.mark
     values = _plain_numbers(cells, mark)
     if values is None:

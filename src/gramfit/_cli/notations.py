@@ -28,6 +28,7 @@ class _Column:
     is_removed: bool
     mark: str | None
     unit: str = ""
+    is_long: bool = False
     seen: bool = False
     ambiguous: tuple[int, str] | None = None
     """The first line and cell, such as 1,234, that the mark would change."""
@@ -83,6 +84,7 @@ class NotationFinder:
         content = block.column(column.place)
         if not (column.seen or column.is_factor):
             column.unit = cells.usual_unit(content[:_CLUE_CELLS], self._missing)
+            column.is_long = cells.are_long(content, self._missing)
         found = cells.counts(content, self._missing, column.unit)
         if not found.values:
             return
@@ -116,7 +118,9 @@ class NotationFinder:
         if column.is_text:
             return None
         if column.mark or not column.ambiguous:
-            return Notation(column.mark or ".", bool(column.mark), column.unit)
+            return Notation(
+                column.mark or ".", bool(column.mark), column.unit, is_long=column.is_long
+            )
         line, cell = column.ambiguous
         if self._usual and self._usual in cell:
             return Notation(self._usual, self._usual == ",", column.unit)
