@@ -1,5 +1,6 @@
 """`LinearRegression`, against scikit-learn's and exact arithmetic."""
 
+import copy
 import pickle
 import tracemalloc
 
@@ -147,7 +148,8 @@ def test_partial_fit_continues_a_fit_of_any_size_within_the_promise(first, inter
     model = LinearRegression(fit_intercept=intercept).fit(head, *given[1:])
     for array in given:
         array[:] = np.nan
-    model = pickle.loads(pickle.dumps(model)).partial_fit(X[cut:], y[cut:], w[cut:])
+    model = copy.deepcopy(model) if first == "wide" else pickle.loads(pickle.dumps(model))
+    model.partial_fit(X[cut:], y[cut:], w[cut:])
     assert_promise(coefficients(model)[1 - intercept :], X, y, w, intercept=intercept)
 
 

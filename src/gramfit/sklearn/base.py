@@ -11,13 +11,16 @@ from sklearn import get_config
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from gramfit._backends import NUMPY, backend_of, is_scipy_sparse
+from gramfit._backends.containers import cells, readable
 from gramfit._backends.public_types import ArrayLike, ResultArray
 from gramfit._core import stored
 from gramfit._core.precision.split import less, rounded
 from gramfit._core.records import Array
 from gramfit._core.seam import Backend
-from gramfit._inputs.labels import column_names, require_aligned
+from gramfit._inputs.integers import EXACT, require_held
+from gramfit._inputs.labels import Names, column_names, match_columns, require_aligned
 from gramfit._inputs.narrow import as_data
+from gramfit._inputs.sparse import check_design
 
 _FORMATS = ["csr", "csc", "coo"]  # scikit-learn converts the others, whose values it cannot check
 
@@ -55,12 +58,14 @@ class LinearEstimator:
     coef_: Array
     intercept_: Any
     _centre: Centre | None = None
+    # Those of the features, unless scikit-learn checks them as it does text, and of the targets.
+    _names: tuple[Any, Any] = None, None
 
     def predict(self, X: ArrayLike) -> ResultArray:
         """`(n,)` or `(n, k)` predictions for X `(n, p)`."""
         check_is_fitted(self)
         _refuse_masks(X=X)
-        X = validate_data(self, X, reset=False, dtype=_floats(X), accept_sparse=_FORMATS)
+        X = _validated(self, X, reset=False, accept_sparse=_FORMATS)
         require_same_library(self, X, "predict")
         with backend_of(X).scope():
             coef = self.coef_ if self.coef_.ndim == 1 else self.coef_.T
@@ -68,6 +73,14 @@ class LinearEstimator:
                 return self._predict_integers(X, coef)
             product = X @ coef if is_scipy_sparse(X) else backend_of(X).xp.matmul(X, coef)
             return product + self.intercept_
+
+    def remember(self, names: Names) -> None:
+        """Later tables' columns are matched with these."""
+        self._names = names.columns, names.responses
+
+    def in_order(self, table: Any) -> Any:
+        """With its columns in the order of the features."""
+        return _in_order(table, self._names[0], "X")
 
     def _predict_integers(self, X: Array, coef: Array) -> Array:
         backend, centre = backend_of(X), self._centre
@@ -81,6 +94,7 @@ class LinearEstimator:
     def score(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
         """R² of the predictions for X."""
         require_aligned({"X": X, "y": y, "sample_weight": sample_weight})
+        y = _in_order(y, self._names[1], "y")
         return float(super().score(X, y, sample_weight))  # type: ignore[misc]
 
     def __getstate__(self) -> dict[str, Any]:
@@ -126,10 +140,17 @@ def checked(
     _refuse_masks(X=X, y=y, sample_weight=weights)
     require_aligned({"X": X, "y": y, "sample_weight": weights})
     formats = _FORMATS if sparse else False
-    X = validate_data(
-        estimator, X, reset=reset, dtype=_floats(X), ensure_all_finite=False, accept_sparse=formats
-    )
+    given = X
+    X = _validated(estimator, X, reset=reset, ensure_all_finite=False, accept_sparse=formats)
     Y = _beside(X, y, "y")
+    if is_scipy_sparse(given):
+        check_design(given)
+    elif not is_scipy_sparse(X) or abs(X).max() >= EXACT:
+        require_held(given, _cells(given, X), "X")
+    require_held(y, _cells(y, Y), "y")
+    if reset:
+        unchecked = None if hasattr(estimator, "feature_names_in_") else column_names(given)
+        estimator.remember(Names(unchecked, column_names(y) if Y.ndim == 2 else None))
     if isinstance(weights, Real):
         weights = np.full(X.shape[0], weights)
     weights = None if weights is None else _beside(X, weights, "sample_weight")
@@ -176,6 +197,27 @@ def split(data: Data, values: Array, dtype: Any, intercept: bool) -> tuple[Array
     return slopes, level if intercept else 0.0
 
 
+def _validated(estimator: LinearEstimator, X: Any, *, reset: bool, **options: Any) -> Array:
+    X = readable(X if reset else estimator.in_order(X), "X")
+    X = validate_data(estimator, X, reset=reset, dtype=_floats(X), **options)
+    # scikit-learn leaves a data frame of sparse columns with their own dtype.
+    return X.astype(np.float64) if is_scipy_sparse(X) and X.dtype not in _floats(X) else X
+
+
+def _in_order(table: Any, names: tuple[str, ...] | None, name: str) -> Any:
+    given = None if names is None or len(getattr(table, "shape", ())) != 2 else column_names(table)
+    order = None if given is None else match_columns(given, names, name, count=table.shape[1])
+    if order is None:
+        return table
+    return table.iloc[:, order] if hasattr(type(table), "iloc") else cells(table)[:, order]
+
+
+def _cells(given: Any, checked: Array) -> Any:
+    """For `require_held`, which needs another library's integers as they came."""
+    is_array = type(given) is np.ndarray or backend_of(given) is not NUMPY
+    return given if is_array else cells(given) if is_scipy_sparse(checked) else checked
+
+
 def _place(array: Array) -> tuple[str, Any]:
     backend = backend_of(array)
     return backend.name, "cpu" if backend is NUMPY else backend.device(array)
@@ -200,6 +242,7 @@ def _beside(X: Array, value: Any, name: str) -> Array:
     """`value` as a checked array that the core can pair with X, moving it there if need be."""
     if backend_of(value) is not NUMPY and _place(value) != _place(X):
         value = backend_of(value).to_host(value)
+    value = readable(value, name)
     return check_array(
         value, dtype=_floats(value), ensure_2d=False, ensure_all_finite=False, input_name=name
     )

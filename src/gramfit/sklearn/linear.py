@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from copy import deepcopy
 from typing import Any, Self
 
 from sklearn import linear_model
@@ -56,6 +57,7 @@ class LinearRegression(LinearEstimator, linear_model.LinearRegression):
 
     __module__ = "gramfit.sklearn"
     # The rows so far: their sums, or the rows themselves if they are wide. See `history`.
+    # A pickle may be handed to others, so the rows are left out of it.
     _gram: Gram | None = None
     _rows: tuple[Any, ...] | None = None
     _is_rough = False  # some of the sums are the fast pass's
@@ -115,6 +117,14 @@ class LinearRegression(LinearEstimator, linear_model.LinearRegression):
         self._rows = None
         return self._adopt(data, solution, state)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_rows": None}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = memo[id(self)] = type(self).__new__(type(self))
+        twin.__dict__ = deepcopy(dict(vars(self)), memo)
+        return twin
+
     def _model(self) -> tuple[ModelSpec, float]:
         base.check_flags(self, "fit_intercept", "positive")
         alphas = base.checked_alphas(self.alpha, "alpha")
@@ -141,8 +151,9 @@ class LinearRegression(LinearEstimator, linear_model.LinearRegression):
             return self._gram.state
         if self._rows is None:
             raise ValueError(
-                "this model was pickled by a release that kept no sums of so large an X, or its "
-                "coefficients were set by hand; fit it again before calling partial_fit"
+                "partial_fit needs the earlier rows or their sums, and this model has neither: a "
+                "pickle holds no rows, and a fit to so wide an X keeps no sums; fit it again, or "
+                "give the first rows to partial_fit too, whose sums are pickled"
             )
         return fits.exact_sums(Data(*self._rows))
 

@@ -9,6 +9,7 @@ from sklearn import linear_model
 from gramfit._backends.public_types import ArrayLike
 from gramfit._core.precision import split
 from gramfit._core.records import Array
+from gramfit._inputs.labels import entry_names, match_columns
 from gramfit.sklearn import base, fits
 from gramfit.sklearn.base import Data, LinearEstimator
 from gramfit.sklearn.fits import ModelSpec
@@ -53,6 +54,9 @@ class Ridge(LinearEstimator, linear_model.Ridge):
             raise ValueError(
                 f"Number of targets and number of penalties do not correspond: {alphas.size} != {k}"
             )
+        if alphas.size > 1:
+            order = match_columns(entry_names(self.alpha), data.targets, "alpha", "y")
+            alphas = alphas if order is None else alphas[order]
         model = ModelSpec(bool(self.fit_intercept), bool(self.positive))
         self.coef_, self.intercept_ = coefficients(data, model, alphas)
         self._centre = centre(self, data, model)

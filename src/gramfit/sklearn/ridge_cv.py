@@ -12,14 +12,17 @@ from sklearn.metrics import check_scoring
 from sklearn.model_selection import GridSearchCV
 from sklearn.utils.metadata_routing import process_routing
 
-from gramfit._backends import is_scipy_sparse, scipy_sparse
+from gramfit._backends import NUMPY, is_scipy_sparse, scipy_sparse
 from gramfit._backends.public_types import ArrayLike
 from gramfit._core.merge import sums as algebra
 from gramfit._core.precision import split
 from gramfit._core.records import Array, Detail, Options, Problem, Sums
 from gramfit._core.reuse import leave_one_out, tikhonov
 from gramfit._core.seam import each
+from gramfit._core.solve import tolerances
+from gramfit._core.stats import row_pass
 from gramfit._inputs.door import prepare
+from gramfit._inputs.labels import require_aligned
 from gramfit._inputs.narrow import again
 from gramfit._inputs.sparse import as_rows
 from gramfit._results import predictions
@@ -75,6 +78,7 @@ class RidgeCV(LinearEstimator, linear_model.RidgeCV):
         alphas = base.checked_alphas(self.alphas, "alphas", zero=self.cv is not None)
         if params and not get_config()["enable_metadata_routing"]:
             raise ValueError(f"fit takes {sorted(params)} only with enable_metadata_routing=True")
+        require_aligned({"X": X, "y": y, **params})
         data = fits.as_fitted(base.checked(self, X, y, sample_weight))
         if data.weights is not None:
             params["sample_weight"] = data.weights
@@ -211,12 +215,29 @@ def _of_dense(data: Data, problem: Problem, model: ModelSpec, options: Options) 
 
 def _of_sparse(data: Data, problem: Problem, model: ModelSpec, options: Options) -> _Source:
     X, state = as_rows(data.X), fits.exact_sums(data)
+    w = np.ones(X.shape[0]) if data.weights is None else data.weights.astype(np.float64)
     sums = algebra.solvable(np, state.triple.sums, None, intercept=model.intercept)
 
     def alone(ridge: float) -> Array:
         fit = State(fits.of_sums(state, model, ridge), Layout.SHARED, 64)
         fitted, spread = predictions.values(fit, X, spread=True)
-        leverage = np.square(spread) * (1 if data.weights is None else data.weights)  # type: ignore[arg-type]
-        return (data.Y - fitted) / (1 - leverage[:, None])
+        room = 1 - np.square(spread) * w  # type: ignore[arg-type]
+        far = np.flatnonzero((w > 0) & (room < tolerances.cancels_below(fit.limits())))
+        room[far] = 1
+        residuals = np.where(w[:, None] > 0, data.Y - fitted, 0) / room[:, None]
+        for rows in far[::2], far[1::2]:  # in halves, so that some rows are always left to fit
+            if rows.size and np.count_nonzero(w) > 1:
+                residuals[rows] = held_out(rows, ridge)
+        return residuals
+
+    def held_out(rows: Array, ridge: float) -> Array:
+        """At rows whose leverage is so near 1 that 1 - h has no digits, from a fit without them."""
+        weights = w.copy()
+        weights[rows] = 0
+        rest = fits.of_sums(fits.exact_sums(data._replace(weights=weights)), model, ridge)
+        plane = row_pass.plane_of(NUMPY, rest, basis=True)
+        shifted, basis = X[rows].toarray() - plane.origin, np.asarray(plane.basis)
+        errors = data.Y[rows] - plane.level - shifted @ plane.slopes
+        return leave_one_out.among(NUMPY, shifted @ basis[1:] + basis[0], errors, w[rows])
 
     return sums, lambda rows, origin, M: scipy_sparse.centred_product(X[rows], origin, M), alone

@@ -92,11 +92,13 @@ def by_rows(
         X, Y = root * X, root * Y
     values, U = xp.linalg.eigh(X @ X.mT)
     least = min(ridges)
-    if X.shape[0] and not bool(
-        limits.fast_noise * (values[-1] + least) <= limits.statistics * (values[0] + least)
-    ):
+    most = limits.statistics / limits.fast_noise  # of the condition number
+    if X.shape[0] and not bool(values[-1] + least <= most * (values[0] + least)):
         U, singular, _ = xp.linalg.svd(X, full_matrices=False)
         values = singular * singular
+        if not bool(values[0] + least <= most * most * (values[-1] + least)):
+            yield from _one_at_a_time(backend, problem, ridges, options)
+            return
     if options.intercept:
         U = xp.concat([xp.zeros((first, U.shape[1]), dtype=U.dtype, device=backend.device(U)), U])
         U = U - mirror @ (mirror.mT @ U)
@@ -104,6 +106,49 @@ def by_rows(
     for ridge in ridges:
         gains = 1 / (values[:, None] + ridge)
         yield _counted(xp, w, U @ (gains * along) / (squares @ gains) / root)
+
+
+def among(
+    backend: Backend, whitened: Array, errors: Array, weights: Array, free: Array | None = None
+) -> Array:
+    """Those of m rows whose `(m, k)` errors have the covariance K = ZZᵀ + W⁻¹, for Z `whitened`.
+
+    Row i's is (K⁻¹e)ᵢ / (K⁻¹)ᵢᵢ, as in `by_rows`. K is factored from its root, which leaves each
+    row an error of its own size. `free`, `(m, 1)`, is a column whose coefficient has no penalty.
+    """
+    xp = backend.xp
+    noise = xp.eye(weights.shape[0], dtype=errors.dtype, device=backend.device(errors))
+    half = xp.linalg.inv(_triangle(xp, xp.concat([whitened.mT, noise / xp.sqrt(weights)])))
+    if free is not None:
+        along = half.mT @ free
+        half = half - (half @ along) * along.mT / xp.sum(along * along)
+    return half @ (half.mT @ errors) / xp.sum(half * half, axis=1, keepdims=True)
+
+
+def _one_at_a_time(
+    backend: Backend, problem: Problem, ridges: Sequence[float], options: Options
+) -> Iterator[Array]:
+    """`by_rows` with a factorisation for each ridge, where a far row or column rules out an SVD."""
+    xp, w = backend.xp, _weights(backend, problem, options)
+    live = w[:, 0] > 0
+
+    def read(A: Array) -> Array:
+        values = split.rounded(xp, A, options.dtype)
+        if options.intercept:  # from the medians, since a mean would spread a far row over them all
+            ordered = xp.sort(values[live], axis=0)
+            values = split.less(xp, A, ordered[ordered.shape[0] // 2, :])
+        return _counted(xp, w, values)
+
+    Z, Y = _triangle(xp, read(problem.X).mT).mT, read(problem.Y)
+    free = xp.astype(w > 0, w.dtype) if options.intercept else None
+    for ridge in ridges:
+        yield among(backend, Z / ridge**0.5, Y, xp.where(live, w[:, 0], 1.0), free)
+
+
+def _triangle(xp: Any, A: Array) -> Array:
+    """R of A = QR. With the largest rows first, each keeps its digits (Cox and Higham, 1998)."""
+    order = xp.argsort(-xp.max(xp.abs(A), axis=1))
+    return xp.linalg.qr(xp.take(A, order, axis=0))[1]
 
 
 def _weights(backend: Backend, problem: Problem, options: Options) -> Array:
