@@ -127,6 +127,7 @@ def check_estimators(X, y, w, A, b, v):
 
 @pytest.mark.filterwarnings("ignore:pandas.DataFrame with sparse columns:UserWarning")
 @pytest.mark.filterwarnings("ignore:Concatenating sparse arrays with multiple fill values")
+@pytest.mark.filterwarnings("ignore:Allowing arbitrary scalar fill_value")  # within pandas 2
 @pytest.mark.parametrize("mixed", [False, True], ids=["alike", "mixed"])
 @pytest.mark.parametrize("name", COLUMNS)
 def test_tables(name, mixed):
@@ -260,6 +261,8 @@ def test_another_library_s_integers_too(lib64):
 
 @pytest.mark.parametrize("route", ["solve", "ols", "Gram"])
 def test_a_penalty_from_numpy_keeps_its_values(lib, route):
+    if route == "Gram" and lib.name.startswith("jax"):
+        pytest.skip("it takes seconds to compile, and the strict library runs the same code")
     D = np.diff(np.eye(40), 2, axis=0)
     P, y = 33333.3 * D.T @ D, (10 + np.sin(np.arange(40.0))).astype(np.float32)
     data = lib.array(np.eye(40, dtype=np.float32)), lib.array(y)

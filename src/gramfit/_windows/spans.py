@@ -156,10 +156,10 @@ def require_reach(
 def _on_the_wall(on: Any) -> Any:
     """Times as the clocks of their zone showed them, or None if they have no zone."""
     dtype = getattr(on, "dtype", None)
-    if getattr(getattr(dtype, "pyarrow_dtype", dtype), "tz", None) is not None:
-        import pandas as pd
-
-        return (pd.Index(on) if hasattr(dtype, "tz") else pd.Series(on).dt).tz_localize(None)
+    if getattr(dtype, "tz", None) is not None:
+        return getattr(on, "array", on).tz_localize(None)
+    if hasattr(dtype, "pyarrow_dtype"):  # whose `tz_localize` gives UTC in pandas 2
+        return _on_the_wall(getattr(on, "array", on).__arrow_array__())
     if getattr(dtype, "time_zone", None):
         return on.dt.replace_time_zone(None)
     if getattr(getattr(on, "type", None), "tz", None):
