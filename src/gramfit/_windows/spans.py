@@ -154,8 +154,10 @@ def require_reach(
 
 
 def _on_the_wall(on: Any) -> Any:
-    """Times as the clocks of their zone showed them, or None if they have no zone."""
+    """Times as the clocks of their zone showed them, or None if that is UTC or unknown."""
     dtype = getattr(on, "dtype", None)
+    if str(getattr(dtype, "tz", None) or getattr(dtype, "time_zone", None)) == "UTC":
+        return None
     if getattr(dtype, "tz", None) is not None:
         return getattr(on, "array", on).tz_localize(None)
     if hasattr(dtype, "pyarrow_dtype"):  # whose `tz_localize` gives UTC in pandas 2
