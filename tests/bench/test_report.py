@@ -28,11 +28,12 @@ def row(case="gf.solve", workload="line", backend="numpy", **figures):
 def cases_of(entry):
     if isinstance(entry, Contest):
         return {entry.backend: ("gf", "one-liner" if entry.facts else "peer")}
-    return {"numpy": entry.cases} if isinstance(entry, Probe) else entry.cases
+    return {entry.backend: entry.cases} if isinstance(entry, Probe) else entry.cases
 
 
 def whole_catalogue():
     names = ("limit", "compile", "extra_bytes", "x_bytes", "peak_bytes", "growth", "seconds")
+    names += "first_fit", "warm_fit", "host_solve", "host_ols"
     figures = dict.fromkeys((*names, "read_seconds"), 1.0) | {"device": "card", "note": ""}
     rows = [
         row(case, entry.name, backend, **figures, **getattr(entry, "facts", {}))

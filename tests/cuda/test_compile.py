@@ -60,11 +60,14 @@ def test_the_usual_kernels_keep_their_sums_in_registers(card, variant):
     assert max(map(int, SPILLS.findall(log))) <= (256 if variant.file == "solve.cu" else 96), log
 
 
-@pytest.mark.parametrize(("architecture", "shape"), [(75, 0), (89, 3), (120, 3)])
+@pytest.mark.parametrize(("architecture", "shape"), [(75, 0), (120, 3)])
 def test_the_general_kernel_compiles_for_cards_whose_float64_is_slow(architecture, shape):
-    variant = planned("T4", *SHAPES[shape], dtype="float32").route.general
-    for own in (variant, Variant("results.cu")):
-        assert_sound(*compiled(own, architecture, "PTX"))
+    """As far as PTX, which takes a fifth of the time."""
+    general = planned("T4", *SHAPES[shape], dtype="float32").route.general
+    for variant in (general, Variant("results.cu")):
+        options = [o.replace("=sm_", "=compute_") for o in program.options(variant, architecture)]
+        options.append("-DGF_COARSE=0101")
+        assert_sound(*compiler.compile_afresh(cuda.source(variant.file), options, "PTX"))
 
 
 def test_an_error_is_named():

@@ -59,7 +59,13 @@ class _Columns(NamedTuple):
             offsets = offsets * (positive.mean() * (1 / positive).mean() <= limits.uneven_weights)
         leading = power_of_two(np, offsets * (1 + 8 * limits.alias_raw)) * (offsets > 0)
         floors = np.maximum(limits.alias_centred * centred[:p], limits.alias_raw * leading * unit)
-        return cls(centred, floors, limits.alias_cancelled * np.hypot(centred[:p], offsets * unit))
+        roundings = limits.alias_cancelled * np.hypot(centred[:p], offsets * unit)
+        if limits.coarse:
+            coarse = np.array([mark == "1" for mark in limits.coarse[1:]])
+            rough = tolerances.COARSE_RAW * leading * unit
+            rough = np.maximum(limits.coarse_centred * centred[:p], rough)
+            floors, roundings = (np.where(coarse, rough, fine) for fine in (floors, roundings))
+        return cls(centred, floors, roundings)
 
 
 def fit_within(

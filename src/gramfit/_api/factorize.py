@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from gramfit._backends import backend_of, trees
 from gramfit._backends.compilable import compilable, compilable_members
-from gramfit._backends.containers import Axes, Axis, cells, opened
+from gramfit._backends.containers import Axes, Axis, cells, opened, widened
 from gramfit._backends.public_types import ArrayLike, ResultArray
 from gramfit._core.records import Array, Detail, Problem, Solution
 from gramfit._core.reuse import factorized
@@ -21,6 +21,7 @@ from gramfit._inputs.door import Inputs, prepare
 from gramfit._inputs.integers import require_held
 from gramfit._inputs.labels import column_names, require_aligned
 from gramfit._inputs.narrow import again, read
+from gramfit._inputs.precision import coarse_in
 from gramfit._results.faults import SHORTEST, announce, find_fault
 from gramfit._results.fit import Fit
 from gramfit._results.state import Layout
@@ -37,6 +38,7 @@ class FactorizedCall(NamedTuple):
     intercept: bool
     columns: tuple[str, ...] | None
     labels: bytes | None  # X's labelled axes, or else the weights' rows, pickled
+    coarse: str = ""  # as in `Limits`
 
 
 @compilable_members
@@ -75,7 +77,12 @@ class Factorization:
         X, weights, ridge, call = restored(pickled)
         xp = backend_of(X).xp
         inputs = prepare(
-            again(xp, X), again(xp, X[..., :0]), weights, 0.0, call.intercept, _STATISTICS
+            widened(again(xp, X), call.coarse),
+            again(xp, X[..., :0]),
+            weights,
+            0.0,
+            call.intercept,
+            _STATISTICS,
         )
         problem = inputs.problem._replace(ridge=ridge)
         factors, _ = factorized.factorize(inputs.backend, problem, inputs.options)
@@ -122,7 +129,7 @@ class Factorization:
         announce(inputs.backend, solution, inputs.problem, names=names)
         layout = Layout.ONE if inputs.one_response else Layout.SHARED
         shown = solution, layout, inputs.bits, None, names, inputs.names.responses
-        return Fit(*shown, None, None, inputs.problem.ridge)
+        return Fit(*shown, ridge=inputs.problem.ridge, coarse=inputs.coarse)
 
     def _fit(self, y: Any, detail: Detail) -> tuple[Inputs, Solution]:
         factors, call = self._factors, self._call
@@ -138,7 +145,15 @@ class Factorization:
         else:
             X, weights, ridge = X[0, :n, :], each(_only, weights), each(_only, ridge)
         ridge = 0.0 if ridge is None else ridge
-        inputs = prepare(again(xp, X), y, weights, ridge, call.intercept, detail, detail is _COEF)
+        inputs = prepare(
+            widened(again(xp, X), call.coarse),
+            y,
+            weights,
+            ridge,
+            call.intercept,
+            detail,
+            detail is _COEF,
+        )
         problem, backend, options = inputs[:3]
         if inputs.is_complex:
             raise TypeError("y is complex; pass its real and imaginary parts as two responses")
@@ -196,7 +211,10 @@ def factorize(
     design = values[:, None] if values.ndim == 1 else values
     if design.ndim == 0:
         raise ValueError("X must be (..., n, p), or (n,) for one column; not a single number")
-    inputs = prepare(design, design[..., :0], weights, ridge, intercept, _STATISTICS)
+    coarse = coarse_in(X, values)
+    inputs = prepare(
+        widened(design, coarse), design[..., :0], weights, ridge, intercept, _STATISTICS
+    )
     problem, backend, options = inputs[:3]
     require_held(X, cells(X), "X")
     require_aligned({"X": X, "weights": weights}, {"X": -2, "weights": -1})
@@ -213,7 +231,7 @@ def factorize(
     axes, of_weights = (container.axes(value) for container, value in map(opened, (X, weights)))
     axes = axes or of_weights[-1:]
     labels = pickle.dumps([*map(tuple, axes)]) if axes else None
-    call = FactorizedCall(shape, design.ndim, bool(intercept), column_names(X), labels)
+    call = FactorizedCall(shape, design.ndim, bool(intercept), column_names(X), labels, coarse)
     return Factorization(factors, call)
 
 

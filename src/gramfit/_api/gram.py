@@ -13,6 +13,7 @@ from gramfit._backends.public_types import ArrayLike, ResultArray
 from gramfit._core.merge import sums as algebra
 from gramfit._core.records import Array, Detail
 from gramfit._core.seam import each
+from gramfit._core.solve.tolerances import marks_among
 from gramfit._core.stored import reduced, restored
 from gramfit._inputs import complexes
 from gramfit._inputs.columns import Columns
@@ -192,11 +193,12 @@ class Gram:
         if not state.backend.all_ok(solution.status):
             announce(state.backend, solution, names=names or numbers)
         shown = solution, state.layout, state.result_bits, None, names, state.names.responses
-        if state.discounts is None:
+        if state.discounts is None and not state.coarse:
             return Fit(*shown, None, None, ridges, P)
         xp = state.backend.xp
         discounts = each(lambda a: xp.broadcast_to(a, solution.nobs.shape), state.discounts)
-        return Fit(*shown, ridge=ridges, penalty=P, discounts=discounts)
+        coarse = marks_among(state.coarse, numbers)
+        return Fit(*shown, ridge=ridges, penalty=P, discounts=discounts, coarse=coarse)
 
     def solve(
         self,

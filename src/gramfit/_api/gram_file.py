@@ -16,6 +16,7 @@ import numpy as np
 from gramfit._core.merge.discounts import Discounts
 from gramfit._core.merge.weights import WeightTotals
 from gramfit._core.records import Sums, TripleSums
+from gramfit._core.solve import tolerances
 from gramfit._inputs.labels import Names
 from gramfit._results.fit import Layout
 from gramfit._routes.gram_state import GramState
@@ -24,6 +25,7 @@ VERSION = 3
 _MARK = "gramfit_gram_version"
 _HEADER = ("layout", "design_bits", "result_bits")
 _ARRAYS = (*Sums._fields, "guard", "coarse")
+_OTHERS = ("names", "weight_totals", "discounts", "rounded", "doubt")
 
 
 def write(path: str | os.PathLike[str], state: GramState) -> None:
@@ -35,6 +37,8 @@ def write(path: str | os.PathLike[str], state: GramState) -> None:
     arrays["weight_totals"] = np.asarray(state.weights, dtype=np.float64)
     if state.discounts is not None:
         arrays["discounts"] = np.stack(state.discounts)
+    if state.coarse:
+        arrays["rounded"] = np.array([mark == "1" for mark in state.coarse[1:]])
     arrays["names"] = np.asarray(json.dumps(state.names._asdict()))
     target = Path(os.path.realpath(path))
     if Path(path).exists() and not (target.is_file() or target.is_dir()):
@@ -89,6 +93,7 @@ def read(path: str | os.PathLike[str]) -> GramState:
     if "discounts" in fields:
         rows, root = fields["discounts"].astype(guard.dtype)
         state = state._replace(discounts=Discounts(np.asarray(rows), np.asarray(root)))
+    state = state._replace(coarse=tolerances.marks(fields.get("rounded", ())))
     try:
         return state._replace(names=_names(fields["names"].item(), (state.p, state.k)))
     except (TypeError, ValueError) as error:
@@ -108,7 +113,7 @@ def _members(archive: zipfile.ZipFile) -> dict[str, Any]:
     present = set(archive.namelist())
     return {
         key: np.load(io.BytesIO(archive.read(f"{key}.npy")), allow_pickle=False)
-        for key in (_MARK, *_HEADER, *_ARRAYS, "names", "weight_totals", "discounts", "doubt")
+        for key in (_MARK, *_HEADER, *_ARRAYS, *_OTHERS)
         if {f"{_MARK}.npy", f"{key}.npy"} <= present
     }
 
@@ -131,6 +136,7 @@ def _consistent(fields: dict[str, Any]) -> bool:
         and (nobs.shape, nobs.dtype.kind) == (tuple(batch), "i")
         and (totals.shape, totals.dtype.kind) == ((3,), "f")
         and (discounts.shape, discounts.dtype.kind) == ((2, *batch), "f")
+        and ("rounded" not in fields or fields["rounded"].shape == (rows - 2,))
         and bits in ([32, 32], [32, 64], [48, 32], [48, 64], [64, 64])
         and bits[1] <= 8 * hi.itemsize
         and rows >= 2

@@ -72,4 +72,4 @@ def grouped(
     )
     announce(backend, solution)
     shown = solution, layout, inputs.bits, groups, *inputs.names
-    return Fit(*shown, ridge=inputs.problem.ridge, key_names=key_names(by))
+    return Fit(*shown, ridge=inputs.problem.ridge, key_names=key_names(by), coarse=inputs.coarse)

@@ -102,15 +102,19 @@ def ols(
         inputs, solution, separate, penalty = fit_penalised(
             (X, y, weights), ridge, penalty, intercept, _STATISTICS, drop=missing == "drop"
         )
-        problem, backend, _, bits, one_response, _, _ = inputs
+        problem, backend, options, bits, one_response, _, _ = inputs
     layout = Layout.SEPARATE if separate else _ONE if one_response else _SHARED
     if not backend.all_ok(solution.status):
         announce(backend, solution, problem, names=inputs.names.columns, takes_missing=True)
     columns, responses = inputs.names
-    return Fit(solution, layout, bits, None, columns, responses, None, None, problem.ridge, penalty)
+    fit = Fit(solution, layout, bits, None, columns, responses, None, None, problem.ridge, penalty)
+    coarse = options.limits.coarse
+    return Fit(*fit.state._replace(coarse=coarse)) if coarse else fit
 
 
 def fit_of(inputs: Inputs) -> Fit:
     """The fit of a checked call, for a caller that reports its status in its own words."""
     solution = inputs.backend.fit(inputs.problem, inputs.options)
-    return Fit(solution, _ONE if inputs.one_response else _SHARED, inputs.bits)
+    return Fit(
+        solution, _ONE if inputs.one_response else _SHARED, inputs.bits, coarse=inputs.coarse
+    )

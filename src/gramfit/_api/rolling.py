@@ -117,7 +117,7 @@ def rolling(
     state = State(solution, layout, inputs.bits, None, *inputs.names)
     if counted:
         state = state._replace(counted=counted[0].mT if layout is Layout.SEPARATE else counted[0])
-    return Fit(*state._replace(ridge=inputs.problem.ridge, windows=windows))
+    return Fit(*state._replace(ridge=inputs.problem.ridge, windows=windows, coarse=inputs.coarse))
 
 
 def _windows(

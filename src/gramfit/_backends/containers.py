@@ -25,6 +25,13 @@ class Axes(tuple[Axis, ...]):
     """The labels of a container that is gone, to compare with others later."""
 
 
+class Widened(NamedTuple):
+    """A design made from a table, with the table's word on its columns: see `Limits.coarse`."""
+
+    values: Any
+    coarse: str
+
+
 class Container:
     """Anything without labels, such as an array or a list."""
 
@@ -56,6 +63,10 @@ class Container:
         """A table's columns, each with its own type."""
         cells = value.A if isinstance(value, np.matrix) else value
         return [cells[:, j] for j in range(value.shape[1])]
+
+    def narrow(self, value: Any) -> Sequence[bool]:
+        """Whether each column holds floats narrower than float64. Empty if all have one type."""
+        return ()
 
 
 class _List(Container):
@@ -95,6 +106,13 @@ class _Pandas(Container):
     def columns(self, value: Any) -> list[Any]:
         return [column for _, column in value.items()]
 
+    def narrow(self, value: Any) -> Sequence[bool]:
+        # The public `dtypes` takes as long as a small fit.
+        if value.ndim < 2 or len(value._mgr.blocks) < 2:
+            return ()
+        dtypes = value._mgr.get_dtypes()
+        return [d.kind == "f" and getattr(d, "subtype", d).itemsize < 8 for d in dtypes]
+
 
 class _Polars(Container):
     is_table = True
@@ -131,6 +149,10 @@ class _Polars(Container):
     def columns(self, value: Any) -> list[Any]:
         return list(value.get_columns())
 
+    def narrow(self, value: Any) -> Sequence[bool]:
+        dtypes = value.dtypes if hasattr(type(value), "dtypes") else ()
+        return [type(dtype).__name__ in ("Float32", "Float16") for dtype in dtypes]
+
 
 class _Arrow(Container):
     is_table = True
@@ -143,6 +165,10 @@ class _Arrow(Container):
 
     def columns(self, value: Any) -> list[Any]:
         return list(value.columns)
+
+    def narrow(self, value: Any) -> Sequence[bool]:
+        types = value.schema.types if self.names(value) else ()
+        return [str(kind) in ("float", "halffloat") for kind in types]
 
 
 class _Xarray(Container):
@@ -176,6 +202,11 @@ class _Axes(Container):
         return value
 
 
+class _Widened(Container):
+    def values(self, value: Any) -> Any:
+        return value.values
+
+
 _PLAIN = Container()
 _BY_LIBRARY = {
     "pandas": _Pandas(),
@@ -200,6 +231,11 @@ def readable(value: Any, name: str) -> Any:
     return numbers
 
 
+def widened(values: Any, coarse: str) -> Any:
+    """A design as the door should be given it."""
+    return Widened(values, coarse) if coarse else values
+
+
 def cells(value: Any) -> Any:
     """`value` without its labels: an array of any library, or something that NumPy can read."""
     container = _container_of(type(value))  # type: ignore[arg-type]
@@ -210,6 +246,8 @@ def cells(value: Any) -> Any:
 def _container_of(kind: type) -> Container | None:
     if kind is Axes:
         return _Axes()
+    if kind is Widened:
+        return _Widened()
     if kind is list:
         return _List()
     for base in kind.__mro__:

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from gramfit._api.gram import Gram
+from gramfit._backends.containers import widened
 from gramfit._backends.named import on_backend
 from gramfit._cli.chunks import DESIGN_CELLS, slices
 from gramfit._cli.source import PLACES
@@ -58,7 +59,7 @@ def fit(
             log_weights += rows.log_weights
             for fold, part in parts:
                 X, y, weights = map(move, part if backend == "numpy" else _padded(*part))
-                gram = Gram.of(X, y, weights=weights)
+                gram = Gram.of(widened(X, rows.coarse), y, weights=weights)
                 sums[fold] = sums[fold] + gram if fold in sums else gram
         if not sums:
             raise ValueError("there are no rows to fit: every complete row has weight 0")

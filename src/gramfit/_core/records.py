@@ -81,7 +81,7 @@ class Limits(NamedTuple):
     coarse_centred: float = 0.0
     coarse_residue: float = 0.0
     # For each column of [1, X], "1" if it was rounded to float32 before X was widened, else "0".
-    # Empty if X's dtype speaks for all of them.
+    # Empty if X's dtype speaks for all of them. A fit to another number of columns ignores it.
     coarse: str = ""
 
 

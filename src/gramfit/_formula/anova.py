@@ -10,6 +10,7 @@ import pandas as pd
 from scipy.special import fdtrc
 
 from gramfit._api.ols import fit_of
+from gramfit._backends.containers import widened
 from gramfit._core.records import Detail
 from gramfit._core.stats.rowwise import effects
 from gramfit._formula.coding import widths
@@ -148,6 +149,7 @@ def _nested(small: Model, large: Model) -> bool:
     ):
         return True
     X = np.column_stack([b.X, *extra])
+    X = widened(X, b.coarse and b.coarse.ljust(1 + X.shape[1], "0"))
     if a.absorbed or b.absorbed:
         factors = dict(enumerate((*b.absorbed, *a.absorbed)))
         return bool(

@@ -32,6 +32,7 @@ from gramfit._formula.values import (
     numbers,
 )
 from gramfit._inputs.keys import as_fitted
+from gramfit._inputs.precision import coarse_among
 from gramfit._results.display import printable
 from gramfit._results.faults import warn
 from gramfit._results.state import State
@@ -184,9 +185,9 @@ class Design:
         offset, weights = keep(frame.offset), keep(frame.weights)
         y = np.empty(0) if frame.response is None else np.array(keep(numbers(frame.response)))
         keys = tuple(map(keep_keys, frame.absorbed)), keep_keys(frame.groups)
-        rows = DesignRows(
-            X.T, y, None if weights is None else weights.copy(), offset, kept, *keys, start
-        )
+        weights = None if weights is None else weights.copy()
+        coarse = coarse_among(self._narrow(table), X.T) if table.float32 else ""
+        rows = DesignRows(X.T, y, weights, offset, kept, *keys, start, None, coarse)
         rows.require_finite(self.names[self.intercept :], self.responses or (self.response,))
         if offset is None or not y.size:
             return rows
@@ -203,6 +204,18 @@ class Design:
             if not isinstance(coding, Levels) or coding.contrasts == "poly"
         ]
         return bool(plain) and all(plain)
+
+    def _narrow(self, table: Table) -> list[bool]:
+        """For each column, whether it is a float32 column, perhaps times others.
+
+        Functions are computed in float64, so a power of such a column is not.
+        """
+        bare = [
+            isinstance(v.node, Name) and v.node.name in table.float32 and not isinstance(c, Levels)
+            for v, c in zip(self.terms.variables, self.codings, strict=True)
+        ]
+        terms = zip(self.layout, widths(self.layout, self.codings), strict=True)
+        return [any(bare[i] for i, _ in term) for term, width in terms for _ in range(width)]
 
     def _encode(self, i: int, value: Value, table: Table, kept: Mask, start: int) -> Any:
         coding, variable = self.codings[i], self.terms.variables[i]

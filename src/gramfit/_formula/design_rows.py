@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from gramfit._backends.containers import widened
 from gramfit._backends.numbering import Keys
 from gramfit._core.stored import stored
 from gramfit._formula.values import Floats, Indices, Mask
@@ -30,6 +31,12 @@ class DesignRows:
     groups: Keys | None = None
     start: int = 0  # the number of the table's first row
     row_numbers: Indices | None = None  # if these are only some of the complete rows
+    coarse: str = ""  # as in `Limits`
+
+    @property
+    def design(self) -> Any:
+        """X, for a fit."""
+        return widened(self.X, self.coarse)
 
     @cached_property
     def numbers(self) -> Indices:
@@ -49,7 +56,9 @@ class DesignRows:
             without_unused(keys._replace(labels=keys.labels[at])) for keys in self.absorbed
         )
         kept, numbers = np.ones(len(at), bool), self.numbers[at]
-        return DesignRows(X, y, weights, offset, kept, absorbed, None, self.start, numbers)
+        return DesignRows(
+            X, y, weights, offset, kept, absorbed, None, self.start, numbers, self.coarse
+        )
 
     @property
     def dropped(self) -> int:

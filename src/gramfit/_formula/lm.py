@@ -10,6 +10,7 @@ import numpy as np
 
 from gramfit._api.grouped import grouped
 from gramfit._api.ols import fit_of
+from gramfit._backends.containers import widened
 from gramfit._backends.named import on_backend
 from gramfit._backends.public_types import ArrayLike
 from gramfit._core.records import Detail
@@ -108,12 +109,12 @@ def lm(
 
 def _absorbed(design: Design, rows: DesignRows, one_of_many: bool = False) -> State:
     factors = dict(zip(design.absorbed, rows.absorbed, strict=True))
-    state = fit_absorbed(rows.X, rows.y, factors, rows.weights, 0.0, "raise", one_of_many)
+    state = fit_absorbed(rows.design, rows.y, factors, rows.weights, 0.0, "raise", one_of_many)
     return state._replace(key_names=None)  # the design finds a new table's factors by name
 
 
 def _fitted(design: Design, rows: DesignRows, move: Callable[[Any], Any]) -> State:
-    X, y, weights = move(rows.X), move(rows.y), move(rows.weights)
+    X, y, weights = widened(move(rows.X), rows.coarse), move(rows.y), move(rows.weights)
     if rows.groups is None:
         return fit_of(prepare(X, y, weights, 0.0, design.intercept, Detail.STATISTICS)).state
     return grouped(X, y, rows.groups.labels, intercept=design.intercept, weights=weights).state

@@ -325,7 +325,7 @@ class Model(Fit):
         folds = np.ma.masked_less(folds.labels, 0) if isinstance(folds, Keys) else folds
         intercept, weights = self.design.intercept, rows.weights
         return cross_validate(
-            rows.X, rows.y, folds=folds, intercept=intercept, weights=weights, **options
+            rows.design, rows.y, folds=folds, intercept=intercept, weights=weights, **options
         )
 
     def predict(  # type: ignore[override]

@@ -22,6 +22,7 @@ from gramfit._inputs.arrays import as_floats, as_numbers, is_complex, native
 from gramfit._inputs.integers import require_held
 from gramfit._inputs.labels import Names, column_names, require_aligned, require_same_fits
 from gramfit._inputs.narrow import Fitted, as_data, as_weights, read
+from gramfit._inputs.precision import coarse_in
 
 Missing: TypeAlias = Literal["raise", "drop"]
 
@@ -51,6 +52,10 @@ class Inputs(NamedTuple):
         return (
             split.BITS if split.is_split(xp, X) and not self.is_complex else xp.finfo(X.dtype).bits
         )
+
+    @property
+    def coarse(self) -> str:
+        return self.options.limits.coarse
 
     @property
     def names(self) -> Names:
@@ -100,6 +105,8 @@ def prepare(
     if labelled or X is not containers[0] or y is not containers[1]:
         rows = {called[0]: -2, called[1]: inputs.one_response - 2, "weights": -1}
         require_aligned({**given, **labelled} if labelled else given, rows)
+        if coarse := coarse_in(containers[0], X):
+            inputs = inputs._replace(options=tolerances.with_marks(inputs.options, coarse))
         if type(ridge) is not float:
             require_same_fits(containers[0], ridge)
     return inputs

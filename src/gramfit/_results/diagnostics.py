@@ -101,7 +101,7 @@ class Diagnostics:
             if absorbed and absorbed.residuals is not None:
                 problem = problem._replace(Y=absorbed.residuals)
                 solution = solution._replace(coef=0 * solution.coef, total=solution.residual)
-            limits = state.limits(xp.finfo(X.dtype).bits)
+            limits = state.limits(xp.finfo(X.dtype).bits)._replace(coarse=state.coarse)
             self._rows = OwnRows(state.backend, solution, problem, state.penalties(), limits)
 
     def __reduce__(self) -> tuple[Any, ...]:

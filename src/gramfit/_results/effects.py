@@ -21,6 +21,7 @@ from gramfit._backends.containers import cells
 from gramfit._core.records import Problem, Solution, Status
 from gramfit._core.seam import each
 from gramfit._core.solve import tolerances
+from gramfit._core.stats import rowwise
 from gramfit._core.stats.refinement import Explicit
 from gramfit._core.stored import stored
 from gramfit._inputs.keys import key_names, key_order, located
@@ -233,13 +234,14 @@ def estimable(state: State, X: Any, absorb: Any) -> Mask:
     design = _design(state, X)
     factors, parts = _factors(state, absorb, X, len(design)), []
     limits = state.limits(32 if getattr(X, "dtype", None) == np.float32 else 64)
+    limits = limits._replace(coarse=state.coarse)
     with NUMPY.scope():
         for chosen, projection, solution in _parts(state):
             p, null = len(solution.coef), np.asarray(solution.null)
             shifted = design - projection.shift[:p]
             within = shifted - _of_rows(factors, projection.effects[0, :, :p])
             sizes = limits.statistics * (np.abs(shifted) + projection.spread[:p])
-            sizes += limits.alias_raw * np.abs(design)
+            sizes += rowwise.rounding(np, solution, np.abs(design), limits)
             sound = (np.abs(within @ null) <= sizes @ np.abs(null)).all(axis=1)
             sound &= _linked(factors, projection) & (factors.codes >= 0).all(axis=0)
             parts.append(np.repeat(sound[:, None], len(chosen), axis=1))

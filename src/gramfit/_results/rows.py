@@ -112,7 +112,8 @@ def limits(state: State, X: Array) -> Limits:
     xp = state.backend.xp
     if split.is_split(xp, X):
         return tolerances.limits(split.BITS, 32, 32)
-    return state.limits(xp.finfo(X.dtype).bits)
+    bits = xp.finfo(X.dtype).bits
+    return state.limits(bits)._replace(coarse=state.coarse if bits == 64 else "")
 
 
 def index_names(series: Any) -> tuple[str, ...] | None:

@@ -51,6 +51,7 @@ class State(NamedTuple):
     # Under a half-life, the rows of positive weight, in the shape of `nobs`; None if all are.
     counted: Array | None = None
     key_names: tuple[str, ...] | None = None  # of the columns of `by` or of `absorb`
+    coarse: str = ""  # as in `Limits`
 
     @property
     def backend(self) -> Backend:

@@ -65,7 +65,9 @@ def fit_absorbed(
     levels = tuple(host(own.distinct) for own in keys)
     effects = FixedEffects(tuple(given), levels, factors, responses, projections)
     shown = solution, layout, inputs.bits, None, *inputs.names
-    return State(*shown, absorbed, effects, problem.ridge, key_names=key_names(absorb))
+    return State(
+        *shown, absorbed, effects, problem.ridge, key_names=key_names(absorb), coarse=inputs.coarse
+    )
 
 
 def _prepared(X: Any, y: Any, weights: Any, ridge: Any) -> Inputs:

@@ -38,7 +38,10 @@ def options_for(
         state.backend, state.triple.guard.dtype, *bits, bool(intercept), detail, minimum_norm
     )
     limits = state.weights.adapted(options.limits)
-    return options if limits is options.limits else options._replace(limits=limits)
+    if state.is_complex:  # as at the door
+        limits = tolerances.derived(limits)
+    options = options if limits is options.limits else options._replace(limits=limits)
+    return tolerances.with_marks(options, state.coarse) if state.coarse else options
 
 
 def fit_sums(
@@ -48,6 +51,8 @@ def fit_sums(
     backend, triple, names = state.backend, state.triple, state.names.columns
     chosen = checked_columns(columns, state.p, names)
     own = chosen_names(names, chosen)
+    if state.coarse:
+        options = tolerances.with_marks(options, tolerances.marks_among(state.coarse, chosen))
     if penalty is None and type(ridge) is float and ridge >= 0:
         solution = backend.solve_columns(triple, chosen, ridge, options)
         if solution is not None:

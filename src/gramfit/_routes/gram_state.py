@@ -15,7 +15,7 @@ from gramfit._core.merge.stream import sum_chunk
 from gramfit._core.merge.weights import WeightTotals
 from gramfit._core.records import Array, Detail, Problem, Sums, TripleSums
 from gramfit._core.seam import Backend, each
-from gramfit._core.solve import fitting
+from gramfit._core.solve import fitting, tolerances
 from gramfit._core.stored import stored
 from gramfit._inputs import complexes
 from gramfit._inputs.arrays import as_floats, is_complex
@@ -41,6 +41,7 @@ class GramState(NamedTuple):
     names: Names = Names()
     weights: WeightTotals = WeightTotals()
     discounts: Discounts | None = None  # once the sums have been multiplied
+    coarse: str = ""  # as in `Limits`
 
     @property
     def backend(self) -> Backend:
@@ -98,7 +99,8 @@ def sum_rows(
     design_bits = inputs.design_bits
     fault = None if separate else fault_in(backend, given, triple.sums)
     totals = WeightTotals.of(backend, given, options)
-    return GramState(triple, layout, design_bits, bits, imaginary, inputs.names, totals), fault
+    state = GramState(triple, layout, design_bits, bits, imaginary, inputs.names, totals)
+    return state._replace(coarse=inputs.coarse), fault
 
 
 def check_width(problem: Problem) -> None:
@@ -139,7 +141,10 @@ def add(a: GramState, b: GramState) -> GramState:
     discounts = None
     if a.discounts or b.discounts:
         discounts = merged(*a.worth(), b.worth()[1])
-    return GramState(triple, a.layout, *bits, a.is_complex, b.names, totals, discounts)
+    coarse = a.coarse or b.coarse
+    if a.coarse and b.coarse:
+        coarse = "".join(map(max, a.coarse, b.coarse))
+    return GramState(triple, a.layout, *bits, a.is_complex, b.names, totals, discounts, coarse)
 
 
 def reweighted(state: GramState, factor: Any) -> GramState:
@@ -197,7 +202,9 @@ def _matched(state: GramState, names: Names) -> GramState:
         k = triple.guard.shape[-1] - 1 - p
         kept = [0, *(1 + j for j in order or range(p)), *(1 + p + r for r in turn or range(k))]
         triple = triple_sums.select(xp, triple, xp.asarray(kept, device=device))
-    return state._replace(triple=triple, names=names.either(state.names), discounts=discounts)
+    coarse = tolerances.marks_among(state.coarse, order or range(p))
+    names = names.either(state.names)
+    return state._replace(triple=triple, names=names, discounts=discounts, coarse=coarse)
 
 
 def _conformed(backend: Backend, a: GramState, b: GramState) -> tuple[GramState, GramState]:

@@ -11,7 +11,7 @@ from sklearn import get_config
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from gramfit._backends import NUMPY, backend_of, is_scipy_sparse
-from gramfit._backends.containers import cells, readable
+from gramfit._backends.containers import cells, readable, widened
 from gramfit._backends.public_types import ArrayLike, ResultArray
 from gramfit._core import stored
 from gramfit._core.precision.split import less, rounded
@@ -20,6 +20,7 @@ from gramfit._core.seam import Backend
 from gramfit._inputs.integers import EXACT, require_held
 from gramfit._inputs.labels import Names, column_names, match_columns, require_aligned
 from gramfit._inputs.narrow import as_data
+from gramfit._inputs.precision import coarse_in
 from gramfit._inputs.sparse import check_design
 
 _FORMATS = ["csr", "csc", "coo"]  # scikit-learn converts the others, whose values it cannot check
@@ -33,6 +34,12 @@ class Data(NamedTuple):
     weights: Array | None
     is_flat: bool  # y had one axis
     targets: tuple[str, ...] | None  # the names of its columns
+    coarse: str = ""  # as in `Limits`
+
+    @property
+    def arrays(self) -> tuple[Any, Array, Array | None]:
+        """X, Y and the weights, for the door."""
+        return widened(self.X, self.coarse), self.Y, self.weights
 
     @property
     def backend(self) -> Backend:
@@ -156,9 +163,10 @@ def checked(
     weights = None if weights is None else _beside(X, weights, "sample_weight")
     if weights is not None and weights.ndim != 1:
         raise ValueError(f"sample_weight has shape {tuple(weights.shape)}; pass one for each row")
+    coarse = "" if is_scipy_sparse(X) else coarse_in(given, X)
     if Y.ndim == 1:
-        return Data(X, Y[:, None], weights, True, None)
-    return Data(X, Y, weights, False, column_names(y))
+        return Data(X, Y[:, None], weights, True, None, coarse)
+    return Data(X, Y, weights, False, column_names(y), coarse)
 
 
 def check_flags(estimator: LinearEstimator, *names: str) -> None:

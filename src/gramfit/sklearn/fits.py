@@ -33,9 +33,9 @@ class ModelSpec(NamedTuple):
 def door(data: Data, model: ModelSpec, ridge: float = 0.0) -> Inputs:
     """For a dense X."""
     if model.positive:
-        inputs = prepare(*data[:3], ridge, model.intercept)
+        inputs = prepare(*data.arrays, ridge, model.intercept)
         return inputs._replace(options=inputs.options._replace(nonnegative=True))
-    return prepare(*data[:3], ridge, model.intercept, model.detail, minimum_norm=True)
+    return prepare(*data.arrays, ridge, model.intercept, model.detail, minimum_norm=True)
 
 
 def as_fitted(data: Data) -> Data:
@@ -48,7 +48,7 @@ def exact_sums(data: Data) -> GramState:
     xp = state.backend.xp
     if not bool(xp.all(xp.isfinite(state.triple.sums.hi[-1, :]))):
         _refuse(fault or _fault_beside_x(data))
-    return state._replace(names=Names(None, data.targets))
+    return state._replace(names=Names(None, data.targets), coarse=data.coarse)
 
 
 def of_rows(data: Data, model: ModelSpec, ridge: float) -> Solution:

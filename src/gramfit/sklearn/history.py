@@ -32,6 +32,7 @@ def fast_sums(data: Data, intercept: bool) -> tuple[GramState, Solution] | None:
         triple_sums.widened(backend.xp, each(lambda a: a[0, ...], sums)),
         *(Layout.SHARED, 8 * problem.X.itemsize, bits, False, Names(None, data.targets)),
         WeightTotals.of(backend, problem, options),
+        coarse=data.coarse,
     )
     solution = fast_fit(state, intercept, tolerances.CONTINUING_MARGIN)
     return solution and (state, solution)

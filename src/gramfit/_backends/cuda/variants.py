@@ -122,7 +122,7 @@ def route(card: Hardware, shape: Shape, options: Options, fitting: bool) -> Rout
     (X, Y, weights), usual = shape.kinds, fitting and card.tensor_cores
     common: Settings = {"chain": BLOCK_ROWS, "chains": BLOCKS_IN_TOTAL}
     common |= {"x_kind": X, "y_kind": Y, "weights_kind": weights}
-    if options.limits.coarse:
+    if len(options.limits.coarse) == shape.p + 1:
         common["coarse"] = options.limits.coarse
     team = _team(card, shape) if usual else None
     whole = team is not None if usual else _block_for_each(card, shape)

@@ -37,7 +37,7 @@ def estimate(
     state = _of_every_column(backend, sums, ridge, options, exact, uneven)
     if not limits.residue_size:
         return state
-    residue = residue_columns(xp, state, coarse_columns(backend, limits, sums.hi), limits)
+    residue = residue_columns(xp, state, coarse_columns(backend, limits, sums), limits)
     found = xp.any(residue, axis=-1)
     if not exact:  # only exact sums decide the rank
         return state._replace(ldl=state.ldl._replace(sound=state.ldl.sound & ~found))

@@ -110,7 +110,7 @@ def _are_plain(xp: Any, relations: Array) -> Array:
 def pivoted(backend: Backend, source: Source, options: Options) -> tuple[Solution, ReducedRows]:
     """The fit that keeps the columns which pivoting chooses, and the rows that it chose from."""
     xp, first = backend.xp, int(options.intercept)
-    options = options._replace(limits=options.limits._replace(coarse=""))
+    options = tolerances.with_marks(options, "")  # they would not follow the order
     sums, ridge = source if len(source) == 2 else (backend.exact_sums(source, options), source[3])
     whole = _with_every_column(backend, sums, ridge, options)
     factor: Array = whole.factor

@@ -89,7 +89,7 @@ class Subproblems:
 
     def solved(self, sums: Sums, options: Options) -> Solution:
         if self.exact:
-            return self.backend.solve_sums(sums, None, options)
+            return self.backend.solve_sums(sums, None, tolerances.with_marks(options, ""))
         return self.backend.solve_fast_sums(sums, options)
 
     def scattered(self, choice: Choice, values: Array) -> Array:

@@ -19,12 +19,14 @@ from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
-from gramfit._core.records import Limits
+from gramfit._core.records import Limits, Options
 
 # Unit roundoff, and the largest binary exponent, by the width of the float. Data in two float32
 # words count as 48 bits wide. Their results are float32, and so keep its limit on the condition.
 UNIT = {64: 2.0**-53, 48: 2.0**-48, 32: 2.0**-24}
 COARSER = UNIT[32] / UNIT[64]
+_RAW = 4.25
+COARSE_RAW = _RAW * UNIT[32]
 _MAX_EXPONENT = {64: 1023, 32: 127}
 
 # The longest chain of plain additions in a fast pass. `fast_noise` depends on it.
@@ -86,7 +88,7 @@ def limits(design_bits: int, result_bits: int, work_bits: int) -> Limits:
         alias_centred=_CENTRED[64 if design_bits == 64 else 32],
         # 2. A little over two ulps of its mean in each row, where an ulp is 2u times the mean's
         #    leading bit. A rounding leaves 0.3 ulp, and eight consecutive floats leave 2.3.
-        alias_raw=4.25 * UNIT[design_bits],
+        alias_raw=_RAW * UNIT[design_bits],
         # 3. This share of the terms that cancel to leave it: their rounding, or our own.
         alias_cancelled=max(UNIT[design_bits], exact_noise**0.5),
         # Rule 2 charges every row for its rounding, but a fit passes through its heavy rows, and
@@ -124,10 +126,21 @@ LOST_VARIATION = 2.0**-15
 SHORT_WINDOW = 32
 
 
-def with_coarse(limits: Limits, coarse: Iterable[bool]) -> Limits:
-    """`limits` for a float64 X of which these columns were rounded to float32."""
-    marks = "0" + "".join("01"[int(mark)] for mark in coarse)
-    return limits._replace(coarse=marks if "1" in marks else "")
+def marks(coarse: Iterable[Any]) -> str:
+    """`Limits.coarse`, from whether each column of X is."""
+    text = "0" + "".join("1" if column else "0" for column in coarse)
+    return text if "1" in text else ""
+
+
+def marks_among(coarse: str, columns: Iterable[int]) -> str:
+    """`Limits.coarse` for these of X's columns."""
+    return coarse and marks(coarse[1 + j] == "1" for j in columns)
+
+
+def with_marks(options: Options, coarse: str) -> Options:
+    if coarse == options.limits.coarse:
+        return options
+    return options._replace(limits=options.limits._replace(coarse=coarse))
 
 
 def derived(limits: Limits) -> Limits:

@@ -73,6 +73,20 @@ def estimable_combinations(
     return _obeys(xp, solution, ones, R[..., first:], limits, leak)
 
 
+def rounding(xp: Any, solution: Solution, sizes: Array, limits: Limits) -> Array:
+    """How far rounding alone may move values of these `sizes`, `(..., n, p)`, off a relation."""
+    like = solution.origin
+    share, residue = xp.full_like(like, limits.alias_raw), xp.full_like(like, limits.residue_size)
+    if limits.coarse:
+        marks = [mark == "1" for mark in limits.coarse[1:]]
+        coarse = xp.asarray(marks, device=getattr(like, "device", None))
+        share = xp.where(coarse, xp.full_like(like, tolerances.COARSE_RAW), share)
+        residue = xp.where(coarse, xp.full_like(like, limits.coarse_residue), residue)
+    is_residue = stand_alone(xp, solution) & (xp.abs(like) <= residue)
+    peak = xp.where(is_residue, tolerances.RESIDUE_PEAK * residue, xp.zeros_like(like))
+    return share[..., None, :] * sizes + peak[..., None, :]
+
+
 def _obeys(
     xp: Any, solution: Solution, ones: Array, X: Array, limits: Limits, leak: Array | float = 0.0
 ) -> Array:
@@ -86,14 +100,7 @@ def _obeys(
     # and holds no better than the stored values' rounding.
     typical = xp.abs(ones) * _typical(xp, solution)[..., None, :]
     sizes = limits.statistics * (xp.abs(shifted) + typical) + leak
-    sizes = sizes + limits.alias_raw * (xp.abs(X) + xp.abs(origin))
-    residue = stand_alone(xp, solution) & (xp.abs(solution.origin) <= limits.residue_size)
-    sizes = (
-        sizes
-        + tolerances.RESIDUE_PEAK
-        * limits.residue_size
-        * xp.astype(residue, sizes.dtype)[..., None, :]
-    )
+    sizes = sizes + rounding(xp, solution, xp.abs(X) + xp.abs(origin), limits)
     gaps = shifted @ null[..., first:, :]
     gaps = gaps + ones * null[..., :1, :] if first else gaps
     return known & xp.all(xp.abs(gaps) <= sizes @ xp.abs(null[..., first:, :]), axis=-1)

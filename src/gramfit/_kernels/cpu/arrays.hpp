@@ -139,10 +139,8 @@ inline Spec spec_of(Index p, Index k, bool intercept, int detail, nb::handle lim
     __builtin_memcpy(&spec.limits, values, sizeof values);
     const nb::handle coarse = PyTuple_GET_ITEM(limits.ptr(), COUNT);
     if (!PyUnicode_Check(coarse.ptr())) throw nb::type_error("the coarse columns must be a text");
-    if (const Index marks = PyUnicode_GET_LENGTH(coarse.ptr())) {
-        if (marks != p + 1) throw nb::value_error("the limits are for another number of columns");
+    if (PyUnicode_GET_LENGTH(coarse.ptr()) == p + 1)
         spec.limits.coarse = nb::borrow<nb::str>(coarse).c_str();
-    }
     return spec;
 }
 

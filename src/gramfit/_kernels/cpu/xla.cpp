@@ -205,7 +205,7 @@ Windows windows_of(const xla::Call& call, const Plan& plan) {
 void execute(const xla::Call& call) {
     const auto plan = attribute<Plan>(call, 1, sizeof(Index));
     auto spec = attribute<Spec>(call, 2, 1);
-    if (Index(call.attributes.items[0]->length) > spec.p + 1)
+    if (Index(call.attributes.items[0]->length) == spec.p + 2)  // with its terminator
         spec.limits.coarse = static_cast<const char*>(call.attributes.items[0]->data);
     const Operands operands(call, plan);
     if (operands.runs() == 0 || operands.problem(0).fits == 0) return;
