@@ -75,6 +75,13 @@ def assert_promise(coef, X, y, weights=None, *, intercept, row=FLOAT64, sigma=No
             np.testing.assert_allclose(stderr, exact.se, rtol=row.statistics)
 
 
+def unlike_residue(X):
+    """X with other units for the columns that are as small as rounding residue."""
+    sizes = np.abs(X).max(axis=0)
+    small = (sizes > 1e-19) & (sizes < (1e-3 if X.dtype == np.float32 else 1e-8))
+    return X * np.where(small, 2.0**54, 1).astype(X.dtype)
+
+
 def hard_problem(rng, n, p, row, *, intercept, weighted):
     """`(X, y, weights)` of random conditioning, noise, offsets and units, inside the promise."""
     digits = np.log10(row.condition)

@@ -11,7 +11,7 @@ from scipy import sparse
 import gramfit as gf
 from gramfit._backends import numpy as numpy_backend
 from tests.libraries import using
-from tests.promise import FLOAT32, FLOAT64, assert_promise, condition, hard_problem
+from tests.promise import FLOAT32, FLOAT64, assert_promise, condition, hard_problem, unlike_residue
 
 KINDS = [
     getattr(sparse, f"{form}_{kind}")
@@ -45,7 +45,7 @@ def test_it_keeps_the_promise(row):
         )
         if seed % 3 == 0:
             X = np.c_[X, rng.normal(size=22) + intercept * row.condition]
-        X, y = X.astype(row.dtype), y.astype(row.dtype)
+        X, y = unlike_residue(X.astype(row.dtype)), y.astype(row.dtype)
         if condition(X, w, intercept) <= row.condition:
             fit = gf.ols(sparse.csr_array(X), y, weights=w, intercept=intercept)
             assert fit.coef.dtype == row.dtype

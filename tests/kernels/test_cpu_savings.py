@@ -10,7 +10,7 @@ from gramfit._core.records import Detail, Solution
 from gramfit._inputs.door import prepare
 from tests.kernels.test_contract import LAYOUTS
 from tests.libraries import KERNELS
-from tests.promise import FLOAT32, FLOAT64
+from tests.promise import FLOAT32, FLOAT64, unlike_residue
 
 pytestmark = pytest.mark.parametrize("kernel", KERNELS.values(), ids=list(KERNELS))
 
@@ -49,7 +49,9 @@ DESIGNS = {
     "two values": lambda rng, n, p: np.where(rng.random((n, p)) < 0.5, 0.1, 0.7),
     "offset": lambda rng, n, p: rng.normal(300, size=(n, p)),
     "own constant": lambda rng, n, p: np.c_[np.full(n, 0.3), rng.normal(9, size=(n, p - 1))],
-    "any units": lambda rng, n, p: rng.normal(size=(n, p)) * 10 ** rng.uniform(-25, 25, p),
+    "any units": lambda rng, n, p: unlike_residue(
+        np.float32(rng.normal(size=(n, p)) * 10 ** rng.uniform(-25, 25, p))
+    ),
     "squares underflow": lambda rng, n, p: rng.normal(size=(n, p)) * np.r_[1e-24, np.ones(p - 1)],
 }
 

@@ -71,13 +71,14 @@ def test_residue_in_other_models(sign):
 
 
 @pytest.mark.parametrize("intercept", [True, False])
-def test_new_residue_is_predicted_but_a_real_value_is_not(intercept):
+def test_new_residue_is_estimable_but_a_real_value_is_not(intercept):
     clean = np.delete(HARMONICS, 10, axis=1)
     with pytest.warns(gf.FitWarning):
         fit = gf.ols(HARMONICS[:120], y, intercept=intercept)
     wanted = gf.ols(clean[:120], y, intercept=intercept).predict(clean)
     np.testing.assert_allclose(fit.predict(HARMONICS), wanted, atol=1e-12)
-    assert np.isnan(fit.predict(HARMONICS + 1e-3)).all()
+    assert fit.estimable(HARMONICS).all()
+    assert not fit.estimable(HARMONICS + 1e-3).any()
 
 
 @pytest.mark.parametrize(
@@ -113,8 +114,9 @@ def test_residue_through_sums_and_formulas():
         (1e-6 * noise[1], y),
         (np.exp(-k / 4), y),
         (np.cos(np.pi * k) + 1e-11 * noise[1], y),
+        (1e-14 * (np.cos(np.pi * k / 6) + 1e-3 * noise[1]), y),
     ],
-    ids=["explains y", "far too small", "too large", "small only at the end", "nearly dependent"],
+    ids=["explains y", "far too small", "too large", "small at the end", "dependent", "collinear"],
 )
 def test_other_tiny_columns_are_kept(column, response):
     X = np.c_[seasonal()[:, :3], column]

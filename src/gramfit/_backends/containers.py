@@ -65,7 +65,7 @@ class Container:
         return [cells[:, j] for j in range(value.shape[1])]
 
     def narrow(self, value: Any) -> Sequence[bool]:
-        """Whether each column holds floats narrower than float64. Empty if all have one type."""
+        """Whether each column holds floats narrower than float64. Empty if it is not a table."""
         return ()
 
 
@@ -107,10 +107,7 @@ class _Pandas(Container):
         return [column for _, column in value.items()]
 
     def narrow(self, value: Any) -> Sequence[bool]:
-        # The public `dtypes` takes as long as a small fit.
-        if value.ndim < 2 or len(value._mgr.blocks) < 2:
-            return ()
-        dtypes = value._mgr.get_dtypes()
+        dtypes = value.dtypes.tolist() if value.ndim == 2 else ()
         return [d.kind == "f" and getattr(d, "subtype", d).itemsize < 8 for d in dtypes]
 
 

@@ -44,6 +44,9 @@ KERNEL = loader.chosen()
 _module = None if KERNEL is None else import_module("gramfit._kernels._cpu")
 recognise: Callable[..., Any] = _module.recognise if _module else lambda *arguments: None
 real_form: Callable[..., Any] = KERNEL.real_form if KERNEL else lambda *arrays: None
+may_hold_floats: Callable[[Any, int], bool] = (
+    _module.may_hold_floats if _module else lambda X, step: True
+)
 from_list: Callable[[Any], Any] = _module.from_list if _module else lambda rows: rows
 
 

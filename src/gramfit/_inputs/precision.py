@@ -8,19 +8,25 @@ from typing import Any
 import numpy as np
 
 from gramfit._backends.containers import Widened, opened
+from gramfit._backends.numpy import may_hold_floats
 from gramfit._core.records import Array
 from gramfit._core.solve import tolerances
 
-_SAMPLE = 256  # rows
+_SAMPLE = 64  # rows
 
 
 def coarse_in(table: Any, values: Any) -> str:
     """`Limits.coarse` for a design as it was given, whose cells are `values`."""
     if type(table) is Widened:
         return table.coarse
+    # pandas takes as long to give its dtypes as a small fit does.
+    if type(values) is not np.ndarray or not values.ndim:
+        return ""
+    if not may_hold_floats(values, 1 + len(values) // _SAMPLE):
+        return ""
     container, table = opened(table)
     narrow = container.narrow(table)
-    return coarse_among(narrow, np.asarray(values)) if True in narrow else ""
+    return coarse_among(narrow, values) if True in narrow else ""
 
 
 def coarse_among(narrow: Sequence[bool], values: Array) -> str:
@@ -28,8 +34,8 @@ def coarse_among(narrow: Sequence[bool], values: Array) -> str:
 
     One that holds small whole numbers, such as years or dummies, was not rounded.
     """
-    if values.dtype != np.float64:
+    if values.dtype not in (np.float64, object):
         return ""
-    sample = np.abs(values[:: 1 + len(values) // _SAMPLE])
+    sample = np.abs(values[:: 1 + len(values) // _SAMPLE].astype(np.float64))
     rounded = (sample > np.floor(sample)) | (sample * tolerances.UNIT[32] >= 1)
     return tolerances.marks(np.logical_and(narrow, rounded.any(axis=0) | ~sample.any(axis=0)))

@@ -108,7 +108,9 @@ def announce(
         else:
             others = "others" if aliasing == SHORTEST else "earlier ones"
             cause = f"{_columns_are(aliased.tolist(), names)} aliased with {others}"
-        alone = solution.null is not None and backend.xp.any(stand_alone(backend.xp, solution))
+        null = solution.null  # a complex fit's is that of its real form
+        is_real = null is not None and null.shape[-1] == solution.aliased.shape[-1]
+        alone = is_real and backend.xp.any(stand_alone(backend.xp, solution))
         notes.append(f"{cause}; {aliasing}{_ALONE if alone else ''}")
     if status.size > 1 and worst > Status.RANK_DEFICIENT:
         notes.append(_counts(status))

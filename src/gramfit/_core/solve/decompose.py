@@ -60,7 +60,7 @@ def decompose(
     centred, raw, mean = _moments(xp, sums, shifted & (index > 0))
 
     floors = _floors(xp, limits, centred, mean, uneven)[:, :q]
-    if (coarse := coarse_columns(backend, limits, sums)) is not None:
+    if (coarse := coarse_columns(backend, limits, lengths)) is not None:
         rough = _floors(xp, limits, centred, mean, uneven, coarse=True)[:, :q]
         floors = xp.where(coarse, rough, floors)
     # A penalty makes the answer unique, so that only our own rounding can alias a column.
@@ -115,12 +115,12 @@ def decompose(
     return decomposition, swept.map(lambda a: a[..., q:])
 
 
-def coarse_columns(backend: Backend, limits: Limits, sums: Sums) -> Array | None:
-    """`(q,)`: `Limits.coarse` as booleans, or None if it says nothing of these sums."""
-    if len(limits.coarse) != sums.hi.shape[-2] - 1:
+def coarse_columns(backend: Backend, limits: Limits, like: Array) -> Array | None:
+    """`Limits.coarse` as booleans, or None if it is not for the columns of `like`, `(fits, q)`."""
+    if len(limits.coarse) != like.shape[-1]:
         return None
     marks = [mark == "1" for mark in limits.coarse]
-    return backend.xp.asarray(marks, device=backend.device(sums.hi))
+    return backend.xp.asarray(marks, device=backend.device(like))
 
 
 def row_at_zero(xp: Any, shift: Array, q: int) -> Array:

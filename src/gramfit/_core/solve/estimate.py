@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from gramfit._core.precision.double_double import DoubleDouble, total
 from gramfit._core.records import Array, Detail, Options, Problem, Sums
 from gramfit._core.seam import Backend
-from gramfit._core.solve.decompose import Decomposition, coarse_columns, decompose, row_at_zero
+from gramfit._core.solve.decompose import Decomposition, decompose, row_at_zero
 from gramfit._core.solve.passes import residual_sums
 from gramfit._core.solve.residue import residue_columns, without
 
@@ -37,7 +37,8 @@ def estimate(
     state = _of_every_column(backend, sums, ridge, options, exact, uneven)
     if not limits.residue_size:
         return state
-    residue = residue_columns(xp, state, coarse_columns(backend, limits, sums), limits)
+    most = xp.where(state.rss < 0, xp.zeros_like(state.rss), state.rss) + state.rss_error
+    residue = residue_columns(backend, state.ldl, state.beta.hi, most, state.slack, limits)
     found = xp.any(residue, axis=-1)
     if not exact:  # only exact sums decide the rank
         return state._replace(ldl=state.ldl._replace(sound=state.ldl.sound & ~found))

@@ -7,29 +7,30 @@ then taken to be zero.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from gramfit._core.records import Array, Limits, Solution, Sums
+from gramfit._core.seam import Backend
 from gramfit._core.solve import tolerances
-
-if TYPE_CHECKING:
-    from gramfit._core.solve.estimate import Estimate
+from gramfit._core.solve.decompose import Decomposition, coarse_columns
 
 
-def residue_columns(xp: Any, state: Estimate, coarse: Array | None, limits: Limits) -> Array:
-    """`(fits, p)`. `coarse` is `Limits.coarse` as an array."""
-    ldl, (q, k) = state.ldl, state.beta.hi.shape[-2:]
+def residue_columns(
+    backend: Backend, ldl: Decomposition, beta: Array, rss: Array, slack: Array, limits: Limits
+) -> Array:
+    """`(fits, p)`, from the fields of an `Estimate`. `rss` is the most that it may be."""
+    xp, (q, k) = backend.xp, beta.shape[-2:]
     sizes = ldl.raw[:, 1:q] / ldl.raw[:, :1] / ldl.scaling.scale[:, 1:q]
     largest = xp.full_like(sizes, limits.residue_size)
-    if coarse is not None:
+    if (coarse := coarse_columns(backend, limits, ldl.penalty)) is not None:
         largest = xp.where(coarse[1:], xp.full_like(sizes, limits.coarse_residue), largest)
     nobs = xp.astype(ldl.nobs, sizes.dtype)[:, None]
     freedom = nobs - xp.sum(xp.astype(~ldl.aliased, sizes.dtype), axis=-1, keepdims=True)
-    rss = xp.where(state.rss < 0, xp.zeros_like(state.rss), state.rss) + state.rss_error
-    chance = xp.hypot(limits.residue_t * k ** (1 / 16) * xp.sqrt(rss / freedom), state.slack)
-    errors = xp.sqrt(xp.sum(xp.square(ldl.root[:, 1:, :]), axis=-1, keepdims=True))
-    explains = xp.any(xp.abs(state.beta.hi[:, 1:, :]) > errors * chance[:, None, :], axis=-1)
-    judged = ~ldl.aliased[:, 1:] & (ldl.penalty[:, 1:] == 0) & (freedom > 0)
+    chance = xp.hypot(limits.residue_t * k ** (1 / 16) * xp.sqrt(rss / freedom), slack)
+    errors = xp.sqrt(xp.sum(xp.square(ldl.root[:, 1:, :]), axis=-1))
+    explains = xp.any(xp.abs(beta[:, 1:, :]) > errors[..., None] * chance[:, None, :], axis=-1)
+    alone = xp.square(errors * ldl.raw[:, 1:q]) * freedom <= limits.residue_inflation * nobs
+    judged = ~ldl.aliased[:, 1:] & (ldl.penalty[:, 1:] == 0) & (freedom > 0) & alone
     return judged & ~explains & tolerances.has_residue_size(xp, sizes, nobs, largest, limits)
 
 

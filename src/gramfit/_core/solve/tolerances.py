@@ -112,6 +112,9 @@ def limits(design_bits: int, result_bits: int, work_bits: int) -> Limits:
         # A column whose t is below this explains nothing. Chance exceeds it once in 15,000 fits.
         # With k responses it is multiplied by k^(1/16), which keeps those odds or better.
         residue_t=4.0,
+        # Residue is mostly noise, which other columns explain only by chance: its variance is
+        # inflated by about n / df. At this many times that, a small t is due to collinearity.
+        residue_inflation=1e3,
         # A coarse column has float32's first two lengths. A column that such ones explain is also
         # aliased below the root sum of squares of their lengths, each times its multiple.
         coarse_centred=_CENTRED[32],

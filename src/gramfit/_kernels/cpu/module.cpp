@@ -149,7 +149,7 @@ NB_MODULE(_cpu, module) {
         .def("row_pass", &row_pass, arg, arg, any, arg)
         .def("solve_small", &solve_small)
         .def("fit_small", &fit_small);
-    module.def("from_list", &from_list);
+    module.def("from_list", &from_list).def("may_hold_floats", &may_hold_floats);
     module.def("recognise", &recognise, any, any, any, any, any, arg, any);
     module.def("thread_limit", &thread_limit).def("limit_this_thread", &limit_this_thread);
     module.def("cpu_quota", &cpu_quota);

@@ -183,6 +183,24 @@ inline Problem any_problem(nb::tuple given) {
             n};
 }
 
+// False if X is a float64 matrix that has no column of rounded floats, in every `step`-th row.
+// See _inputs/precision.py.
+inline bool may_hold_floats(nb::handle X, Index step) {
+    if (plain_axes(X) != 2 || !holds(X, NPY_DOUBLE)) return true;
+    for (Index j = 0; j < extent(X, 1); ++j) {
+        bool narrow = true, rounded = false;
+        for (Index i = 0; narrow && i < extent(X, 0); i += step) {
+            double value;
+            __builtin_memcpy(&value, PyArray_GETPTR2(as_array(X), i, j), sizeof value);
+            const double size = __builtin_fabs(value);
+            if (!(size <= __FLT_MAX__)) continue;
+            narrow = size == float(size), rounded |= size >= 0x1p24 || size != int(size);
+        }
+        if (narrow && rounded) return true;
+    }
+    return false;
+}
+
 inline bool all_ok(const int* status, Index k) {
     while (k > 0 && status[k - 1] == OK) --k;
     return k == 0;

@@ -23,8 +23,9 @@ GF_INLINE auto mark_residue(const Workers& workers, const Spec& spec, const Sums
     }
     if (!workers.any(small)) return found;
 
+    const auto raw = [&](Int j) { return centred_and_raw(spec, sums, 1.0 / weight, j).lo; };
     const auto size_of = [&](Int j) {
-        return square_root(centred_and_raw(spec, sums, 1.0 / weight, j).lo / weight) / sums.scale[j];
+        return square_root(raw(j) / weight) / sums.scale[j];
     };
     auto seasonal = found;
     Real freedom = sums.nobs;
@@ -37,9 +38,11 @@ GF_INLINE auto mark_residue(const Workers& workers, const Spec& spec, const Sums
     const double most = limits.residue_t * limits.residue_t * power(double(e.k), 0.125);
     GF_SHARE(j, e.q) {
         const Real size = j ? size_of(j) : zero;
-        const auto plain = size >= unit / 4 && size <= 8 * unit * sums.nobs && size <= 0x1p21 * unit;
+        const auto plain =
+            size >= unit / 4 && size <= 8 * unit * sums.nobs && size <= 0x1p21 * unit;
         auto marked = (plain || (seasonal && size >= unit / 128)) && size <= largest(j) &&
                       e.weight(j) != zero && ridge == zero && freedom > zero;
+        marked = marked && e.variance[j] * raw(j) * freedom <= limits.residue_inflation * sums.nobs;
         for (Int r = 0; r < e.k; ++r) {
             const Real beta = e.beta[j * e.k + r].hi, rss = larger(zero, e.rss[r]) + e.rss_error[r];
             const Real chance = most * rss / freedom + e.slack[r] * e.slack[r];
