@@ -13,7 +13,6 @@ import numpy as np
 
 from gramfit._core.records import Array, Options, Problem, Solution, Status, Sums
 from gramfit._core.seam import Backend, each
-from gramfit._core.solve.residue import stand_alone
 from gramfit._inputs.labels import listed
 from gramfit._results.nearly_constant import nearly_constant_columns
 
@@ -108,9 +107,9 @@ def announce(
         else:
             others = "others" if aliasing == SHORTEST else "earlier ones"
             cause = f"{_columns_are(aliased.tolist(), names)} aliased with {others}"
-        null = solution.null  # a complex fit's is that of its real form
-        is_real = null is not None and null.shape[-1] == solution.aliased.shape[-1]
-        alone = is_real and backend.xp.any(stand_alone(backend.xp, solution))
+        # A relation with another column has two entries or more.
+        null = solution.null
+        alone = null is not None and backend.xp.count_nonzero(null) < 2 * aliased.size
         notes.append(f"{cause}; {aliasing}{_ALONE if alone else ''}")
     if status.size > 1 and worst > Status.RANK_DEFICIENT:
         notes.append(_counts(status))

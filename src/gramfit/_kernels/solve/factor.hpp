@@ -80,13 +80,15 @@ GF_INLINE void invert_pivot(const Workers& workers, const Spec& spec, Real ridge
         return fused(magnitude(e.direction(i, c)), e.lengths[c], sum);
     });
     // The rounding of the coarse columns that explain this one is in its residual too.
-    const Real inherited = add_up(workers, 1, limits.coarse ? i : 1, Real{}, [&](Int c, Real sum) {
-        const Real multiple = e.direction(i, c);
-        return limits.is_coarse(c) ? fused(multiple * e.variance[c], multiple, sum) : sum;
-    });
+    Real floor = e.variance[i];
+    if (limits.coarse) {
+        floor = larger(floor, add_up(workers, 1, i, Real{}, [&](Int c, Real sum) {
+            const Real multiple = e.direction(i, c);
+            return limits.is_coarse(c) ? fused(multiple * e.variance[c], multiple, sum) : sum;
+        }));
+    }
     if (workers.rank == 0) {
         const Number pivot = e.pivot_rows[i * e.m + i];
-        const Real floor = larger(e.variance[i], inherited);
         const auto kept = high(pivot) > larger(floor, cancelled * terms * terms);
         const DoubleDouble<Real> inverse = A::widened(A::reciprocal(pivot));
         e.inverse[i] = takes_part(spec, i)

@@ -6,23 +6,26 @@
 namespace gramfit {
 inline namespace GF_TARGET {
 
-// Mark such columns with a 1 in `e.multipliers`, once the error bounds are known. Returns whether
-// a fit has any; if none has, nothing may have been marked.
+// Whether any column is small enough for `mark_residue` to be worth calling.
 template <class Workers, class Number, class Real>
-GF_INLINE auto mark_residue(const Workers& workers, const Spec& spec, const Sums<Real>& sums,
-                            Real ridge, Estimate<Number>& e) {
+GF_INLINE bool may_hold_residue(const Workers& workers, const Spec& spec, const Sums<Real>& sums,
+                                const Estimate<Number>& e) {
+    auto small = Real{} != Real{};
+    const double top = spec.limits.coarse ? spec.limits.coarse_residue : spec.limits.residue_size;
+    const Real bound = sums.hi[0] * (top * top);
+    for (Int j = 1 + workers.rank; j < e.q; j += workers.size)
+        small |= e.norms[j] < bound * sums.scale[j] * sums.scale[j];
+    return workers.any(small);
+}
+
+// Mark such columns with a 1 in `e.multipliers`, once the error bounds are known. Returns whether
+// a fit has any.
+template <class Workers, class Number, class Real>
+GF_RARE auto mark_residue(const Workers workers, const Spec spec, const Sums<Real> sums, Real ridge,
+                          const Estimate<Number> e) {
     const Limits& limits = spec.limits;
     const Real zero{}, weight = sums.hi[0];
-    const auto largest = [&](Int j) {
-        return limits.is_coarse(j) ? limits.coarse_residue : limits.residue_size;
-    };
-    auto found = zero != zero, small = found;
-    for (Int j = 1 + workers.rank; j < e.q; j += workers.size) {
-        const Real top = largest(j) * sums.scale[j];
-        small = small || (e.norms[j] < weight * top * top && e.weight(j) != zero);
-    }
-    if (!workers.any(small)) return found;
-
+    auto found = zero != zero;
     const auto raw = [&](Int j) { return centred_and_raw(spec, sums, 1.0 / weight, j).lo; };
     const auto size_of = [&](Int j) {
         return square_root(raw(j) / weight) / sums.scale[j];
@@ -38,10 +41,11 @@ GF_INLINE auto mark_residue(const Workers& workers, const Spec& spec, const Sums
     const double most = limits.residue_t * limits.residue_t * power(double(e.k), 0.125);
     GF_SHARE(j, e.q) {
         const Real size = j ? size_of(j) : zero;
+        const double largest = limits.is_coarse(j) ? limits.coarse_residue : limits.residue_size;
         const auto plain =
             size >= unit / 4 && size <= 8 * unit * sums.nobs && size <= 0x1p21 * unit;
-        auto marked = (plain || (seasonal && size >= unit / 128)) && size <= largest(j) &&
-                      e.weight(j) != zero && ridge == zero && freedom > zero;
+        auto marked = (plain || (seasonal && size >= unit / 128)) && e.weight(j) != zero &&
+                      size <= largest && ridge == zero && freedom > zero;
         marked = marked && e.variance[j] * raw(j) * freedom <= limits.residue_inflation * sums.nobs;
         for (Int r = 0; r < e.k; ++r) {
             const Real beta = e.beta[j * e.k + r].hi, rss = larger(zero, e.rss[r]) + e.rss_error[r];

@@ -5,9 +5,11 @@
 #ifdef __CUDACC__
 #define GF_INLINE __device__ __forceinline__
 #define GF_FUNCTION __device__ inline
+#define GF_RARE GF_INLINE  // a call would cost every fit its stack
 #else
 #define GF_INLINE inline __attribute__((always_inline))
 #define GF_FUNCTION inline
+#define GF_RARE __attribute__((noinline))
 #endif
 
 #if defined(__CUDACC__) || defined(__FMA__) || defined(__aarch64__)

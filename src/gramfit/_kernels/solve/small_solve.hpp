@@ -81,8 +81,10 @@ GF_INLINE void conclude(const Workers& workers, const Spec& spec, const Sums<Rea
         judge(spec, sums, e, r, team);
     }
     workers.sync();
+    e.residue = Real{} != Real{};
+    if (!may_hold_residue(workers, spec, sums, e)) return;
     e.residue = mark_residue(workers, spec, sums, ridge, e);
-    if (Arithmetic<Number>::exact || !workers.any(e.residue)) return;
+    if (Arithmetic<Number>::exact) return;
     e.sound = e.sound && !e.residue;  // only exact sums decide the rank
     GF_SHARE(r, e.k) e.accurate[r] = e.residue ? Real{} : e.accurate[r];
     workers.sync();
