@@ -43,8 +43,9 @@ static Fiber fibers[2][1024], scheduler;
 static Offer offers[32];
 static int votes, verdict, turn;
 // Only their addresses are used.
-[[maybe_unused]] static char launched, finished, barriers[2][2], warp_barriers[2][1024][2];
-static int warp_turns[2][1024];
+[[maybe_unused]] static char launched, finished, barriers[2][2], warp_barriers[2][1024][33][2];
+// By leader and size, since some lanes may wait for the warp while its leader meets fewer.
+static int warp_turns[2][1024][33];
 static void (*kernel)(void**);
 static void** kernel_arguments;
 
@@ -81,7 +82,8 @@ UNWATCHED const Offer* meet(unsigned lanes, bool orders_memory, double a, double
     if (!(lanes >> thread % 32 & 1)) fail("a thread is not in its own mask");
     Offer& offer = fibers[side][thread].offer;
     offer.a = a, offer.b = b, offer.c = c;
-    char* const meeting = &warp_barriers[side][leader][warp_turns[side][leader]];
+    const int size = __builtin_popcount(lanes);
+    char* const meeting = &warp_barriers[side][leader][size][warp_turns[side][leader][size]];
     wait_at(__builtin_return_address(0), lanes, orders_memory ? meeting : nullptr);
     return offers;
 }
@@ -128,7 +130,8 @@ UNWATCHED static void run_warp(Fiber* block, unsigned first) {
                 const Fiber& other = warp[__builtin_ctz(rest)];
                 met &= other.waiting_for == lanes && other.waiting_at == warp[lane].waiting_at;
             }
-            if (met) ready |= lanes, warp_turns[indices.block % 2][first + lane] ^= 1;
+            if (met) ready |= lanes;
+            warp_turns[indices.block % 2][first + lane][__builtin_popcount(lanes)] ^= met;
         }
         for (unsigned lane = 0; lane < 32; ++lane) {
             const Offer& own = warp[lane].offer;

@@ -81,7 +81,8 @@ class Kernel:
         (fits, n, p), k = problem.X.shape, problem.Y.shape[-1]
         arrays = [None if r is None else np.empty((fits * each_fit, *r[0]), r[1]) for r in results]
         request = _integers(call, threads, p, k, options.intercept, options.detail)
-        request += np.array(options.limits, dtype=float).tobytes() + b"".join(map(_view, problem))
+        request += np.array([*options.limits[:-1], 0.0]).tobytes()  # a null pointer for `coarse`
+        request += b"".join(map(_view, problem))
         request += _integers(fits, n, *(-1 if a is None else a.nbytes for a in arrays)) + more
         done = subprocess.run(self.command, input=request, stdout=subprocess.PIPE, check=True)
         reply, passes = io.BytesIO(done.stdout), np.empty(3, np.int64)
