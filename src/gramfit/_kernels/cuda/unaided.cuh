@@ -28,6 +28,7 @@ GF_INLINE void shorten(const Block& workers, const Fit& fit, const double* null,
         GF_ROLLED GF_BY_TEAM(after, p + k - v - 1) {
             double* const later = vectors + (v + 1 + after) * p;
             const double share = product(own, later) / squares;
+            team.sync();
             GF_ROLLED GF_IN_TEAM(i, 0, p) later[i] = fused(-share, own[i], later[i]);
         }
     }
