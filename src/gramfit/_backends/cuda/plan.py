@@ -185,7 +185,7 @@ def _fast_cut(card: Hardware, shape: Shape, route: Route, most: int) -> Cut:
         (shape.fits * _tasks(v, shape, route.width), v["blocks"], tensor_tiles(v))
         for v in route.sums
     ]
-    fewest = pieces(shape.n, _LONGEST_SEGMENT // card.waves)
+    fewest = pieces(shape.n, _LONGEST_SEGMENT)
     counts = {fewest}
     for tasks, blocks, _ in loads:
         slots = blocks * card.multiprocessors

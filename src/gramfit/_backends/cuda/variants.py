@@ -55,7 +55,6 @@ class Hardware(NamedTuple):
     widest_in_block: int = WIDEST
     widest_triangle: int = 184  # columns of [1, X, Y] that one block sums
     widest_panel: int = 128
-    waves: int = 1
     least_rows: int = 128  # that pay for a segment's own sums
     # Float32 products save more than their residual pass costs from so many columns, with twelve
     # more for each response. These are the CPU kernel's figures.
