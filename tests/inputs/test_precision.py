@@ -59,6 +59,11 @@ def test_nullable_columns(dtype):
     assert np.isnan(gf.ols(TABLE.astype(dict.fromkeys("abs", dtype)), y).coef[3])
 
 
+def test_a_dask_frame():
+    frame = pytest.importorskip("dask.dataframe").from_pandas(TABLE.assign(y=y), 3)
+    assert_allclose(gf.ols(frame[[*"absk"]], frame.y).coef, gf.ols(EXACT, y).coef, rtol=1e-4)
+
+
 def test_beside_every_library(lib64):
     coef = host(gf.ols(TABLE, lib64.array(y)).coef)
     assert_allclose(coef, gf.ols(EXACT, y).coef, rtol=1e-4)

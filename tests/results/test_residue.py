@@ -42,6 +42,9 @@ WAYS = {
     "Gram": lambda X, y: gf.Gram.of(X, y).solve(),
     "subset": lambda X, y: gf.Gram.of(np.c_[X, k], y).solve(columns=range(12)),
     "factorize": lambda X, y: gf.factorize(X).solve(y),
+    "penalty": lambda X, y: gf.solve(X, y, penalty=1e-15 * (np.arange(12) == 0)),
+    "complex": lambda X, y: (1j * gf.solve(1j * X, y)).real,
+    "complex y": lambda X, y: gf.solve(X, (1 + 2j) * y).real,
     "estimator": lambda X, y: LinearRegression(fit_intercept=False).fit(X, y).coef_,
     "rolling": lambda X, y: gf.rolling(X, y, 120, intercept=False).coef[-1],
     "grouped": lambda X, y: gf.grouped(X, y, 0 * k, intercept=False).coef[0],
@@ -122,6 +125,12 @@ def test_other_tiny_columns_are_kept(column, response):
     X = np.c_[seasonal()[:, :3], column]
     assert gf.ols(X, response).status == gf.Status.OK
     assert np.isfinite(gf.solve(design(X, True), response)).all()
+
+
+def test_a_complex_column_is_judged_whole(lib64):
+    """Its coefficient is nearly real, so only one of its two parts explains y."""
+    X, b = np.c_[seasonal()[:, :3], 1e-14 * noise[1]] + 0j, y + 9 * noise[1] + 1j * noise[0]
+    np.testing.assert_allclose(host(gf.solve(lib64.array(X), lib64.array(b)))[3], 9e14, rtol=0.1)
 
 
 def test_a_ridge_makes_residue_harmless():

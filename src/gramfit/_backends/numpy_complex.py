@@ -23,7 +23,8 @@ def fit(backend: Backend, kernel: Any, problem: Problem, options: Options) -> So
     if plain and X.size + Y.size <= _COPIED_CELLS:
         return None
     if X.dtype.kind != "c":  # the two parts of each response are then two responses
-        solution = backend.fit(Problem(X, _side_by_side(Y), weights, ridge), options)
+        real = options._replace(limits=options.limits._replace(residue_parts=1.0))
+        solution = backend.fit(Problem(X, _side_by_side(Y), weights, ridge), real)
         parts = solution.coef.reshape(*batch, p, -1, 2).mT.reshape(*batch, 2 * p, -1)
         return solution._replace(coef=parts) if backend.all_ok(solution.status) else None
 

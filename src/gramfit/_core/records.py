@@ -79,6 +79,7 @@ class Limits(NamedTuple):
     residue_unit: float = 0.0
     residue_t: float = 0.0
     residue_inflation: float = 0.0
+    residue_parts: float = 1.0  # 2 if each two columns are the real form of a complex one
     coarse_centred: float = 0.0
     coarse_residue: float = 0.0
     # For each column of [1, X], "1" if it was rounded to float32 before X was widened, else "0".

@@ -242,8 +242,8 @@ def _options(
     if design == xp.complex64 and not imaginary:
         design_bits = split.BITS
     limits = tolerances.limits(design_bits, bits, work_bits)
-    if imaginary:  # the two parts of a column could be judged apart
-        limits = tolerances.derived(limits)
+    if imaginary:
+        limits = limits._replace(residue_parts=2.0)
     return Options(intercept, detail, limits, work, minimum_norm), bits
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gramfit._backends import NUMPY, backend_of, is_dask
-from gramfit._backends.containers import cells, opened
+from gramfit._backends.containers import cells, opened, widened
 from gramfit._core.records import Array, Detail
 from gramfit._inputs.arrays import as_floats
 from gramfit._inputs.door import prepare
@@ -17,6 +17,7 @@ from gramfit._inputs.indexes import Pairing
 from gramfit._inputs.integers import require_held
 from gramfit._inputs.labels import Names, column_names, match_columns, require_aligned
 from gramfit._inputs.penalty import checked_penalty
+from gramfit._inputs.precision import coarse_among
 from gramfit._kernels import threads
 from gramfit._results.faults import Fault
 from gramfit._routes.gram_state import GramState, add, check_width, sum_rows
@@ -103,7 +104,11 @@ def _part(
 
     X, y, *weights = map(_joined, arguments, pieces)
     with threads.limit(1):  # Dask's own tasks fill the cores
-        state, fault = sum_rows(X, y, weights[0] if weights else None, missing, allow_complex)
+        design, w = (
+            widened(X, _coarse(arguments[0], pieces[0][0], X)),
+            weights[0] if weights else None,
+        )
+        state, fault = sum_rows(design, y, w, missing, allow_complex)
     indexes = {a.name: dask.index(own) for a, own in zip(arguments, pieces, strict=True)}
     pairings = {
         (first, second): Pairing.of(a, b)
@@ -143,6 +148,15 @@ def _joined(argument: _Argument, pieces: list[Any]) -> Array:
     arrays = [floats(piece) for piece in pieces]
     xp = backend_of(*arrays).xp
     return arrays[0] if len(arrays) == 1 else xp.concat(arrays, axis=argument.axis)
+
+
+def _coarse(argument: _Argument, piece: Any, X: Array) -> str:
+    """`Limits.coarse` for joined partitions, by the types of one."""
+    container, table = opened(piece)
+    if True not in (narrow := container.narrow(table)):
+        return ""
+    order = match_columns(column_names(table), argument.columns)
+    return coarse_among([narrow[j] for j in order] if order else narrow, X)
 
 
 def _floats(given: Any, name: str) -> Array:

@@ -38,8 +38,8 @@ def options_for(
         state.backend, state.triple.guard.dtype, *bits, bool(intercept), detail, minimum_norm
     )
     limits = state.weights.adapted(options.limits)
-    if state.is_complex:  # as at the door
-        limits = tolerances.derived(limits)
+    if state.is_complex:
+        limits = limits._replace(residue_parts=2.0)
     options = options if limits is options.limits else options._replace(limits=limits)
     return tolerances.with_marks(options, state.coarse) if state.coarse else options
 

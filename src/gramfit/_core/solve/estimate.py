@@ -41,7 +41,9 @@ def estimate(
     residue = residue_columns(backend, state.ldl, state.beta.hi, most, state.slack, limits)
     found = xp.any(residue, axis=-1)
     if not exact:  # only exact sums decide the rank
-        return state._replace(ldl=state.ldl._replace(sound=state.ldl.sound & ~found))
+        aliased = state.ldl.aliased | xp.concat([xp.zeros_like(found)[:, None], residue], axis=-1)
+        ldl = state.ldl._replace(aliased=aliased, sound=state.ldl.sound & ~found)
+        return state._replace(ldl=ldl)
 
     def again(sums: Sums, ridge: Array | None, uneven: Array | None, residue: Array) -> Estimate:
         return _of_every_column(backend, without(xp, sums, residue), ridge, options, True, uneven)

@@ -20,7 +20,7 @@ def residue_columns(
 ) -> Array:
     """`(fits, p)`, from the fields of an `Estimate`. `rss` is the most that it may be."""
     xp, (q, k) = backend.xp, beta.shape[-2:]
-    sizes = ldl.raw[:, 1:q] / ldl.raw[:, :1] / ldl.scaling.scale[:, 1:q]
+    sizes = limits.residue_parts**0.5 * ldl.raw[:, 1:q] / ldl.raw[:, :1] / ldl.scaling.scale[:, 1:q]
     largest = xp.full_like(sizes, limits.residue_size)
     if (coarse := coarse_columns(backend, limits, ldl.penalty)) is not None:
         largest = xp.where(coarse[1:], xp.full_like(sizes, limits.coarse_residue), largest)
@@ -29,6 +29,9 @@ def residue_columns(
     chance = xp.hypot(limits.residue_t * k ** (1 / 16) * xp.sqrt(rss / freedom), slack)
     errors = xp.sqrt(xp.sum(xp.square(ldl.root[:, 1:, :]), axis=-1))
     explains = xp.any(xp.abs(beta[:, 1:, :]) > errors[..., None] * chance[:, None, :], axis=-1)
+    if limits.residue_parts == 2 and q % 2:
+        either = explains[:, ::2] | explains[:, 1::2] if q > 1 else explains
+        explains = xp.reshape(xp.stack([either, either], axis=-1), explains.shape)
     alone = xp.square(errors * ldl.raw[:, 1:q]) * freedom <= limits.residue_inflation * nobs
     judged = ~ldl.aliased[:, 1:] & (ldl.penalty[:, 1:] == 0) & (freedom > 0) & alone
     return judged & ~explains & tolerances.has_residue_size(xp, sizes, nobs, largest, limits)

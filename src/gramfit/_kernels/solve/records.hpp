@@ -26,7 +26,8 @@ struct Limits {
     double single_noise, single_contraction, probe_margin;
     double alias_centred, alias_raw, alias_cancelled, uneven_weights;
     double smallest_square, largest_coef, refinements, polish_cells;
-    double residue_size, residue_unit, residue_t, residue_inflation, coarse_centred, coarse_residue;
+    double residue_size, residue_unit, residue_t, residue_inflation, residue_parts;
+    double coarse_centred, coarse_residue;
     const char* coarse;  // null in place of an empty text
 
     GF_INLINE bool is_coarse(Int j) const { return coarse && coarse[j] == '1'; }

@@ -28,7 +28,7 @@ GF_RARE auto mark_residue(const Workers workers, const Spec spec, const Sums<Rea
     auto found = zero != zero;
     const auto raw = [&](Int j) { return centred_and_raw(spec, sums, 1.0 / weight, j).lo; };
     const auto size_of = [&](Int j) {
-        return square_root(raw(j) / weight) / sums.scale[j];
+        return square_root(limits.residue_parts * raw(j) / weight) / sums.scale[j];
     };
     auto seasonal = found;
     Real freedom = sums.nobs;
@@ -47,8 +47,11 @@ GF_RARE auto mark_residue(const Workers workers, const Spec spec, const Sums<Rea
         auto marked = (plain || (seasonal && size >= unit / 128)) && e.weight(j) != zero &&
                       size <= largest && ridge == zero && freedom > zero;
         marked = marked && e.variance[j] * raw(j) * freedom <= limits.residue_inflation * sums.nobs;
+        const Int twin = limits.residue_parts == 2 && j && e.q % 2 ? j + 2 * (j % 2) - 1 : j;
         for (Int r = 0; r < e.k; ++r) {
-            const Real beta = e.beta[j * e.k + r].hi, rss = larger(zero, e.rss[r]) + e.rss_error[r];
+            const Real beta = larger(magnitude(e.beta[j * e.k + r].hi),
+                                     magnitude(e.beta[twin * e.k + r].hi));
+            const Real rss = larger(zero, e.rss[r]) + e.rss_error[r];
             const Real chance = most * rss / freedom + e.slack[r] * e.slack[r];
             marked = marked && !(beta * beta > e.variance[j] * chance);
         }

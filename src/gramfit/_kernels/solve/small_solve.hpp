@@ -87,6 +87,10 @@ GF_INLINE void conclude(const Workers& workers, const Spec& spec, const Sums<Rea
     if (Arithmetic<Number>::exact) return;
     e.sound = e.sound && !e.residue;  // only exact sums decide the rank
     GF_SHARE(r, e.k) e.accurate[r] = e.residue ? Real{} : e.accurate[r];
+    GF_SHARE(j, e.q) {
+        const auto marked = high(e.multipliers[j]) != Real{};
+        e.inverse[j] = Arithmetic<Number>::of(marked ? Real{} : e.weight(j));
+    }
     workers.sync();
 }
 
