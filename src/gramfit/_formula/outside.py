@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from gramfit._core.solve import tolerances
 from gramfit._core.stored import stored
 from gramfit._formula.table import Table
 from gramfit._formula.values import Factor, Matrix
 
 _SAMPLE_ROWS = 64
-_ROUNDING = 1e-9  # a function's last digits may depend on a row's place in a vector register
 
 
 def digest(arrays: Iterable[Any]) -> int:
@@ -121,4 +121,12 @@ def _agree(whole: Any, parts: list[Any]) -> bool:
     if a.dtype == object or b.dtype == object:
         return bool(((a == b) | (pd.isna(a) & pd.isna(b))).all())
     typical = np.median(np.abs(a[np.isfinite(a)])) if np.isfinite(a).any() else 0
-    return bool(np.allclose(a, b, _ROUNDING, _ROUNDING * typical, equal_nan=True))
+    return bool(
+        np.allclose(
+            a,
+            b,
+            tolerances.FUNCTION_ROUNDING,
+            tolerances.FUNCTION_ROUNDING * typical,
+            equal_nan=True,
+        )
+    )

@@ -9,11 +9,11 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import pandas as pd
 
+from gramfit._core.solve import tolerances
 from gramfit._core.stored import stored
 from gramfit._formula.expression import Call, Name, Node
 from gramfit._formula.values import Floats
 
-_RESOLUTION = 2.0**-20  # of the range, which refuses only times within a quarter of a second
 _WORDS = {"number": "numbers", "date": "dates", "time": "times", "duration": "durations"}
 # These need their arguments in one unit. The first give their result in it too.
 _KEEP_UNIT = {"(", "I", "+", "-", "pmin", "pmax", "min", "max", "mean", "median", "ifelse"}
@@ -71,7 +71,7 @@ class Times(NamedTuple):
 def require_resolved(seconds: Floats, name: str) -> None:
     """Seconds since 1970 are rounded to about 1e-7, which must be small beside the times' range."""
     first, last = np.fmin.reduce(seconds), np.fmax.reduce(seconds)
-    if 0 < last - first < np.spacing(max(last, -first)) / _RESOLUTION:
+    if 0 < last - first < np.spacing(max(last, -first)) / tolerances.TIME_BLUR:
         raise ValueError(
             f"{name} has times that vary too little for float64 to hold their digits; subtract "
             "their offset first, as in t - t.min()"

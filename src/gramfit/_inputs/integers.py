@@ -14,9 +14,6 @@ from gramfit._core.records import Array
 from gramfit._core.solve import tolerances
 
 EXACT = 2**53  # float64 holds every integer up to here
-# A column is fitted if rounding moves no value by more than this share of its range. A slope then
-# keeps the 8 digits of the statistics. Nanoseconds since 1970 need a range of two minutes.
-_LOST_VARIATION = 2.0**-30
 _FEW = 64  # Python looks through this many numbers sooner than NumPy starts to
 
 
@@ -61,7 +58,7 @@ def is_coarse(floats: Array, parts: bool = False) -> Array:
             middle = np.minimum(sum(counts) // 2, steps.shape[-1] - 1)
             step = np.take_along_axis(steps, np.expand_dims(middle, -1), -1)[..., 0]
             spread = np.fmin(spread, tolerances.SHORT_WINDOW * step)
-        return (size >= EXACT) & (np.spacing(size) / 2 > _LOST_VARIATION * spread)
+        return (size >= EXACT) & (np.spacing(size) / 2 > tolerances.INTEGER_BLUR * spread)
 
 
 def refuse_rounded(column: Any, name: str) -> None:

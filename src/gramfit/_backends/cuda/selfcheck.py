@@ -17,9 +17,7 @@ from gramfit._backends.cuda.plan import Stage
 from gramfit._backends.cuda.variants import KINDS, WIDEST
 from gramfit._core.solve import tolerances
 
-# With this much of ‖y‖ allowed, one pass settles the plain fit whatever its shape.
-_DIGITS = 1e-9
-_LIMITS = tolerances.limits(64, 64, 64)._replace(absolute=_DIGITS)
+_LIMITS = tolerances.limits(64, 64, 64)._replace(absolute=tolerances.SELF_CHECK)
 _NAMES = {kind: name for name, kind in reversed(KINDS.items())}
 
 
@@ -30,7 +28,7 @@ def passes(card: Card, job: Job, stages: Sequence[Stage]) -> bool:
 
 
 def require(name: str, got: Any, wanted: Any) -> None:
-    if not np.allclose(got, wanted, rtol=_DIGITS, atol=_DIGITS):
+    if not np.allclose(got, wanted, rtol=tolerances.SELF_CHECK, atol=tolerances.SELF_CHECK):
         shown = (np.array2string(np.ravel(a), threshold=8) for a in (got, wanted))
         raise RuntimeError("on known data, {} came out as {}, not {}".format(name, *shown))
 

@@ -26,7 +26,7 @@ def residue_columns(
         largest = xp.where(coarse[1:], xp.full_like(sizes, limits.coarse_residue), largest)
     nobs = xp.astype(ldl.nobs, sizes.dtype)[:, None]
     freedom = nobs - xp.sum(xp.astype(~ldl.aliased, sizes.dtype), axis=-1, keepdims=True)
-    chance = xp.hypot(limits.residue_t * k ** (1 / 16) * xp.sqrt(rss / freedom), slack)
+    chance = xp.hypot(tolerances.chance_t(limits, k) * xp.sqrt(rss / freedom), slack)
     errors = xp.sqrt(xp.sum(xp.square(ldl.root[:, 1:, :]), axis=-1))
     explains = xp.any(xp.abs(beta[:, 1:, :]) > errors[..., None] * chance[:, None, :], axis=-1)
     if limits.residue_parts == 2 and q % 2:

@@ -127,6 +127,15 @@ def limits(design_bits: int, result_bits: int, work_bits: int) -> Limits:
 LOST_VARIATION = 2.0**-15
 # For groups and windows, that range is taken over this many average steps from row to row.
 SHORT_WINDOW = 32
+# Integers are fitted if rounding moves no value by more than this share of their range. A slope
+# then keeps the 8 digits of the statistics. Nanoseconds since 1970 need a range of two minutes.
+INTEGER_BLUR = 2.0**-30
+# Likewise for a formula's times, of which this refuses only those within a quarter of a second.
+TIME_BLUR = 2.0**-20
+# A function's last digits may depend on a row's place in a vector register.
+FUNCTION_ROUNDING = 1e-9
+# Of a GPU's self-check. With this much of ‖y‖ allowed, one pass settles its plain fit of any shape.
+SELF_CHECK = 1e-9
 
 
 def marks(coarse: Iterable[Any]) -> str:
@@ -149,6 +158,11 @@ def with_marks(options: Options, coarse: str) -> Options:
 def derived(limits: Limits) -> Limits:
     """`limits` for columns that are not the caller's own, so that their sizes mean nothing."""
     return limits._replace(residue_size=0.0, coarse="")
+
+
+def chance_t(limits: Limits, k: int) -> float:
+    """The t below which a column explains none of `k` responses."""
+    return float(limits.residue_t * k ** (1 / 16))
 
 
 def has_residue_size(xp: Any, sizes: Any, nobs: Any, largest: Any, limits: Limits) -> Any:
