@@ -16,6 +16,7 @@ from gramfit._core.records import Limits, Options, Problem, Solution, Status, Su
 from gramfit._core.row_records import Plane, Wanted
 from gramfit._core.seam import Backend, each
 from gramfit._core.solve import tolerances
+from gramfit._core.solve.marks import marked
 from gramfit._core.stats import row_pass
 from gramfit._core.stats.inference import row_norms
 from gramfit._core.stats.refinement import orthonormalising
@@ -61,7 +62,7 @@ class _Columns(NamedTuple):
         floors = np.maximum(limits.alias_centred * centred[:p], limits.alias_raw * leading * unit)
         roundings = limits.alias_cancelled * np.hypot(centred[:p], offsets * unit)
         if limits.coarse:
-            coarse = np.array([mark == "1" for mark in limits.coarse[1:]])
+            coarse = np.array(marked(limits.coarse))
             rough = tolerances.COARSE_RAW * leading * unit
             rough = np.maximum(limits.coarse_centred * centred[:p], rough)
             floors, roundings = (np.where(coarse, rough, fine) for fine in (floors, roundings))

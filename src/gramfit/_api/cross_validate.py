@@ -16,7 +16,7 @@ from gramfit._core.merge.folds import FoldErrors, complements, scores, weight_sh
 from gramfit._core.merge.weights import for_weights
 from gramfit._core.records import Array, Detail, Options, Problem, Status, Sums, TripleSums
 from gramfit._core.seam import Backend, each
-from gramfit._core.solve import tolerances
+from gramfit._core.solve.marks import marks_among, with_marks
 from gramfit._inputs.arrays import as_floats
 from gramfit._inputs.columns import Columns, checked_columns, positions
 from gramfit._inputs.door import Missing, check_missing, checked_ridge, prepare
@@ -179,7 +179,7 @@ def _scores(
     xp = backend.xp
     if columns != list(range(train.guard.shape[-2] - 2)):
         kept, coarse = positions(backend, train.sums, columns), options.limits.coarse
-        options = tolerances.with_marks(options, tolerances.marks_among(coarse, columns))
+        options = with_marks(options, marks_among(coarse, columns))
         train, test = (triple_sums.select(xp, triple, kept) for triple in (train, test))
     ridges = None if ridge is None else xp.reshape(ridge, (-1,))
     found = scores(backend, train, test.sums, ridges, options)

@@ -13,7 +13,7 @@ from gramfit._backends.public_types import ArrayLike, ResultArray
 from gramfit._core.merge import sums as algebra
 from gramfit._core.records import Array, Detail
 from gramfit._core.seam import each
-from gramfit._core.solve.tolerances import marks_among
+from gramfit._core.solve.marks import marks_among
 from gramfit._core.stored import reduced, restored
 from gramfit._inputs import complexes
 from gramfit._inputs.columns import Columns

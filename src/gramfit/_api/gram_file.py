@@ -16,7 +16,7 @@ import numpy as np
 from gramfit._core.merge.discounts import Discounts
 from gramfit._core.merge.weights import WeightTotals
 from gramfit._core.records import Sums, TripleSums
-from gramfit._core.solve import tolerances
+from gramfit._core.solve.marks import marked, marks
 from gramfit._inputs.labels import Names
 from gramfit._results.fit import Layout
 from gramfit._routes.gram_state import GramState
@@ -38,7 +38,7 @@ def write(path: str | os.PathLike[str], state: GramState) -> None:
     if state.discounts is not None:
         arrays["discounts"] = np.stack(state.discounts)
     if state.coarse:
-        arrays["rounded"] = np.array([mark == "1" for mark in state.coarse[1:]])
+        arrays["rounded"] = np.array(marked(state.coarse))
     arrays["names"] = np.asarray(json.dumps(state.names._asdict()))
     target = Path(os.path.realpath(path))
     if Path(path).exists() and not (target.is_file() or target.is_dir()):
@@ -93,7 +93,7 @@ def read(path: str | os.PathLike[str]) -> GramState:
     if "discounts" in fields:
         rows, root = fields["discounts"].astype(guard.dtype)
         state = state._replace(discounts=Discounts(np.asarray(rows), np.asarray(root)))
-    state = state._replace(coarse=tolerances.marks(fields.get("rounded", ())))
+    state = state._replace(coarse=marks(fields.get("rounded", ())))
     try:
         return state._replace(names=_names(fields["names"].item(), (state.p, state.k)))
     except (TypeError, ValueError) as error:

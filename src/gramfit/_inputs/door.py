@@ -18,6 +18,7 @@ from gramfit._core.precision import split
 from gramfit._core.records import Array, Detail, Options, Problem
 from gramfit._core.seam import Backend
 from gramfit._core.solve import tolerances
+from gramfit._core.solve.marks import with_marks
 from gramfit._inputs.arrays import as_floats, as_numbers, is_complex, native
 from gramfit._inputs.integers import require_held
 from gramfit._inputs.labels import Names, column_names, require_aligned, require_same_fits
@@ -106,7 +107,7 @@ def prepare(
         rows = {called[0]: -2, called[1]: inputs.one_response - 2, "weights": -1}
         require_aligned({**given, **labelled} if labelled else given, rows)
         if coarse := coarse_in(containers[0], X):
-            inputs = inputs._replace(options=tolerances.with_marks(inputs.options, coarse))
+            inputs = inputs._replace(options=with_marks(inputs.options, coarse))
         if type(ridge) is not float:
             require_same_fits(containers[0], ridge)
     return inputs

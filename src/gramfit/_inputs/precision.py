@@ -11,6 +11,7 @@ from gramfit._backends.containers import Widened, opened
 from gramfit._backends.numpy import may_hold_floats
 from gramfit._core.records import Array
 from gramfit._core.solve import tolerances
+from gramfit._core.solve.marks import marks
 
 _SAMPLE = 64  # rows
 
@@ -38,4 +39,4 @@ def coarse_among(narrow: Sequence[bool], values: Array) -> str:
         return ""
     sample = np.abs(values[:: 1 + len(values) // _SAMPLE].astype(np.float64))
     rounded = (sample > np.floor(sample)) | (sample * tolerances.UNIT[32] >= 1)
-    return tolerances.marks(np.logical_and(narrow, rounded.any(axis=0) | ~sample.any(axis=0)))
+    return marks(np.logical_and(narrow, rounded.any(axis=0) | ~sample.any(axis=0)))

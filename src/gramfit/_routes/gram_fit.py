@@ -13,6 +13,7 @@ from gramfit._core.records import Array, Detail, Options, Solution, Sums
 from gramfit._core.reuse import path
 from gramfit._core.seam import Backend
 from gramfit._core.solve import fitting, nonnegative, tolerances
+from gramfit._core.solve.marks import marks_among, with_marks
 from gramfit._inputs import complexes
 from gramfit._inputs.columns import checked_columns, chosen_names, positions
 from gramfit._inputs.door import check_intercept, checked_ridge
@@ -41,7 +42,7 @@ def options_for(
     if state.is_complex:
         limits = limits._replace(residue_parts=2.0)
     options = options if limits is options.limits else options._replace(limits=limits)
-    return tolerances.with_marks(options, state.coarse) if state.coarse else options
+    return with_marks(options, state.coarse) if state.coarse else options
 
 
 def fit_sums(
@@ -52,7 +53,7 @@ def fit_sums(
     chosen = checked_columns(columns, state.p, names)
     own = chosen_names(names, chosen)
     if state.coarse:
-        options = tolerances.with_marks(options, tolerances.marks_among(state.coarse, chosen))
+        options = with_marks(options, marks_among(state.coarse, chosen))
     if penalty is None and type(ridge) is float and ridge >= 0:
         solution = backend.solve_columns(triple, chosen, ridge, options)
         if solution is not None:

@@ -15,7 +15,8 @@ from gramfit._core.merge.stream import sum_chunk
 from gramfit._core.merge.weights import WeightTotals
 from gramfit._core.records import Array, Detail, Problem, Sums, TripleSums
 from gramfit._core.seam import Backend, each
-from gramfit._core.solve import fitting, tolerances
+from gramfit._core.solve import fitting
+from gramfit._core.solve.marks import marks_among
 from gramfit._core.stored import stored
 from gramfit._inputs import complexes
 from gramfit._inputs.arrays import as_floats, is_complex
@@ -202,7 +203,7 @@ def _matched(state: GramState, names: Names) -> GramState:
         k = triple.guard.shape[-1] - 1 - p
         kept = [0, *(1 + j for j in order or range(p)), *(1 + p + r for r in turn or range(k))]
         triple = triple_sums.select(xp, triple, xp.asarray(kept, device=device))
-    coarse = tolerances.marks_among(state.coarse, order or range(p))
+    coarse = marks_among(state.coarse, order or range(p))
     names = names.either(state.names)
     return state._replace(triple=triple, names=names, discounts=discounts, coarse=coarse)
 

@@ -51,7 +51,7 @@ def _fill(problem: Problem, options: Options, outputs: Sequence[Array]) -> None:
         own = array.shape[len(leading) :]
         return np.broadcast_to(array, leading + own).reshape(math.prod(leading), *own)
 
-    problem = each(flat, _widened(problem))
+    problem = each(flat, in_float64(np, problem))
     _store(fitting.fit(NUMPY, problem, options._replace(dtype=np.float64)), options, outputs)
 
 
@@ -69,7 +69,7 @@ def uncompiled(
 
     def work(outputs: list[Any], buffers: Any) -> None:
         (problem, extra), arrays = each(np.asarray, (buffers, tuple(outputs)))
-        inputs = _widened(problem), split.rounded(np, extra, np.float64)
+        inputs = in_float64(np, problem), split.rounded(np, extra, np.float64)
         fits = function(NUMPY, inputs, options._replace(dtype=np.float64))
         flat = each(lambda a: a.reshape(math.prod(leading), *a.shape[len(leading) :]), fits)
         _store(flat, options, arrays)
@@ -96,9 +96,9 @@ def on_host(function: Callable[[Any], Any], inputs: Any, like: Any, in_place: bo
     return jax.pure_callback(results, shapes, inputs, vmap_method="sequential")
 
 
-def _widened(problem: Problem) -> Problem:
+def in_float64(xp: Any, problem: Problem) -> Problem:
     """With the ridge and any split data in float64."""
-    X, Y = (split.rounded(np, a, np.float64) if split.is_split(np, a) else a for a in problem[:2])
+    X, Y = (split.rounded(xp, a, np.float64) if split.is_split(xp, a) else a for a in problem[:2])
     return Problem(X, Y, problem.weights, each(lambda a: a.astype(np.float64), problem.ridge))
 
 

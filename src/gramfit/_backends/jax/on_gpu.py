@@ -12,11 +12,9 @@ from functools import cache
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
-from gramfit._backends.jax import cuda
-from gramfit._core.precision import split
+from gramfit._backends.jax import callback, cuda
 from gramfit._core.records import Array, Options, Problem, Solution, Sums
 from gramfit._core.seam import Backend, each
 from gramfit._core.solve import fitting
@@ -70,8 +68,7 @@ def _finished(backend: Backend, problem: Problem, first: Solution, options: Opti
 
     def finish(start: Any) -> Solution:
         own, old = some(start, (problem, first))
-        X, Y = (split.rounded(jnp, a, np.float64) if split.is_split(jnp, a) else a for a in own[:2])
-        own = Problem(X, Y, own.weights, each(lambda a: a.astype(np.float64), own.ridge))
+        own = callback.in_float64(jnp, own)
         with backend.scope():
             new = fitting.fit(backend, own, options, old)
         return each(lambda field, like: field.astype(like.dtype), new, old)

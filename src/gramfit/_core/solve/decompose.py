@@ -9,6 +9,7 @@ from gramfit._core.records import Array, Limits, Options, Sums
 from gramfit._core.seam import Backend
 from gramfit._core.solve import tolerances
 from gramfit._core.solve.eliminate import eliminate
+from gramfit._core.solve.marks import marked
 from gramfit._core.solve.scaling import Scaling
 
 
@@ -119,8 +120,7 @@ def coarse_columns(backend: Backend, limits: Limits, like: Array) -> Array | Non
     """`Limits.coarse` as booleans, or None if it is not for the columns of `like`, `(fits, q)`."""
     if len(limits.coarse) != like.shape[-1]:
         return None
-    marks = [mark == "1" for mark in limits.coarse]
-    return backend.xp.asarray(marks, device=backend.device(like))
+    return backend.xp.asarray([False, *marked(limits.coarse)], device=backend.device(like))
 
 
 def row_at_zero(xp: Any, shift: Array, q: int) -> Array:

@@ -17,6 +17,7 @@ from gramfit._core.precision.double_double import DoubleDouble
 from gramfit._core.records import Array, Detail, Options, Problem, Solution, Status, Sums
 from gramfit._core.seam import Backend, each
 from gramfit._core.solve import tolerances
+from gramfit._core.solve.marks import with_marks
 from gramfit._core.solve.pivoting import choose_columns, least_pivot, out_of_range
 from gramfit._core.solve.residue import without
 from gramfit._core.stats.inference import row_norms
@@ -110,7 +111,7 @@ def _are_plain(xp: Any, relations: Array) -> Array:
 def pivoted(backend: Backend, source: Source, options: Options) -> tuple[Solution, ReducedRows]:
     """The fit that keeps the columns which pivoting chooses, and the rows that it chose from."""
     xp, first = backend.xp, int(options.intercept)
-    options = tolerances.with_marks(options, "")  # they would not follow the order
+    options = with_marks(options, "")  # they would not follow the order
     sums, ridge = source if len(source) == 2 else (backend.exact_sums(source, options), source[3])
     whole = _with_every_column(backend, sums, ridge, options)
     factor: Array = whole.factor

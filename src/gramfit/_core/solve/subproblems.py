@@ -11,6 +11,7 @@ from gramfit._core.precision.double_double import DoubleDouble, total
 from gramfit._core.records import Array, Options, Solution, Sums
 from gramfit._core.seam import Backend
 from gramfit._core.solve import tolerances
+from gramfit._core.solve.marks import with_marks
 
 
 class Choice(NamedTuple):
@@ -89,7 +90,7 @@ class Subproblems:
 
     def solved(self, sums: Sums, options: Options) -> Solution:
         if self.exact:
-            return self.backend.solve_sums(sums, None, tolerances.with_marks(options, ""))
+            return self.backend.solve_sums(sums, None, with_marks(options, ""))
         return self.backend.solve_fast_sums(sums, options)
 
     def scattered(self, choice: Choice, values: Array) -> Array:

@@ -15,11 +15,10 @@ way every time, so γ covers their worst case.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
-from gramfit._core.records import Limits, Options
+from gramfit._core.records import Limits
 
 # Unit roundoff, and the largest binary exponent, by the width of the float. Data in two float32
 # words count as 48 bits wide. Their results are float32, and so keep its limit on the condition.
@@ -136,23 +135,6 @@ TIME_BLUR = 2.0**-20
 FUNCTION_ROUNDING = 1e-9
 # Of a GPU's self-check. With this much of ‖y‖ allowed, one pass settles its plain fit of any shape.
 SELF_CHECK = 1e-9
-
-
-def marks(coarse: Iterable[Any]) -> str:
-    """`Limits.coarse`, from whether each column of X is."""
-    text = "0" + "".join("1" if column else "0" for column in coarse)
-    return text if "1" in text else ""
-
-
-def marks_among(coarse: str, columns: Iterable[int]) -> str:
-    """`Limits.coarse` for these of X's columns."""
-    return coarse and marks(coarse[1 + j] == "1" for j in columns)
-
-
-def with_marks(options: Options, coarse: str) -> Options:
-    if coarse == options.limits.coarse:
-        return options
-    return options._replace(limits=options.limits._replace(coarse=coarse))
 
 
 def derived(limits: Limits) -> Limits:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from gramfit._core.precision import split
 from gramfit._core.records import Array, Limits, Solution
 from gramfit._core.solve import tolerances
+from gramfit._core.solve.marks import marked
 from gramfit._core.solve.residue import stand_alone
 from gramfit._core.stats.inference import blank, has_intercept, row_norms
 
@@ -78,8 +79,7 @@ def rounding(xp: Any, solution: Solution, sizes: Array, limits: Limits) -> Array
     like = solution.origin
     share, residue = xp.full_like(like, limits.alias_raw), xp.full_like(like, limits.residue_size)
     if limits.coarse:
-        marks = [mark == "1" for mark in limits.coarse[1:]]
-        coarse = xp.asarray(marks, device=getattr(like, "device", None))
+        coarse = xp.asarray(marked(limits.coarse), device=getattr(like, "device", None))
         share = xp.where(coarse, xp.full_like(like, tolerances.COARSE_RAW), share)
         residue = xp.where(coarse, xp.full_like(like, limits.coarse_residue), residue)
     is_residue = stand_alone(xp, solution) & (xp.abs(like) <= residue)
